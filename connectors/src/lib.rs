@@ -1,0 +1,1 @@
+//! KV connectors for serving engines: transfer, offload and their composer.

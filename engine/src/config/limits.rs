@@ -1,0 +1,51 @@
+//! Every bound on what an engine keeps, each with its reason.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// Bounds that a config can change. Past one, work is refused at once, by name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Offers whose event has not been taken. Far more than a cache has requests.
+    pub holds: usize,
+    /// Pulls whose event has not been taken; and, counted apart, claims and tickets being given up.
+    pub pulls: usize,
+    /// Links accepted; and, counted apart, instances dialled. Each costs descriptors and buffers.
+    pub peers: usize,
+    /// Messages from one peer that wait for their offer. Per peer, so that a flood hurts no other.
+    pub early_messages: usize,
+    /// Panics in one minute after which the engine stops restarting, and fails.
+    pub restarts: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { holds: 131_072, pulls: 16_384, peers: 1024, early_messages: 1024, restarts: 10 }
+    }
+}
+
+/// A control message. It fits the block tables of a million tokens, in blocks of one.
+pub(crate) const FRAME_BYTES: usize = 16 << 20;
+/// Unsent bytes for one peer. One that lets this much pile up has stopped reading.
+pub(crate) const BACKLOG_BYTES: usize = 4 * FRAME_BYTES;
+/// Block ids in one offer, so that it fits a frame at five bytes each.
+pub(crate) const OFFER_BLOCKS: usize = 3_000_000;
+/// A ticket's text. Clients supply it, and a real one has under 200 bytes.
+pub(crate) const TICKET_BYTES: usize = 512;
+/// A request's id, which is logged and sent to every rank.
+pub(crate) const REQUEST_ID_BYTES: usize = 1024;
+/// Ranks in one instance.
+pub(crate) const RANKS: u32 = 1024;
+/// Claims on one hold over its life: one per sibling of the largest sampled family.
+pub(crate) const ATTEMPTS_PER_HOLD: usize = 16_384;
+/// Verdicts kept for a question that is repeated.
+pub(crate) const VERDICTS: usize = 1024;
+/// Transport connections, and unanswered transport calls, on one link.
+pub(crate) const SERVICES_PER_LINK: usize = 256;
+/// Holds or pulls listed in a status, oldest first.
+pub(crate) const STATUS_ROWS: usize = 1000;
+/// Any configured duration, so that adding it to a clock cannot overflow.
+pub(crate) const LONGEST_DURATION: Duration = Duration::from_secs(30 * 24 * 3600);

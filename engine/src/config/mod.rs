@@ -1,0 +1,127 @@
+//! An engine's settings.
+
+pub(crate) mod limits;
+mod parse;
+mod size;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use limits::Limits;
+pub use parse::{from_value, unknown};
+pub use size::ByteSize;
+
+use crate::Error;
+
+/// An engine's settings. The scheduler and the ranks of an instance can share one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct EngineConfig {
+    /// `HOST:PORT` of the instance; port 0 takes a free one. A rank takes a free port on this host.
+    pub listen: String,
+    /// The host that peers dial, where it is not the one in `listen`.
+    pub advertise: Option<String>,
+    /// `HOST:PORT` at which a rank finds its scheduler; by default `listen`. With port 0 it
+    /// looks for none, and only pulls.
+    pub scheduler: Option<String>,
+    /// Transports in order of preference. Empty for every usable one, fastest first.
+    pub transports: Vec<String>,
+    /// Whether a transport that does not work may be passed over for the next.
+    pub allow_fallback: bool,
+    /// The shared secret. By default it comes from `secret_file`, or else from `KVFERRY_SECRET`.
+    #[serde(skip)]
+    pub secret: Option<Secret>,
+    /// A file that holds the shared secret.
+    pub secret_file: Option<PathBuf>,
+    /// Allows addresses other than loopback without a secret.
+    pub insecure: bool,
+    /// How long a hold lasts when nobody renews it.
+    #[serde(with = "humantime_serde")]
+    pub lease: Duration,
+    /// How long renewals can keep a hold. Never less than its first lease.
+    #[serde(with = "humantime_serde")]
+    pub max_lease: Duration,
+    /// How long a peer may be silent, or leave a question unanswered, before it counts as gone.
+    #[serde(with = "humantime_serde")]
+    pub peer_timeout: Duration,
+    /// How long a transport may move no byte before it counts as broken.
+    #[serde(with = "humantime_serde")]
+    pub stall_timeout: Duration,
+    /// How long a transport may take to stop writing before the engine fails.
+    #[serde(with = "humantime_serde")]
+    pub fence_timeout: Duration,
+    /// How long the links and the plan for an unused producer are kept.
+    #[serde(with = "humantime_serde")]
+    pub idle_timeout: Duration,
+    /// Bounds on what the engine keeps.
+    pub limits: Limits,
+    /// Each transport's own options, by its name.
+    pub transport: BTreeMap<String, serde_json::Value>,
+}
+
+impl Default for EngineConfig {
+    fn default() -> Self {
+        Self {
+            listen: "127.0.0.1:0".into(),
+            advertise: None,
+            scheduler: None,
+            transports: Vec::new(),
+            allow_fallback: true,
+            secret: None,
+            secret_file: None,
+            insecure: false,
+            lease: Duration::from_secs(30),
+            max_lease: Duration::from_secs(600),
+            peer_timeout: Duration::from_secs(10),
+            stall_timeout: Duration::from_secs(10),
+            fence_timeout: Duration::from_secs(30),
+            idle_timeout: Duration::from_secs(3600),
+            limits: Limits::default(),
+            transport: BTreeMap::new(),
+        }
+    }
+}
+
+impl EngineConfig {
+    pub(crate) fn check_durations(&self) -> Result<(), Error> {
+        [
+            ("lease", self.lease),
+            ("max_lease", self.max_lease),
+            ("peer_timeout", self.peer_timeout),
+            ("stall_timeout", self.stall_timeout),
+            ("fence_timeout", self.fence_timeout),
+            ("idle_timeout", self.idle_timeout),
+        ]
+        .into_iter()
+        .try_for_each(|(key, value)| check_duration(key, value).map_err(Error::config))
+    }
+}
+
+pub(crate) fn check_duration(key: &str, value: Duration) -> Result<(), String> {
+    if (Duration::from_millis(1)..=limits::LONGEST_DURATION).contains(&value) {
+        return Ok(());
+    }
+    Err(format!("`{key}` is {value:?}; it must lie between 1ms and 30days"))
+}
+
+/// A secret that all engines of a deployment share. It is never printed.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(pub(crate) Vec<u8>);
+
+impl Secret {
+    /// A secret made of these bytes.
+    pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
+        Self(bytes.into())
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}

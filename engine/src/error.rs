@@ -1,0 +1,138 @@
+//! What can go wrong, sorted by what the caller does next.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// What happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting or a layout is wrong.
+    Config,
+    /// The call is wrong: a block id, a token range, a role.
+    InvalidRequest,
+    /// The two sides' models, geometries or wire versions do not match.
+    Incompatible,
+    /// The two sides do not share a secret, or an address needs one.
+    Untrusted,
+    /// The text is not a ticket.
+    MalformedTicket,
+    /// The ticket was not minted by this producer, or was altered.
+    ForeignTicket,
+    /// The ticket is from an earlier incarnation of the producer.
+    StaleTicket,
+    /// The ticket is for other tokens.
+    DigestMismatch,
+    /// The hold has already ended.
+    SpentTicket,
+    /// The hold's lease ran out.
+    Expired,
+    /// The producer took the offer back.
+    Withdrawn,
+    /// The peer cannot be reached, or stopped answering.
+    PeerLost,
+    /// No transport could move the bytes.
+    Transport,
+    /// The device failed the work that the operation waited for.
+    Device,
+    /// A limit was reached.
+    Overloaded,
+    /// The caller cancelled, or deregistered the cache.
+    Cancelled,
+    /// The engine has shut down or failed.
+    EngineStopped,
+}
+
+/// What a caller should do about an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Remedy {
+    /// The same call may work shortly.
+    Retry,
+    /// This KV is not to be had: compute it.
+    Recompute,
+    /// It will fail again until a setting or the calling code changes.
+    FixConfig,
+    /// Start a new engine.
+    Restart,
+}
+
+impl ErrorKind {
+    /// A stable name in snake case, as metrics label it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Config => "config",
+            Self::InvalidRequest => "invalid_request",
+            Self::Incompatible => "incompatible",
+            Self::Untrusted => "untrusted",
+            Self::MalformedTicket => "malformed_ticket",
+            Self::ForeignTicket => "foreign_ticket",
+            Self::StaleTicket => "stale_ticket",
+            Self::DigestMismatch => "digest_mismatch",
+            Self::SpentTicket => "spent_ticket",
+            Self::Expired => "expired",
+            Self::Withdrawn => "withdrawn",
+            Self::PeerLost => "peer_lost",
+            Self::Transport => "transport",
+            Self::Device => "device",
+            Self::Overloaded => "overloaded",
+            Self::Cancelled => "cancelled",
+            Self::EngineStopped => "engine_stopped",
+        }
+    }
+
+    /// What to do about it.
+    pub fn remedy(self) -> Remedy {
+        match self {
+            Self::Config | Self::InvalidRequest | Self::Incompatible | Self::Untrusted => {
+                Remedy::FixConfig
+            }
+            Self::Overloaded => Remedy::Retry,
+            Self::EngineStopped => Remedy::Restart,
+            _ => Remedy::Recompute,
+        }
+    }
+}
+
+/// A failure: its kind, for code, and its cause, for people.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    /// An error of `kind`. The message names the cause and, where it can, what would be right.
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    /// An error of kind [`ErrorKind::Config`].
+    pub fn config(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Config, message)
+    }
+
+    /// An error of kind [`ErrorKind::InvalidRequest`].
+    pub fn invalid(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidRequest, message)
+    }
+
+    /// What happened.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl From<crate::memory::MemoryError> for Error {
+    fn from(error: crate::memory::MemoryError) -> Self {
+        use crate::memory::MemoryError;
+        let kind = match error {
+            MemoryError::Allocation { .. } => ErrorKind::Overloaded,
+            MemoryError::OutOfBounds(_) => ErrorKind::InvalidRequest,
+            MemoryError::Device(_) => ErrorKind::Device,
+        };
+        Self::new(kind, error)
+    }
+}

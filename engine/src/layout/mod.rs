@@ -1,0 +1,169 @@
+//! How one rank's cache lies in memory, stated in logical coordinates.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+/// A block's index in its group's pool.
+pub type BlockId = u32;
+
+/// One rank's cache.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Layout {
+    /// Names the weights. Two ranks exchange KV only if this is equal, so it is never a path.
+    pub model: String,
+    /// The cache groups, in the order in which the host lists its block tables.
+    pub groups: Vec<Group>,
+}
+
+impl Layout {
+    /// A cache of `model` made of `groups`.
+    pub fn new(model: impl Into<String>, groups: Vec<Group>) -> Self {
+        Self { model: model.into(), groups }
+    }
+}
+
+/// Which of a request's tokens a group keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum GroupKind {
+    /// Every token.
+    Full,
+    /// Only the trailing tokens.
+    Window {
+        /// How many trailing tokens the next step reads.
+        tokens: u32,
+    },
+    /// One recurrent state, in the block at the position of the last token that it has absorbed.
+    State,
+}
+
+/// Parts that share a block table. Entry `i` of a table holds the request's tokens from
+/// `i * tokens_per_block` on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Group {
+    /// Which tokens are kept.
+    pub kind: GroupKind,
+    /// Tokens in one of the scheduler's blocks.
+    pub tokens_per_block: u32,
+    /// How many blocks the memory can address, which may be far more than are in use.
+    pub blocks: u32,
+    /// The id that stands for "no block" in a table, if the host has one.
+    pub null_block: Option<BlockId>,
+    /// What a block holds on this rank.
+    pub parts: Vec<Part>,
+}
+
+impl Group {
+    /// A group without a null block.
+    pub fn new(kind: GroupKind, tokens_per_block: u32, blocks: u32, parts: Vec<Part>) -> Self {
+        Self { kind, tokens_per_block, blocks, null_block: None, parts }
+    }
+}
+
+/// The stretch of a logical axis that a part holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Span {
+    /// The first index held.
+    pub start: u32,
+    /// How many are held.
+    pub len: u32,
+    /// The length of the whole axis, over all ranks.
+    pub total: u32,
+}
+
+impl Span {
+    /// All of an axis.
+    pub fn whole(total: u32) -> Self {
+        Self { start: 0, len: total, total }
+    }
+}
+
+/// Bytes between neighbours along each axis of a part.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Strides {
+    /// Between the scheduler's blocks.
+    pub block: u64,
+    /// Between the kernel blocks of one block.
+    pub kernel_block: u64,
+    /// Between the cells of one kernel block.
+    pub token: u64,
+    /// Between heads or channels.
+    pub shard: u64,
+}
+
+/// A strided view of a region: a layer's KV, an indexer cache, one projection of a conv state.
+///
+/// A *cell* is the contiguous bytes that one head keeps for `tokens_per_cell` tokens. Byte `c` of
+/// cell `t` of kernel block `k` of block `b`, for this rank's head `h`, lies at
+/// `offset + b * block + k * kernel_block + t * token + h * shard + c`. A state has one cell per
+/// block and channel.
+///
+/// Ranks match parts by name, whatever group they are in. Several views may share a name if their
+/// spans are disjoint: that is how K and V lie apart, or the rows of a conv state.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Part {
+    /// The same on every rank that holds some of this part.
+    pub name: String,
+    /// The element type, compared between ranks and otherwise not interpreted.
+    pub dtype: String,
+    /// Index of the region that holds it.
+    pub region: u32,
+    /// Where block 0 starts in that region, in bytes.
+    pub offset: u64,
+    /// The heads or channels on this rank. Ranks whose spans overlap are replicas.
+    pub shard: Span,
+    /// The bytes of each cell that this view holds.
+    pub cell: Span,
+    /// Kernel blocks in one of the scheduler's blocks.
+    pub kernel_blocks: u32,
+    /// 1, but for compressed caches, and for opaque parts, whose cell is a whole kernel block.
+    pub tokens_per_cell: u32,
+    /// Names the packing of a page that strides cannot state. Such a page is never split.
+    pub opaque: Option<String>,
+    /// Bytes between neighbours.
+    pub strides: Strides,
+}
+
+impl Part {
+    /// A part at the start of region 0, with one kernel block per block and one token per cell.
+    pub fn new(
+        name: impl Into<String>,
+        dtype: impl Into<String>,
+        shard: Span,
+        cell: Span,
+        strides: Strides,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            dtype: dtype.into(),
+            region: 0,
+            offset: 0,
+            shard,
+            cell,
+            kernel_blocks: 1,
+            tokens_per_cell: 1,
+            opaque: None,
+            strides,
+        }
+    }
+
+    /// Places block 0 at byte `offset` of `region`.
+    #[must_use]
+    pub fn at(self, region: u32, offset: u64) -> Self {
+        Self { region, offset, ..self }
+    }
+}
+
+/// What a request wants of one group, and where it goes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wanted {
+    /// The tokens to load; empty for none. A window group loads no more than its window before
+    /// the end. A state group loads the whole state as of the end.
+    pub tokens: Range<u32>,
+    /// The request's block table, from token 0 on.
+    pub blocks: Vec<BlockId>,
+}

@@ -1,0 +1,34 @@
+//! Memory that holds a cache, on the host or on a device.
+
+mod cache;
+mod copy;
+mod device;
+mod mapping;
+mod region;
+
+pub use cache::Cache;
+pub use copy::copy;
+pub use device::{DeviceCopy, DeviceEvent, DeviceMemory};
+pub use region::{Place, Region, RegionInfo};
+
+use crate::transfer::OutOfBounds;
+
+/// Memory could not be had, or could not be reached.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum MemoryError {
+    /// The operating system refused an allocation.
+    #[error("cannot allocate {bytes} bytes: {cause}")]
+    Allocation {
+        /// How many bytes were asked for.
+        bytes: u64,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// A copy reaches outside a region.
+    #[error(transparent)]
+    OutOfBounds(#[from] OutOfBounds),
+    /// The device's driver failed.
+    #[error("{0}")]
+    Device(String),
+}

@@ -1,0 +1,1 @@
+//! Which bytes of which producer rank make up this rank's cache.

@@ -1,0 +1,1 @@
+//! Device memory over transports that reach only host memory.

@@ -1,0 +1,3 @@
+//! Help for tests of transports, connectors and hosts.
+
+pub mod conformance;

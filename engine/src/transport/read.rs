@@ -1,0 +1,91 @@
+//! The right to write a pull's blocks, and the fence that waits for it to be given back.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use tokio::sync::oneshot;
+
+use super::GrantId;
+use crate::transfer::Transfer;
+
+/// One transfer to carry out, and the right to write its target.
+///
+/// The pull is reported only after the last clone has been dropped. So every thread or device
+/// queue that may write keeps a clone, and drops it promptly once the read is cancelled. A
+/// transport that cannot stop its writes keeps its clone; the engine then fails, visibly.
+#[derive(Clone, Debug)]
+pub struct Read(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    grant: GrantId,
+    transfer: Transfer,
+    cancelled: Arc<AtomicBool>,
+    progress: Arc<AtomicU64>,
+    _released: oneshot::Sender<()>,
+}
+
+/// Cancels a read when dropped, and tells when nothing can write its target any more.
+#[derive(Debug)]
+pub struct Fence {
+    cancelled: Arc<AtomicBool>,
+    released: Option<oneshot::Receiver<()>>,
+}
+
+impl Read {
+    /// A read and its fence, for a wrapper or a test that drives a transport. The caller has checked
+    /// the transfer's bounds at both ends; a transport that dereferences them checks again.
+    pub fn new(grant: GrantId, transfer: Transfer) -> (Self, Fence) {
+        Self::counted(grant, transfer, Arc::default())
+    }
+
+    pub(crate) fn counted(
+        grant: GrantId,
+        transfer: Transfer,
+        progress: Arc<AtomicU64>,
+    ) -> (Self, Fence) {
+        let (_released, released) = oneshot::channel();
+        let fence = Fence { cancelled: Arc::default(), released: Some(released) };
+        let cancelled = fence.cancelled.clone();
+        (Self(Arc::new(Shared { grant, transfer, cancelled, progress, _released })), fence)
+    }
+
+    /// The producer's permission for this read.
+    pub fn grant(&self) -> GrantId {
+        self.0.grant
+    }
+
+    /// What to copy.
+    pub fn transfer(&self) -> &Transfer {
+        &self.0.transfer
+    }
+
+    /// Whether the engine has stopped waiting, after an error too.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.cancelled.load(Ordering::Acquire)
+    }
+
+    /// Reports that more bytes have landed. A connection that reports none for the stall timeout,
+    /// while it has reads, is given up.
+    pub fn advance(&self, bytes: u64) {
+        self.0.progress.fetch_add(bytes, Ordering::Relaxed);
+    }
+}
+
+impl Fence {
+    /// Cancels the read and waits until its last clone is gone. Safe to drop and call again.
+    pub async fn wait(&mut self) {
+        self.cancelled.store(true, Ordering::Release);
+        if let Some(released) = &mut self.released {
+            // Nothing is ever sent: the sender's drop is the signal.
+            let _ = released.await;
+            self.released = None;
+        }
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        self.cancelled.store(true, Ordering::Release);
+    }
+}

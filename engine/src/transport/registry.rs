@@ -1,0 +1,90 @@
+//! Transports by name.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+
+use super::{Capabilities, Transport, TransportError, Workers};
+use crate::config;
+
+/// What a transport is started with.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Context {
+    /// The address that the engine listens on. A transport listens on no other.
+    pub listen: IpAddr,
+    /// Starts its threads.
+    pub workers: Workers,
+    /// Its table in the config, `[transport.NAME]`.
+    pub options: serde_json::Value,
+}
+
+impl Context {
+    /// The options as a type of the transport's own.
+    ///
+    /// # Errors
+    /// Names the wrong key or value.
+    pub fn parse_options<T: DeserializeOwned>(&self) -> Result<T, TransportError> {
+        config::from_value(&self.options).map_err(|error| TransportError::Config(error.to_string()))
+    }
+}
+
+impl Default for Context {
+    fn default() -> Self {
+        let options = serde_json::Value::Object(serde_json::Map::new());
+        Self { listen: Ipv4Addr::LOCALHOST.into(), workers: Workers::default(), options }
+    }
+}
+
+/// Starts one kind of transport.
+pub trait TransportFactory: Send + Sync {
+    /// The name by which a config chooses it, in lower case.
+    fn name(&self) -> &str;
+
+    /// Starts it. This should be quick, and leave threads and sockets until they are needed.
+    ///
+    /// # Errors
+    /// [`TransportError::Config`] for wrong options, otherwise why it cannot work here.
+    fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError>;
+
+    /// Whether it pins memory, for checks that run before anything is started.
+    fn pins_memory(&self) -> bool {
+        Capabilities::default().pins_memory
+    }
+}
+
+/// The transports that a config can name, fastest first.
+#[derive(Clone, Default)]
+pub struct TransportRegistry {
+    factories: Vec<Arc<dyn TransportFactory>>,
+}
+
+impl TransportRegistry {
+    /// Adds a transport after the others, or replaces the one of the same name.
+    #[must_use]
+    pub fn with(mut self, factory: impl TransportFactory + 'static) -> Self {
+        let factory: Arc<dyn TransportFactory> = Arc::new(factory);
+        match self.factories.iter_mut().find(|known| known.name() == factory.name()) {
+            Some(known) => *known = factory,
+            None => self.factories.push(factory),
+        }
+        self
+    }
+
+    /// The transport of this name, in any letter case.
+    ///
+    /// # Errors
+    /// Lists the names that exist.
+    pub fn get(&self, name: &str) -> Result<&dyn TransportFactory, crate::Error> {
+        self.iter().find(|known| known.name().eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
+            let names: Vec<_> = self.iter().map(TransportFactory::name).collect();
+            crate::Error::config(config::unknown("transport", name, &names))
+        })
+    }
+
+    /// All of them, in order.
+    pub fn iter(&self) -> impl Iterator<Item = &dyn TransportFactory> {
+        self.factories.iter().map(Arc::as_ref)
+    }
+}

@@ -1,0 +1,3 @@
+//! Moves a language model's KV cache from prefill workers to decode workers.
+
+pub use kvferry_engine::*;

@@ -1,0 +1,1 @@
+//! A scriptable kvferry transport for tests.
