@@ -1,0 +1,80 @@
+//! Reads files as people save them: with a byte-order mark, in UTF-16, with any line ending.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::Error;
+use crate::config::ByteSize;
+
+/// A config or a model's `config.json`. The longest published ones list every quantised tensor.
+pub(crate) const DOCUMENT_BYTES: u64 = 16 << 20;
+
+/// The text of a file of at most `limit_bytes`, without a mark and with `\n` for line endings.
+pub(crate) fn read_text(path: &Path, limit_bytes: u64) -> Result<String, Error> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limit_bytes + 1).read_to_end(&mut bytes))
+        .map_err(|cause| Error::config(format!("cannot read {}: {cause}", path.display())))?;
+    if bytes.len() as u64 > limit_bytes {
+        return Err(in_file(path, format!("larger than the limit of {}", ByteSize(limit_bytes))));
+    }
+    Ok(decode(&bytes))
+}
+
+/// A JSON file. Errors name the file, the line and the column; the parser bounds the nesting.
+pub(crate) fn read_json(path: &Path) -> Result<Value, Error> {
+    serde_json::from_str(&read_text(path, DOCUMENT_BYTES)?)
+        .map_err(|cause| in_file(path, format!("not valid JSON: {cause}")))
+}
+
+/// An error about what the file at `path` holds.
+pub(crate) fn in_file(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::config(format!("{}: {cause}", path.display()))
+}
+
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units)
+    };
+    // Every format read here opens with an ASCII character, which gives UTF-16 away without a mark.
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [1.., 0, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1.., ..] => utf16(u16::from_be_bytes),
+        _ => match str::from_utf8(bytes) {
+            Ok(text) => text.to_owned(),
+            Err(_) => bytes.iter().copied().map(char::from).collect(), // Latin-1
+        },
+    };
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_encoding_and_line_ending_gives_the_same_text() {
+        let clean = "# café\na = 1\n";
+        for ending in ["\n", "\r\n", "\r"] {
+            let plain = clean.replace('\n', ending);
+            assert_eq!(decode(&plain.chars().map(|c| c as u8).collect::<Vec<_>>()), clean);
+            for text in [format!("\u{feff}{plain}"), plain] {
+                assert_eq!(decode(text.as_bytes()), clean);
+                for order in [u16::to_le_bytes, u16::to_be_bytes] {
+                    let bytes: Vec<_> = text.encode_utf16().flat_map(order).collect();
+                    assert_eq!(decode(&bytes), clean);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn an_endless_file_is_refused() {
+        let error = read_text(Path::new("/dev/zero"), 1024).unwrap_err();
+        assert_eq!(error.to_string(), "/dev/zero: larger than the limit of 1KiB");
+    }
+}

@@ -1,0 +1,1 @@
+//! The shape of a model's cache, from its published configuration.

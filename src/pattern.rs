@@ -1,0 +1,1 @@
+//! Bytes that can be predicted from logical coordinates, to check a handoff with.

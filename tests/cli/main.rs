@@ -1,0 +1,4 @@
+//! Drives the real `kvferry` executable.
+
+mod command;
+mod plan;
