@@ -1,8 +1,17 @@
 //! How one rank's cache lies in memory, stated in logical coordinates.
 
+mod check;
+mod grid;
+mod overlap;
+mod tables;
+
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+
+pub(crate) use self::grid::Grid;
+pub(crate) use self::tables::repeated;
+use crate::Error;
 
 /// A block's index in its group's pool.
 pub type BlockId = u32;
@@ -15,12 +24,14 @@ pub struct Layout {
     pub model: String,
     /// The cache groups, in the order in which the host lists its block tables.
     pub groups: Vec<Group>,
+    /// How many ranks share out one request's tokens. Anything but 1 is refused.
+    pub context_parallel: u32,
 }
 
 impl Layout {
     /// A cache of `model` made of `groups`.
     pub fn new(model: impl Into<String>, groups: Vec<Group>) -> Self {
-        Self { model: model.into(), groups }
+        Self { model: model.into(), groups, context_parallel: 1 }
     }
 }
 
@@ -78,6 +89,37 @@ impl Span {
     /// All of an axis.
     pub fn whole(total: u32) -> Self {
         Self { start: 0, len: total, total }
+    }
+
+    /// What tensor-parallel `rank` of `ranks` holds of `total` heads or channels: an equal share,
+    /// or, with more ranks than heads, the one head that it and its neighbours replicate.
+    ///
+    /// # Errors
+    /// Neither number divides the other, or there is no such rank.
+    pub fn shard(total: u32, rank: u32, ranks: u32) -> Result<Self, Error> {
+        if rank >= ranks {
+            Err(Error::config(format!("there is no rank {rank} among {ranks} ranks")))
+        } else if total.is_multiple_of(ranks) {
+            let len = total / ranks;
+            Ok(Self { start: rank * len, len, total })
+        } else if ranks.is_multiple_of(total) {
+            Ok(Self { start: rank / (ranks / total), len: 1, total })
+        } else {
+            Err(Error::config(format!(
+                "a shard does not divide: {total} heads or channels over {ranks} ranks; \
+                 one number must be a multiple of the other"
+            )))
+        }
+    }
+
+    /// The indices held.
+    pub(crate) fn range(self) -> Range<u32> {
+        self.start..self.start.saturating_add(self.len)
+    }
+
+    /// Whether the two hold an index in common.
+    pub(crate) fn meets(self, other: Self) -> bool {
+        self.start < other.range().end && other.start < self.range().end
     }
 }
 

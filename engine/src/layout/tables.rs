@@ -1,0 +1,191 @@
+//! Which tokens a request means, and which entries of its block tables hold them.
+//!
+//! An entry is found by token position alone. Those that no token names (lookahead, scratch,
+//! placeholders) are never looked at.
+
+use std::ops::Range;
+
+use super::{BlockId, Group, GroupKind, Layout, Wanted};
+use crate::Error;
+
+impl Layout {
+    /// Checks that `blocks`, one table per group, can hold a request's first `tokens` tokens.
+    ///
+    /// Null blocks pass: they fail only a pull that wants their tokens.
+    ///
+    /// # Errors
+    /// [`InvalidRequest`](crate::ErrorKind::InvalidRequest): a table is missing or too short, or
+    /// names a block twice or outside the pool.
+    pub fn check_offer(&self, tokens: u32, blocks: &[Vec<BlockId>]) -> Result<(), Error> {
+        self.check_each_group(blocks, |group, table| {
+            if group.parts.is_empty() {
+                return Ok(());
+            }
+            group.check_distinct(group.entries(table, &group.kept(tokens))?)
+        })
+    }
+
+    /// Checks that `wanted`, one entry per group, can be loaded from an offer of `offered_tokens`.
+    ///
+    /// # Errors
+    /// [`InvalidRequest`](crate::ErrorKind::InvalidRequest): the tokens were not offered or start
+    /// inside a cell, or their blocks are missing, null, repeated or outside the pool.
+    pub fn check_wanted(&self, wanted: &[Wanted], offered_tokens: u32) -> Result<(), Error> {
+        self.check_each_group(wanted, |group, wanted| {
+            group.check_tokens(&wanted.tokens, offered_tokens)?;
+            if group.parts.is_empty() || wanted.tokens.is_empty() {
+                return Ok(());
+            }
+            let tokens = group.loaded(wanted);
+            group.check_first_cell(tokens.start, wanted.tokens.start)?;
+            group.check_distinct(group.real_entries(&wanted.blocks, &tokens)?)
+        })
+    }
+
+    fn check_each_group<T>(
+        &self,
+        items: &[T],
+        check: impl Fn(&Group, &T) -> Result<(), String>,
+    ) -> Result<(), Error> {
+        if items.len() != self.groups.len() {
+            return Err(Error::invalid(format!(
+                "the request has {} block tables, but the cache has {} groups",
+                items.len(),
+                self.groups.len()
+            )));
+        }
+        self.groups.iter().zip(items).enumerate().try_for_each(|(index, (group, item))| {
+            check(group, item).map_err(|cause| Error::invalid(format!("group {index}: {cause}")))
+        })
+    }
+}
+
+impl Group {
+    /// The tokens that the group keeps of a request's first `tokens`. For a state, that is the
+    /// last one, whose block holds it.
+    pub(crate) fn kept(&self, tokens: u32) -> Range<u32> {
+        let depth = match self.kind {
+            GroupKind::Full => tokens,
+            GroupKind::Window { tokens: window } => window,
+            GroupKind::State => 1,
+        };
+        tokens.saturating_sub(depth)..tokens
+    }
+
+    /// The tokens that a pull of `wanted` loads.
+    pub(crate) fn loaded(&self, wanted: &Wanted) -> Range<u32> {
+        let Range { start, end } = self.kept(wanted.tokens.end);
+        let mut tokens = start.max(wanted.tokens.start)..end;
+        if let GroupKind::Window { .. } = self.kind {
+            // The host has no use for what has already slid out of its own window.
+            let is_real =
+                |position: &usize| wanted.blocks.get(*position) != self.null_block.as_ref();
+            if let Some(position) = self.positions(&tokens).find(is_real) {
+                tokens.start = tokens.start.max(position as u32 * self.tokens_per_block);
+            }
+        }
+        tokens
+    }
+
+    /// The entries of `table` that hold `tokens`, each null or in the pool.
+    pub(crate) fn entries<'a>(
+        &self,
+        table: &'a [BlockId],
+        tokens: &Range<u32>,
+    ) -> Result<&'a [BlockId], String> {
+        let positions = self.positions(tokens);
+        let Some(entries) = table.get(positions.clone()) else {
+            return Err(format!(
+                "{} tokens need {} blocks of {}, but the table has {}",
+                tokens.end,
+                positions.end,
+                self.tokens_per_block,
+                table.len()
+            ));
+        };
+        match entries.iter().find(|&&block| block >= self.blocks && !self.is_null(block)) {
+            Some(block) => Err(format!("block {block} is outside the pool of {}", self.blocks)),
+            None => Ok(entries),
+        }
+    }
+
+    /// As [`entries`](Self::entries), and none of them null.
+    pub(crate) fn real_entries<'a>(
+        &self,
+        table: &'a [BlockId],
+        tokens: &Range<u32>,
+    ) -> Result<&'a [BlockId], String> {
+        let entries = self.entries(table, tokens)?;
+        match entries.iter().position(|&block| self.is_null(block)) {
+            Some(index) => Err(format!(
+                "tokens {tokens:?} are wanted, but position {} of the table is the null block",
+                self.positions(tokens).start + index
+            )),
+            None => Ok(entries),
+        }
+    }
+
+    pub(crate) fn is_null(&self, block: BlockId) -> bool {
+        self.null_block == Some(block)
+    }
+
+    /// The stretch of a table that holds `tokens`.
+    pub(crate) fn positions(&self, tokens: &Range<u32>) -> Range<usize> {
+        let size = self.tokens_per_block;
+        if tokens.is_empty() || size == 0 {
+            return 0..0;
+        }
+        (tokens.start / size) as usize..tokens.end.div_ceil(size) as usize
+    }
+
+    fn check_tokens(&self, tokens: &Range<u32>, offered: u32) -> Result<(), String> {
+        if tokens.start > tokens.end {
+            Err(format!("the token range {tokens:?} runs backwards"))
+        } else if tokens.is_empty() {
+            Ok(())
+        } else if tokens.end > offered {
+            Err(format!("tokens {tokens:?} are wanted, but only {offered} were offered"))
+        } else if self.kind == GroupKind::State && tokens.end != offered {
+            Err(format!(
+                "the state after {} tokens is wanted, but the one after {offered} was offered, \
+                 and a state cannot be rewound",
+                tokens.end
+            ))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Cells move whole, and tokens before `floor` may belong to other requests.
+    fn check_first_cell(&self, first_token: u32, floor: u32) -> Result<(), String> {
+        if self.kind == GroupKind::State {
+            return Ok(());
+        }
+        for part in &self.parts {
+            let size = part.tokens_per_cell;
+            if first_token - first_token.checked_rem(size).unwrap_or(0) < floor {
+                let unit = if part.opaque.is_some() { "an opaque page" } else { "a cell" };
+                return Err(format!(
+                    "part `{}`: starting at token {floor} would split {unit} of {size} tokens; \
+                     start at a multiple of {size}",
+                    part.name
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_distinct(&self, entries: &[BlockId]) -> Result<(), String> {
+        match repeated(entries.iter().copied().filter(|&block| !self.is_null(block))) {
+            Some(block) => Err(format!("block {block} stands at two positions of the table")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A block that occurs more than once.
+pub(crate) fn repeated(blocks: impl Iterator<Item = BlockId>) -> Option<BlockId> {
+    let mut blocks: Vec<_> = blocks.collect();
+    blocks.sort_unstable();
+    blocks.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0])
+}

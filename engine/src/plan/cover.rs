@@ -1,0 +1,182 @@
+//! Gives every head and cell byte of a consumer's parts exactly one source.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::Debug;
+use std::ops::Range;
+
+use crate::layout::{Group, GroupKind, Layout, Part};
+
+// The largest hybrid models, gathered from 64 ranks into one, stay below a quarter of each.
+const MAX_PIECES: usize = 1 << 19;
+const MAX_COMPARISONS: usize = 1 << 27;
+
+/// A part, and where it was found.
+#[derive(Clone, Copy)]
+pub(super) struct View<'a> {
+    pub rank: usize,
+    pub group_index: usize,
+    pub group: &'a Group,
+    pub part: &'a Part,
+}
+
+/// The same heads and cell bytes of every cell of two views.
+pub(super) struct Piece<'a> {
+    pub source: View<'a>,
+    pub target: View<'a>,
+    pub heads: Range<u32>,
+    pub bytes: Range<u32>,
+}
+
+impl<'a> Piece<'a> {
+    /// All of `view`, from itself to itself.
+    pub fn identity(view: View<'a>) -> Self {
+        let Part { shard, cell, .. } = view.part;
+        Self { source: view, target: view, heads: shard.range(), bytes: cell.range() }
+    }
+}
+
+pub(super) fn views(rank: usize, layout: &Layout) -> impl Iterator<Item = View<'_>> {
+    layout.groups.iter().enumerate().flat_map(move |(group_index, group)| {
+        group.parts.iter().map(move |part| View { rank, group_index, group, part })
+    })
+}
+
+/// Cuts `local` into disjoint pieces that leave nothing out, each held by one remote view.
+pub(super) fn cover<'a>(
+    local: &'a Layout,
+    rank: u32,
+    remote: &'a [Layout],
+) -> Result<Vec<Piece<'a>>, String> {
+    let mut by_name = HashMap::<&str, Vec<View>>::new();
+    for (source, layout) in remote.iter().enumerate() {
+        layout.check_form().map_err(|cause| format!("producer rank {source}: {cause}"))?;
+        same("model", &local.model, &layout.model, source)?;
+        views(source, layout)
+            .for_each(|view| by_name.entry(&view.part.name).or_default().push(view));
+    }
+    let mut cutter = Cutter { by_name, reader: rank as usize, ..Cutter::default() };
+    // The first cut finds the ranks that alone hold something. Those are read in any case, so the
+    // second takes replicated parts from them too.
+    cutter.cut(local)?;
+    cutter.preferred = std::mem::take(&mut cutter.sole_holders);
+    cutter.cut(local)
+}
+
+#[derive(Default)]
+struct Cutter<'a> {
+    by_name: HashMap<&'a str, Vec<View<'a>>>,
+    reader: usize,
+    preferred: BTreeSet<usize>,
+    sole_holders: BTreeSet<usize>,
+    comparisons: usize,
+}
+
+impl<'a> Cutter<'a> {
+    fn cut(&mut self, local: &'a Layout) -> Result<Vec<Piece<'a>>, String> {
+        let mut pieces = Vec::new();
+        for target in views(self.reader, local) {
+            self.cut_view(target, &mut pieces)
+                .map_err(|cause| format!("part `{}`: {cause}", target.part.name))?;
+        }
+        Ok(pieces)
+    }
+
+    /// Takes the largest piece at the first corner of what is uncovered, until nothing is.
+    fn cut_view(&mut self, target: View<'a>, pieces: &mut Vec<Piece<'a>>) -> Result<(), String> {
+        let candidates = self.candidates(target)?;
+        let mut uncovered = vec![(target.part.shard.range(), target.part.cell.range())];
+        while let Some((heads, bytes)) = uncovered.pop() {
+            self.comparisons += candidates.len();
+            if pieces.len() >= MAX_PIECES || self.comparisons > MAX_COMPARISONS {
+                return Err("the producer's layouts are too fragmented to plan".into());
+            }
+            let source = self.choose(&candidates, heads.start, bytes.start).ok_or_else(|| {
+                format!(
+                    "no producer rank holds head or channel {} (cell byte {}); this rank needs \
+                     {:?} of {}",
+                    heads.start,
+                    bytes.start,
+                    target.part.shard.range(),
+                    target.part.shard.total
+                )
+            })?;
+            check_whole_pages(target.part, source)?;
+            let last_head = heads.end.min(source.part.shard.range().end);
+            let last_byte = bytes.end.min(source.part.cell.range().end);
+            let taken = heads.start..last_head;
+            let rest =
+                [(last_head..heads.end, bytes.clone()), (taken.clone(), last_byte..bytes.end)];
+            uncovered.extend(rest.into_iter().filter(|(a, b)| !a.is_empty() && !b.is_empty()));
+            pieces.push(Piece { source, target, heads: taken, bytes: bytes.start..last_byte });
+        }
+        Ok(())
+    }
+
+    /// The remote views that hold some of `target`, once all of its name are known to match it.
+    fn candidates(&mut self, target: View) -> Result<Vec<View<'a>>, String> {
+        let Part { name, shard, cell, .. } = target.part;
+        let namesakes =
+            self.by_name.get(&name[..]).ok_or("no producer rank has a part so named")?;
+        self.comparisons += namesakes.len();
+        namesakes.iter().try_for_each(|source| check_alike(target, *source))?;
+        let overlaps = |view: &&View| view.part.shard.meets(*shard) && view.part.cell.meets(*cell);
+        Ok(namesakes.iter().filter(overlaps).copied().collect())
+    }
+
+    /// The readers of one head are neighbouring ranks, so taking turns spreads them evenly.
+    fn choose(&mut self, candidates: &[View<'a>], head: u32, byte: u32) -> Option<View<'a>> {
+        let holds = |view: &&View| {
+            view.part.shard.range().contains(&head) && view.part.cell.range().contains(&byte)
+        };
+        let mut replicas: Vec<_> = candidates.iter().filter(holds).collect();
+        if let [only] = replicas[..] {
+            self.sole_holders.insert(only.rank);
+        }
+        if replicas.iter().any(|view| self.preferred.contains(&view.rank)) {
+            replicas.retain(|view| self.preferred.contains(&view.rank));
+        }
+        Some(*replicas[self.reader.checked_rem(replicas.len())?])
+    }
+}
+
+fn check_alike(target: View, source: View) -> Result<(), String> {
+    let (ours, theirs, rank) = (target.part, source.part, source.rank);
+    let is_state = |view: View| view.group.kind == GroupKind::State;
+    if is_state(target) != is_state(source) {
+        return same("the group's kind", target.group.kind, source.group.kind, rank);
+    }
+    same("dtype", &ours.dtype, &theirs.dtype, rank)?;
+    let packing = |part: &Part| part.opaque.clone().unwrap_or_else(|| "not opaque".into());
+    if ours.opaque != theirs.opaque {
+        return Err(differs("opaque packing", packing(ours), packing(theirs), rank));
+    }
+    let geometry = || {
+        if !is_state(target) {
+            same("tokens_per_cell", ours.tokens_per_cell, theirs.tokens_per_cell, rank)?;
+        }
+        same("head or channel count (shard.total)", ours.shard.total, theirs.shard.total, rank)?;
+        same("head size in bytes (cell.total)", ours.cell.total, theirs.cell.total, rank)
+    };
+    geometry().map_err(|cause| if ours.opaque.is_some() { split_page(cause) } else { cause })
+}
+
+fn check_whole_pages(ours: &Part, source: View) -> Result<(), String> {
+    if ours.opaque.is_none() {
+        return Ok(());
+    }
+    same("shard", ours.shard.range(), source.part.shard.range(), source.rank)
+        .and_then(|()| same("cell", ours.cell.range(), source.part.cell.range(), source.rank))
+        .map_err(split_page)
+}
+
+fn split_page(cause: String) -> String {
+    format!("an opaque page would have to be split: {cause}")
+}
+
+fn same<T: Debug + PartialEq>(field: &str, ours: T, theirs: T, rank: usize) -> Result<(), String> {
+    if ours == theirs { Ok(()) } else { Err(differs(field, ours, theirs, rank)) }
+}
+
+fn differs<T: Debug>(field: &str, ours: T, theirs: T, rank: usize) -> String {
+    format!("{field} is {ours:?} here, but {theirs:?} on producer rank {rank}")
+}
