@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::{DeviceCopy, MemoryError, Region};
-use crate::transfer::{Axis, Location, Shape, Transfer};
+use crate::transfer::{Axis, Ends, Location, Shape, Transfer};
 
 /// Carries out `transfer` from `source` to `target`, and returns when the last byte has landed.
 ///
@@ -30,21 +30,44 @@ fn address(regions: &[Region], at: Location) -> u64 {
     regions[at.region as usize].address() + at.offset
 }
 
+/// The transfer as few device copies. None spans two regions, which the driver may know as two
+/// allocations even where their addresses meet.
 fn rows(transfer: &Transfer, source: &[Region], target: &[Region]) -> Vec<DeviceCopy> {
-    let mut copies = Vec::new();
-    for batch in &transfer.batches {
-        let Shape { inner, run_bytes, .. } = batch.shape;
-        for page in batch.page_starts() {
-            let starts = Shape { inner: Axis::ONCE, ..batch.shape }.offsets();
-            copies.extend(starts.map(|start| page.plus(start)).map(|at| DeviceCopy {
-                source: address(source, at.source),
-                target: address(target, at.target),
-                row_bytes: run_bytes,
-                rows: inner.count,
-                source_stride: inner.stride.source,
-                target_stride: inner.stride.target,
-            }));
+    let mut copies = Vec::<DeviceCopy>::new();
+    // Where the last copy ends, if it is a single row that the next one could continue.
+    let mut end = None;
+    for batch in transfer.batches.iter().filter(|batch| batch.bytes() > 0) {
+        let shape = longest_rows(batch.shape);
+        let Shape { inner, run_bytes, .. } = shape;
+        let starts = Shape { inner: Axis::ONCE, ..shape };
+        for at in batch.page_starts().flat_map(|page| starts.offsets().map(move |s| page.plus(s))) {
+            match copies.last_mut() {
+                Some(last) if inner.count == 1 && end == Some(at) => last.row_bytes += run_bytes,
+                _ => copies.push(DeviceCopy {
+                    source: address(source, at.source),
+                    target: address(target, at.target),
+                    row_bytes: run_bytes,
+                    rows: inner.count,
+                    source_stride: inner.stride.source,
+                    target_stride: inner.stride.target,
+                }),
+            }
+            end =
+                (inner.count == 1).then(|| at.plus(Ends { source: run_bytes, target: run_bytes }));
         }
     }
     copies
+}
+
+/// The same bytes, with runs that touch joined and the longer axis as the inner one.
+fn longest_rows(shape: Shape) -> Shape {
+    let (mut axes, mut run_bytes) = ([shape.inner, shape.outer], shape.run_bytes);
+    while let Some(axis) = axes
+        .iter_mut()
+        .find(|axis| axis.count > 1 && axis.stride == Ends { source: run_bytes, target: run_bytes })
+    {
+        run_bytes *= std::mem::replace(axis, Axis::ONCE).count;
+    }
+    axes.sort_by_key(|axis| axis.count);
+    Shape { outer: axes[0], inner: axes[1], run_bytes }
 }
