@@ -1,0 +1,121 @@
+//! The choices that an instance makes about its cache.
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+const MAX_RANKS: u32 = 256;
+pub(super) const MAX_BLOCK_TOKENS: u32 = 1 << 20;
+
+/// How one instance shards a model's cache and lays it out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Arrangement {
+    /// Tensor-parallel size.
+    pub tp: u32,
+    /// Pipeline stages. Rank `r` is rank `r % tp` of stage `r / tp`.
+    pub pp: u32,
+    /// Tokens in a scheduler's block. By default 16, or what the model needs.
+    pub block_tokens: Option<u32>,
+    /// Tokens in a kernel's block, where a scheduler's block holds several.
+    pub kernel_block_tokens: Option<u32>,
+    /// The order of the attention cache's axes.
+    pub order: AxisOrder,
+    /// Where keys and values lie.
+    pub kv: KvPlacement,
+    /// The order of a conv state's axes.
+    pub conv: ConvOrder,
+}
+
+/// Layer, block, head and token (`n`), from the slowest axis to the fastest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum AxisOrder {
+    /// Layer, block, head, token (head-major)
+    #[default]
+    #[value(aliases = ["lbhnc", "hnd", "head-major"])]
+    Lbhn,
+    /// Layer, block, token, head (token-major)
+    #[value(aliases = ["lbnhc", "nhd", "token-major"])]
+    Lbnh,
+    /// Layer, head, block, token
+    #[value(alias = "lhbnc")]
+    Lhbn,
+    /// Block, layer, head, token
+    #[value(alias = "blhnc")]
+    Blhn,
+    /// Block, layer, token, head
+    #[value(alias = "blnhc")]
+    Blnh,
+    /// Block, head, layer, token
+    #[value(alias = "bhlnc")]
+    Bhln,
+}
+
+/// Where a layer's keys and values lie.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum KvPlacement {
+    /// Each value follows its key
+    #[default]
+    Together,
+    /// Keys and values lie as if they were two layers
+    Apart,
+}
+
+/// The axes of a conv state, the slower first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum ConvOrder {
+    /// A row of channels for each past input (vLLM's SD)
+    #[default]
+    #[value(alias = "sd")]
+    RowsFirst,
+    /// The past inputs of each channel together (vLLM's DS)
+    #[value(alias = "ds")]
+    ChannelsFirst,
+}
+
+impl Default for Arrangement {
+    fn default() -> Self {
+        Self::tp(1)
+    }
+}
+
+impl Arrangement {
+    /// One stage of `tp` ranks, with every other choice at its default.
+    pub fn tp(tp: u32) -> Self {
+        Self {
+            tp,
+            pp: 1,
+            block_tokens: None,
+            kernel_block_tokens: None,
+            order: AxisOrder::default(),
+            kv: KvPlacement::default(),
+            conv: ConvOrder::default(),
+        }
+    }
+
+    /// The same with its axes in `order`.
+    #[must_use]
+    pub fn order(self, order: AxisOrder) -> Self {
+        Self { order, ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        let Self { tp, pp, .. } = *self;
+        if !(1..=MAX_RANKS).contains(&tp.saturating_mul(pp)) {
+            return Err(Error::config(format!(
+                "TP size {tp} and PP size {pp} must make from 1 to {MAX_RANKS} ranks"
+            )));
+        }
+        let sizes = [self.block_tokens, self.kernel_block_tokens];
+        match sizes.into_iter().flatten().find(|size| !(1..=MAX_BLOCK_TOKENS).contains(size)) {
+            Some(size) => Err(Error::config(format!(
+                "a block holds from 1 to {MAX_BLOCK_TOKENS} tokens, not {size}"
+            ))),
+            None => Ok(()),
+        }
+    }
+}

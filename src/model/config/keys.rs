@@ -1,0 +1,168 @@
+//! Typed access to a config's keys, with errors that name them.
+
+use clap::ValueEnum;
+use serde_json::{Map, Value};
+
+use crate::Error;
+use crate::model::KvDtype;
+
+/// The most heads, or elements in a head. Keeps every product of three of them in range.
+const MAX_DIMENSION: u32 = 1 << 14;
+
+/// Where multimodal models keep their language model.
+const NESTS: [&str; 3] = ["text_config", "llm_config", "language_config"];
+
+/// One JSON object of a config, and optionally one layer's exceptions to it.
+#[derive(Clone, Copy)]
+pub(super) struct Keys<'a> {
+    nest: Option<&'static str>,
+    map: &'a Map<String, Value>,
+    exceptions: Option<&'a Map<String, Value>>,
+}
+
+impl<'a> Keys<'a> {
+    pub fn new(config: &'a Value) -> Result<Self, Error> {
+        let map = config.as_object().ok_or_else(|| {
+            Error::config(format!("a model's config is a JSON object, not {}", quoted(config)))
+        })?;
+        Ok(Self { nest: None, map, exceptions: None })
+    }
+
+    /// The language model's keys: a nested object, or these.
+    pub fn language_model(self) -> Self {
+        let nested =
+            |nest| Some(Self { nest: Some(nest), map: self.get(nest)?.as_object()?, ..self });
+        NESTS.into_iter().find_map(nested).unwrap_or(self)
+    }
+
+    /// The keys as `layer` sees them, after `per_layer_config`.
+    pub fn of_layer(self, layer: usize) -> Self {
+        let all = self.get("per_layer_config").and_then(Value::as_object);
+        let own = all.into_iter().flatten().find(|(index, _)| index.parse() == Ok(layer));
+        Self { exceptions: own.and_then(|(_, keys)| keys.as_object()), ..self }
+    }
+
+    /// A key that is null counts as absent.
+    pub fn get(&self, key: &str) -> Option<&'a Value> {
+        let exception = self.exceptions.and_then(|exceptions| exceptions.get(key));
+        exception.or(self.map.get(key)).filter(|value| !value.is_null())
+    }
+
+    /// Whether the key is written out, be it as null.
+    pub fn mentions(&self, key: &str) -> bool {
+        self.map.contains_key(key)
+    }
+
+    /// A whole number in `0..=max`.
+    pub fn number(&self, key: &str, max: u32) -> Result<Option<u32>, Error> {
+        let expected = format!("a whole number up to {max}");
+        self.parse(key, &expected, |value| whole(value).filter(|number| *number <= max))
+    }
+
+    /// The first of `names` that is there, in `1..=max`.
+    pub fn positive(&self, names: &[&str], max: u32) -> Result<Option<u32>, Error> {
+        let Some(key) = names.iter().find(|key| self.get(key).is_some()) else { return Ok(None) };
+        let expected = format!("a whole number from 1 to {max}");
+        self.parse(key, &expected, |value| whole(value).filter(|n| (1..=max).contains(n)))
+    }
+
+    /// A count of heads or a head's size, under the first of `names` that is there.
+    pub fn optional_dimension(&self, names: &[&str]) -> Result<Option<u32>, Error> {
+        self.positive(names, MAX_DIMENSION)
+    }
+
+    pub fn dimension(&self, names: &[&str]) -> Result<u32, Error> {
+        self.optional_dimension(names)?.ok_or_else(|| self.missing(names[0]))
+    }
+
+    /// The head size of a config that states none.
+    pub fn hidden_size_per_head(&self, heads: u32) -> Result<u32, Error> {
+        let hidden = self.positive(&["hidden_size", "n_embd"], MAX_DIMENSION * heads)?;
+        match hidden.ok_or_else(|| self.missing("hidden_size"))? {
+            hidden if hidden.is_multiple_of(heads) => Ok(hidden / heads),
+            hidden => Err(self.wrong(
+                "hidden_size",
+                format!("is {hidden}, which {heads} attention heads do not divide; state head_dim"),
+            )),
+        }
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>, Error> {
+        self.parse(key, "true or false", |value| {
+            value.as_bool().or_else(|| word(value)?.parse().ok())
+        })
+    }
+
+    /// Text, in lower case.
+    pub fn word(&self, key: &str) -> Result<Option<String>, Error> {
+        self.parse(key, "a string", word)
+    }
+
+    pub fn dtype(&self, key: &str) -> Result<Option<KvDtype>, Error> {
+        let named = |value: &Value| match word(value)?.trim_start_matches("torch.") {
+            "auto" => Some(None),
+            name => KvDtype::from_str(name, true).ok().map(Some),
+        };
+        Ok(self.parse(key, "bfloat16, float16 or float32", named)?.flatten())
+    }
+
+    /// A list with an entry for each of `layers`. Entries beyond belong to drafting layers.
+    pub fn per_layer<T>(
+        &self,
+        key: &str,
+        layers: usize,
+        expected: &str,
+        read: impl Fn(&Value) -> Option<T>,
+    ) -> Result<Option<Vec<T>>, Error> {
+        let Some(list) = self.parse(key, "a list", Value::as_array)? else { return Ok(None) };
+        let entries = list.get(..layers).ok_or_else(|| {
+            self.wrong(key, format!("has {} entries, but there are {layers} layers", list.len()))
+        })?;
+        let entry = |(layer, value)| {
+            read(value).ok_or_else(|| self.unexpected(&format!("{key}[{layer}]"), value, expected))
+        };
+        entries.iter().enumerate().map(entry).collect::<Result<_, _>>().map(Some)
+    }
+
+    pub fn missing(&self, key: &str) -> Error {
+        self.wrong(key, "is missing, and the cache cannot be worked out without it")
+    }
+
+    pub fn wrong(&self, key: &str, complaint: impl std::fmt::Display) -> Error {
+        let nest = self.nest.map(|nest| format!("{nest}.")).unwrap_or_default();
+        Error::config(format!("{nest}{key} {complaint}"))
+    }
+
+    fn unexpected(&self, key: &str, value: &Value, expected: &str) -> Error {
+        self.wrong(key, format!("is {}; expected {expected}", quoted(value)))
+    }
+
+    fn parse<T>(
+        &self,
+        key: &str,
+        expected: &str,
+        read: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        let read = |value| read(value).ok_or_else(|| self.unexpected(key, value, expected));
+        self.get(key).map(read).transpose()
+    }
+}
+
+/// Also reads `32.0` and `"32"`, which scripts that rewrite configs leave behind.
+pub(super) fn whole(value: &Value) -> Option<u32> {
+    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
+    (f64::from(number as u32) == number).then_some(number as u32)
+}
+
+pub(super) fn word(value: &Value) -> Option<String> {
+    Some(value.as_str()?.trim().to_lowercase())
+}
+
+/// A value as JSON, cut to a length that suits a message.
+pub(super) fn quoted(value: &Value) -> String {
+    let text = value.to_string();
+    match text.char_indices().nth(60) {
+        Some((cut, _)) => format!("{}...", &text[..cut]),
+        None => text,
+    }
+}

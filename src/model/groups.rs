@@ -1,0 +1,162 @@
+//! Sorts a model's layers into cache groups and sizes their blocks, as a hybrid allocator does.
+
+use super::Arrangement;
+use super::arrangement::MAX_BLOCK_TOKENS;
+use super::store::{Form, Geometry, Packing, Store};
+use crate::Error;
+use crate::layout::GroupKind;
+
+/// Stores that share a block table, on all ranks.
+#[derive(Clone, Debug)]
+pub(super) struct CacheGroup {
+    pub kind: GroupKind,
+    pub block_tokens: u32,
+    pub kernel_block_tokens: u32,
+    /// Each with the number of its layer, in order.
+    pub stores: Vec<(usize, Store)>,
+}
+
+/// The groups of `geometry`, full attention first.
+///
+/// Groups take their blocks from one pool, so a block wastes least when all are about as large.
+/// Each kind of layer is therefore dealt out into groups with no more layers than the first has.
+pub(super) fn groups(geometry: &Geometry, at: &Arrangement) -> Result<Vec<CacheGroup>, Error> {
+    let classes = classes(geometry);
+    let unit_bytes: Vec<_> =
+        classes.iter().map(|class| unit_bytes(&class[0][0].1, at.tp)).collect::<Result<_, _>>()?;
+    let sizes = BlockSizes::new(geometry, at, &classes, &unit_bytes)?;
+
+    let mut groups = Vec::new();
+    for (class, unit_bytes) in classes.iter().zip(unit_bytes) {
+        let first = &class[0][0].1;
+        let (block_tokens, kernel_block_tokens) = sizes.of(first, unit_bytes);
+        let count = class.len().div_ceil(classes[0].len());
+        groups.extend((0..count).map(|nth| CacheGroup {
+            kind: first.kind,
+            block_tokens,
+            kernel_block_tokens,
+            stores: class.iter().skip(nth).step_by(count).flatten().cloned().collect(),
+        }));
+    }
+    groups.iter().try_for_each(CacheGroup::check)?;
+    Ok(groups)
+}
+
+/// Stores that could share a table, by layer.
+type Class = Vec<Vec<(usize, Store)>>;
+
+fn classes(geometry: &Geometry) -> Vec<Class> {
+    let key = |store: &Store| (store.kind, store.block_tokens);
+    let mut classes = Vec::<Vec<(usize, Store)>>::new();
+    for (layer, stores) in geometry.layers.iter().enumerate() {
+        for store in stores {
+            match classes.iter_mut().find(|class| key(&class[0].1) == key(store)) {
+                Some(class) => class.push((layer, store.clone())),
+                None => classes.push(vec![(layer, store.clone())]),
+            }
+        }
+    }
+    classes.sort_by_key(|class| class[0].1.kind != GroupKind::Full);
+    let by_layer = |class: Vec<_>| {
+        class.chunk_by(|a: &(usize, Store), b| a.0 == b.0).map(<[_]>::to_vec).collect()
+    };
+    classes.into_iter().map(by_layer).collect()
+}
+
+/// What one rank keeps of a store: for a token, or for a whole state.
+fn unit_bytes(store: &Store, tp: u32) -> Result<u64, Error> {
+    match &store.form {
+        Form::Rows(rows) => {
+            Ok(u64::from(rows.units().shard(0, tp)?.len) * u64::from(rows.row_bytes))
+        }
+        Form::State(state) => state.bytes_per_rank(tp),
+    }
+}
+
+struct BlockSizes {
+    block_tokens: u32,
+    kernel_block_tokens: Option<u32>,
+    /// Bytes a token in the widest attention layer, if narrower ones take more tokens to match.
+    widest_token_bytes: Option<u64>,
+}
+
+impl BlockSizes {
+    fn new(
+        geometry: &Geometry,
+        at: &Arrangement,
+        classes: &[Class],
+        unit_bytes: &[u64],
+    ) -> Result<Self, Error> {
+        let kernel_block_tokens = at.kernel_block_tokens;
+        if let Some(block_tokens) = at.block_tokens {
+            return Ok(Self { block_tokens, kernel_block_tokens, widest_token_bytes: None });
+        }
+        let largest = |chosen: fn(&Store) -> bool| {
+            let sized = classes.iter().zip(unit_bytes);
+            sized.filter(|(class, _)| chosen(&class[0][0].1)).map(|(_, bytes)| *bytes).max()
+        };
+        let widest_token_bytes = largest(is_key_value);
+        let kernel = kernel_block_tokens.unwrap_or(geometry.block_tokens);
+        let Some((token_bytes, state_bytes)) =
+            widest_token_bytes.zip(largest(|store| store.kind == GroupKind::State))
+        else {
+            let block_tokens = geometry.block_tokens.next_multiple_of(kernel);
+            return Ok(Self { block_tokens, kernel_block_tokens, widest_token_bytes });
+        };
+        // An attention page grows, by whole kernel blocks, until a state fits in it.
+        let tokens = state_bytes.div_ceil(token_bytes).next_multiple_of(kernel.into());
+        if tokens > MAX_BLOCK_TOKENS.into() {
+            return Err(Error::config(format!(
+                "a state of {state_bytes} bytes would need blocks of {tokens} tokens; \
+                 give a block size of at most {MAX_BLOCK_TOKENS}"
+            )));
+        }
+        Ok(Self {
+            block_tokens: tokens as u32,
+            kernel_block_tokens: Some(kernel),
+            widest_token_bytes,
+        })
+    }
+
+    /// Tokens in a block and in a kernel block of `store`.
+    fn of(&self, store: &Store, token_bytes: u64) -> (u32, u32) {
+        if let Some(fixed) = store.block_tokens {
+            return (fixed, fixed);
+        }
+        if store.kind == GroupKind::State {
+            return (self.block_tokens, self.block_tokens);
+        }
+        let matched = (self.widest_token_bytes)
+            .filter(|widest| widest.is_multiple_of(token_bytes))
+            .map(|widest| widest / token_bytes * u64::from(self.block_tokens))
+            .filter(|tokens| *tokens <= MAX_BLOCK_TOKENS.into());
+        let tokens = matched.map_or(self.block_tokens, |tokens| tokens as u32);
+        (tokens, self.kernel_block_tokens.unwrap_or(tokens))
+    }
+}
+
+fn is_key_value(store: &Store) -> bool {
+    matches!(store.form, Form::Rows(rows) if rows.packing == Packing::KeyValue)
+}
+
+impl CacheGroup {
+    fn check(&self) -> Result<(), Error> {
+        let (block, kernel) = (self.block_tokens, self.kernel_block_tokens);
+        if !block.is_multiple_of(kernel) {
+            return Err(Error::config(format!(
+                "a block of {block} tokens is not a whole number of kernel blocks of {kernel}"
+            )));
+        }
+        for (layer, store) in &self.stores {
+            let Form::Rows(rows) = store.form else { continue };
+            if !kernel.is_multiple_of(rows.tokens_per_row) {
+                return Err(Error::config(format!(
+                    "layer {layer} keeps a row for each {0} tokens, so the block size must be a \
+                     multiple of {0}, not {kernel}",
+                    rows.tokens_per_row
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,1 +1,0 @@
-//! Bytes that can be predicted from logical coordinates, to check a handoff with.
