@@ -1,0 +1,59 @@
+//! The size of the staging pool.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::config::{ByteSize, check_duration};
+
+/// A chunk costs a round trip, and the end of a hold waits for the gather of one.
+pub(super) const SLOT_BYTES: RangeInclusive<u64> = 4 << 10..=256 << 20;
+const SLOTS: RangeInclusive<usize> = 1..=1024;
+/// Chunks under way on one connection: one for each step, and one on the control link.
+pub(super) const WINDOW_CHUNKS: usize = 4;
+
+/// The host buffers of a transport that cannot reach the cache itself. Each such transport pins
+/// `2 * slots * slot_size` bytes while a cache is registered.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct StagingConfig {
+    /// Buffers for what is sent; as many again are for what is received.
+    pub slots: usize,
+    /// The size of each.
+    pub slot_size: ByteSize,
+    /// How long a consumer may leave a slot unread while others wait for one.
+    #[serde(with = "humantime_serde")]
+    pub reclaim_after: Duration,
+}
+
+impl Default for StagingConfig {
+    fn default() -> Self {
+        Self { slots: 16, slot_size: ByteSize(2 << 20), reclaim_after: Duration::from_secs(2) }
+    }
+}
+
+impl StagingConfig {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if !SLOTS.contains(&self.slots) {
+            let (slots, most) = (self.slots, SLOTS.end());
+            let wrong = format!("`staging.slots` is {slots}; it must lie between 1 and {most}");
+            return Err(Error::config(wrong));
+        }
+        if !SLOT_BYTES.contains(&self.slot_size.0) {
+            let (least, most) = (ByteSize(*SLOT_BYTES.start()), ByteSize(*SLOT_BYTES.end()));
+            return Err(Error::config(format!(
+                "`staging.slot_size` is {}; it must lie between {least} and {most}",
+                self.slot_size
+            )));
+        }
+        check_duration("staging.reclaim_after", self.reclaim_after).map_err(Error::config)
+    }
+
+    /// Slots that one connection may use at once, so that a stalled one leaves some for the rest.
+    pub(super) fn window_chunks(&self) -> usize {
+        self.slots.div_ceil(2).min(WINDOW_CHUNKS)
+    }
+}

@@ -1,0 +1,68 @@
+//! What the two ends of a staged connection say over the control link.
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::memory::{Place, RegionInfo};
+use crate::transfer::Transfer;
+use crate::transport::{Caller, GrantId, TransportError, async_trait};
+
+/// Whether a producer with these regions speaks this protocol. Any other is never staged, and its
+/// consumers talk to the transport's own service.
+pub(super) fn may_stage(mut regions: impl Iterator<Item = RegionInfo>) -> bool {
+    regions.any(|region| region.place != Place::Host || region.elastic)
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Request {
+    /// Answered with an `Option<Terms>`: none if the transport reads the cache itself.
+    Describe,
+    /// For the transport's own service, whose answer comes back as it is.
+    Inner(Vec<u8>),
+    /// Packs the chunk's sources into a slot. Answered with the slot's offset.
+    ///
+    /// The consumer numbers the lease, so that it can free one whose answer it did not wait for.
+    Gather { lease: GrantId, grant: GrantId, chunk: Transfer },
+    /// Answered with whether the lease lasted until now.
+    Free { lease: GrantId },
+}
+
+/// A producer's staging memory.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Terms {
+    pub memory: RegionInfo,
+    pub slot_bytes: u64,
+    /// Slots that one consumer may ask for at once.
+    pub window_chunks: usize,
+}
+
+pub(super) fn encode(message: &impl Serialize) -> Result<Vec<u8>, TransportError> {
+    postcard::to_stdvec(message).map_err(malformed)
+}
+
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, TransportError> {
+    postcard::from_bytes(bytes).map_err(malformed)
+}
+
+pub(super) fn malformed(cause: impl std::fmt::Display) -> TransportError {
+    TransportError::Failed(format!("malformed staging message: {cause}"))
+}
+
+/// A producer that speaks this protocol. As a [`Caller`], it reaches the transport's own service.
+#[derive(Clone)]
+pub(super) struct Peer(pub Arc<dyn Caller>);
+
+impl Peer {
+    pub async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, TransportError> {
+        decode(&self.0.call(encode(&request)?).await?)
+    }
+}
+
+#[async_trait]
+impl Caller for Peer {
+    async fn call(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
+        self.0.call(encode(&Request::Inner(request))?).await
+    }
+}

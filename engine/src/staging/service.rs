@@ -1,0 +1,82 @@
+//! The producer's end: gathers chunks into slots for one consumer.
+
+use std::slice::from_ref;
+use std::sync::Arc;
+
+use super::endpoint::Stage;
+use super::leases::Lessee;
+use super::packing::{End, fits, packed};
+use super::protocol::{Request, decode, encode, malformed};
+use crate::memory;
+use crate::transfer::Transfer;
+use crate::transport::{GrantId, Grants, Service, TransportError, async_trait};
+
+pub(super) struct StagedService {
+    pub inner: Arc<dyn Service>,
+    /// `None` where the transport reads the cache itself.
+    pub gatherer: Option<Gatherer>,
+}
+
+#[async_trait]
+impl Service for StagedService {
+    async fn answer(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
+        match (decode(&request)?, &self.gatherer) {
+            (Request::Inner(request), _) => self.inner.answer(request).await,
+            (Request::Describe, gatherer) => {
+                encode(&gatherer.as_ref().map(|gatherer| gatherer.stage.terms()))
+            }
+            (Request::Gather { lease, grant, chunk }, Some(gatherer)) => {
+                gatherer.lessee.open(lease)?;
+                let offset = gatherer.gather(lease, grant, chunk).await.inspect_err(|_| {
+                    gatherer.lessee.free(lease);
+                })?;
+                encode(&offset)
+            }
+            (Request::Free { lease }, Some(gatherer)) => encode(&gatherer.lessee.free(lease)),
+            (_, None) => Err(malformed("this producer has no slots")),
+        }
+    }
+}
+
+pub(super) struct Gatherer {
+    pub stage: Arc<Stage>,
+    pub grants: Arc<dyn Grants>,
+    pub lessee: Arc<Lessee>,
+}
+
+impl Gatherer {
+    /// Fills a slot for the open `lease`, and returns where it is.
+    async fn gather(
+        &self,
+        lease: GrantId,
+        grant: GrantId,
+        chunk: Transfer,
+    ) -> Result<u64, TransportError> {
+        if !fits(&chunk, self.stage.slot_bytes) {
+            return Err(malformed("a chunk has an empty run, or is larger than a slot"));
+        }
+        let grant = self.grants.get(grant).ok_or(TransportError::GrantEnded)?;
+        let slot = self.lessee.take_slot(lease).await?;
+        let (stage, offset, bytes) = (self.stage.clone(), slot.offset, chunk.bytes());
+        let gather = move || {
+            grant.check(&chunk)?;
+            let transfer = packed(&chunk, End::Target, offset);
+            let mut copied = Ok(());
+            // The wait for the device is inside too: once the hold ends, elastic pages may go.
+            grant.while_live(&mut || {
+                copied = memory::copy(&transfer, &stage.cache, from_ref(&stage.memory));
+            })?;
+            copied.map(|()| slot).map_err(|error| {
+                TransportError::Failed(format!("the producer cannot stage its cache: {error}"))
+            })
+        };
+        self.lessee.fill(lease, self.stage.copier.run(gather).await?, bytes)?;
+        Ok(offset)
+    }
+}
+
+impl Drop for Gatherer {
+    fn drop(&mut self) {
+        self.lessee.free_all();
+    }
+}
