@@ -1,0 +1,13 @@
+//! Layouts and plans, checked against an oracle that shares no code with the planner.
+
+mod elastic;
+mod fixture;
+mod geometry;
+mod held;
+mod oracle;
+mod packing;
+mod positions;
+mod random;
+mod refusals;
+mod runs;
+mod validation;
