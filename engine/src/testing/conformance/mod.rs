@@ -1,1 +1,138 @@
-//! One behaviour suite for every transport.
+//! One behaviour suite for every transport, those of other crates too.
+//!
+//! [`conformance!`](crate::conformance) makes one `#[test]` of each case. Both ends of every case
+//! run in the test's process. [`Side`] and [`Pair`] drive a transport with no engine, for tests of
+//! what only that transport does.
+
+mod grants;
+mod pair;
+#[doc(hidden)]
+pub mod reads;
+mod transfers;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use grants::TestGrants;
+pub use pair::{Link, Pair, Side};
+pub use transfers::{contiguous, random_transfer};
+
+use crate::memory::Region;
+use crate::transport::{Context, Transport, TransportError, TransportFactory};
+
+/// Makes one `#[test]` of each case of the conformance suite.
+///
+/// Takes an expression for the [`Subject`](crate::testing::conformance::Subject), which each test
+/// evaluates anew: `conformance!(Subject::new(MyTransport));`.
+#[macro_export]
+macro_rules! conformance {
+    ($subject:expr) => {
+        $crate::conformance!(@cases $subject, reads:
+            an_unknown_option_is_refused_by_name
+            strided_runs_land_exactly_and_nothing_else_is_written
+            empty_reads_and_the_last_byte_of_a_region_are_served
+            a_long_read_lands_and_reports_its_progress
+            many_reads_on_several_connections_all_land
+            a_short_read_overtakes_a_long_one
+            every_byte_has_landed_when_success_is_reported
+            a_read_outside_a_region_fails_and_writes_nothing
+            nothing_is_written_after_the_fence_of_a_cancelled_read
+            a_cancelled_read_leaves_its_neighbours_whole
+            only_a_one_sided_read_outlives_its_grant
+            a_read_whose_service_goes_is_fenced_and_the_next_connection_works
+            a_connect_may_be_dropped_at_any_point
+            garbage_on_the_control_link_is_survived_by_both_ends
+        );
+    };
+    (@cases $subject:expr, $module:ident: $($case:ident)*) => {$(
+        #[test]
+        fn $case() {
+            let subject = $subject;
+            subject.run($crate::testing::conformance::$module::$case(&subject));
+        }
+    )*};
+}
+
+/// The transport under test, and how to run it.
+#[derive(Clone)]
+#[must_use]
+pub struct Subject {
+    factory: Arc<dyn TransportFactory>,
+    options: serde_json::Value,
+    listen: IpAddr,
+    allocate: Arc<dyn Fn(u64) -> Region + Send + Sync>,
+    large_bytes: u64,
+    patience: Duration,
+}
+
+impl Subject {
+    /// A transport with default options, on loopback and ordinary memory.
+    pub fn new(factory: impl TransportFactory + 'static) -> Self {
+        Self {
+            factory: Arc::new(factory),
+            options: Context::default().options,
+            listen: Ipv4Addr::LOCALHOST.into(),
+            allocate: Arc::new(|bytes| Region::allocate(bytes).expect("memory for a test")),
+            large_bytes: 64 << 20,
+            patience: Duration::from_secs(60),
+        }
+    }
+
+    /// Sets its table in the config.
+    pub fn options(self, options: serde_json::Value) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Sets the address of this machine that both ends listen on and dial.
+    pub fn listen(self, listen: IpAddr) -> Self {
+        Self { listen, ..self }
+    }
+
+    /// Sets where the regions of both ends come from.
+    pub fn allocator(self, allocate: impl Fn(u64) -> Region + Send + Sync + 'static) -> Self {
+        Self { allocate: Arc::new(allocate), ..self }
+    }
+
+    /// Sets the size of a long read, 64 MiB by default and at least 1 MiB. Round counts follow it.
+    pub fn large_bytes(self, bytes: u64) -> Self {
+        Self { large_bytes: bytes.max(1 << 20), ..self }
+    }
+
+    /// Sets how long one case may take, a minute by default.
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// Runs `case` on a single-threaded runtime, as the engine runs a transport.
+    ///
+    /// # Panics
+    /// The case panicked, or took longer than the subject's patience.
+    pub fn run<T>(&self, case: impl Future<Output = T>) -> T {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let limited = async { tokio::time::timeout(self.patience, case).await };
+        let ended = tokio::task::LocalSet::new().block_on(&runtime.expect("a runtime"), limited);
+        ended.unwrap_or_else(|_| panic!("the case did not end within {:?}", self.patience))
+    }
+
+    /// Starts the transport.
+    ///
+    /// # Errors
+    /// The factory's.
+    pub fn start(&self) -> Result<Arc<dyn Transport>, TransportError> {
+        let options = self.options.clone();
+        self.factory.start(Context { listen: self.listen, options, ..Context::default() })
+    }
+}
+
+/// Waits, within [`Subject::run`], until `condition` holds.
+///
+/// # Panics
+/// It did not within half a minute; the message says `what` was awaited.
+pub async fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(30), "waited in vain until {what}");
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
