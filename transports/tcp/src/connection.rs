@@ -1,0 +1,153 @@
+//! The consumer's end of a connection: opens the streams, and shares each read out among them.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+
+use futures_util::future::try_join_all;
+use kvferry_engine::transfer::{Ends, Transfer};
+use kvferry_engine::transport::{Connection, Producer, Read, TransportError, async_trait};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::job::Job;
+use crate::listener::{HANDSHAKE_TIMEOUT, into_driven};
+use crate::payload::Memory;
+use crate::pool::Handle;
+use crate::receiver::{Order, Receiver, Share};
+use crate::wire::{CHUNK_BYTES, Hello, Key, Token, VERSION, Welcome, invalid};
+use crate::{Shared, failed};
+
+/// Streams kept for reads of at most one chunk, which so never queue behind a long read's bytes
+/// in the kernel's buffers.
+const EXPRESS_STREAMS: usize = 2;
+/// Less than this is not worth waking another thread for.
+const MIN_SHARE_BYTES: u64 = 256 << 10;
+
+pub(crate) struct TcpConnection {
+    bulk: Vec<Lane>,
+    express: Vec<Lane>,
+    /// Rotates the stream that gets a read's first chunk.
+    reads: AtomicUsize,
+    region_lens: Ends<Vec<u64>>,
+}
+
+struct Lane {
+    orders: mpsc::Sender<Order>,
+    handle: Handle,
+}
+
+impl Lane {
+    fn order(&self, order: Order) -> Result<(), TransportError> {
+        self.orders.send(order).map_err(|_| closed())?;
+        self.handle.wake();
+        Ok(())
+    }
+}
+
+impl TcpConnection {
+    pub async fn open(
+        shared: &Shared,
+        memory: Arc<Memory>,
+        producer: Producer,
+    ) -> Result<Self, TransportError> {
+        let bulk_streams = shared.options.streams();
+        let streams = bulk_streams + bulk_streams.min(EXPRESS_STREAMS);
+        let hello = postcard::to_stdvec(&Hello { version: VERSION, streams }).map_err(failed)?;
+        let welcome = postcard::from_bytes(&producer.service.call(hello).await?).ok();
+        let Welcome { port, tokens } = welcome
+            .filter(|welcome: &Welcome| welcome.tokens.len() == streams)
+            .ok_or_else(|| failed("the producer's answer is malformed"))?;
+
+        let address = SocketAddr::new(producer.host, port);
+        let unreachable = |cause| {
+            TransportError::Unusable(format!(
+                "cannot open a stream to {address}: {cause}; if a firewall lies between, set \
+                 `transport.tcp.ports` on the producer to ports that it lets through"
+            ))
+        };
+        let dials = try_join_all(tokens.into_iter().map(|token| dial(address, token)));
+        let sockets = tokio::time::timeout(HANDSHAKE_TIMEOUT, dials).await;
+        let sockets = sockets.map_err(io::Error::from).flatten().map_err(unreachable)?;
+
+        let lane = |(socket, seat)| {
+            let (orders, inbox) = mpsc::channel();
+            let receiver = Receiver::new(socket, memory.clone(), inbox, shared.options.window.0);
+            Ok(Lane { orders, handle: shared.pool.drive(seat, receiver).map_err(failed)? })
+        };
+        let seated = sockets.into_iter().zip(shared.pool.reserve(streams)..);
+        let mut bulk = seated.map(lane).collect::<Result<Vec<_>, TransportError>>()?;
+        let express = bulk.split_off(bulk_streams);
+        let source = producer.regions.iter().map(|region| region.len).collect();
+        let region_lens = Ends { source, target: memory.lens.clone() };
+        Ok(Self { bulk, express, reads: AtomicUsize::new(0), region_lens })
+    }
+}
+
+async fn dial(address: SocketAddr, token: Token) -> io::Result<mio::net::TcpStream> {
+    let mut socket = tokio::net::TcpStream::connect(address).await?;
+    socket.write_all(&token.consumer).await?;
+    let mut answer = Key::default();
+    socket.read_exact(&mut answer).await?;
+    if answer != token.producer {
+        return Err(invalid("what listens there is not the producer"));
+    }
+    into_driven(socket)
+}
+
+#[async_trait]
+impl Connection for TcpConnection {
+    async fn read(&self, read: Read) -> Result<(), TransportError> {
+        read.transfer().check_source(&self.region_lens.source).map_err(failed)?;
+        read.transfer().check_target(&self.region_lens.target).map_err(failed)?;
+        let lanes = if read.transfer().bytes() <= CHUNK_BYTES { &self.express } else { &self.bulk };
+        let shares = share_out(read.transfer(), lanes.len());
+        let mut guard = AbandonOnDrop { lanes, abandoned: Arc::default() };
+        let (job, verdict) = Job::new(read, guard.abandoned.clone());
+
+        let first = self.reads.fetch_add(1, Ordering::Relaxed) % lanes.len();
+        for (lane, chunks) in lanes.iter().cycle().skip(first).zip(shares) {
+            if !chunks.is_empty() {
+                lane.order(Order::Read(Share { job: job.clone(), chunks }))?;
+            }
+        }
+        drop(job);
+        verdict.await.map_err(|_| closed())??;
+        guard.lanes = &[];
+        Ok(())
+    }
+}
+
+/// Cuts `transfer` into chunks, and deals them into `count` shares of about equal size.
+fn share_out(transfer: &Transfer, count: usize) -> Vec<VecDeque<Transfer>> {
+    let even_bytes = transfer.bytes().div_ceil(count as u64).max(MIN_SHARE_BYTES);
+    let mut shares = vec![(0, VecDeque::new()); count];
+    for chunk in transfer.chunks(even_bytes.div_ceil(even_bytes.div_ceil(CHUNK_BYTES))) {
+        if let Some((bytes, chunks)) = shares.iter_mut().min_by_key(|(bytes, _)| *bytes) {
+            *bytes += chunk.bytes();
+            chunks.push_back(chunk);
+        }
+    }
+    shares.into_iter().map(|(_, chunks)| chunks).collect()
+}
+
+/// Makes the streams let go of a read that failed or was cancelled.
+struct AbandonOnDrop<'a> {
+    lanes: &'a [Lane],
+    abandoned: Arc<AtomicBool>,
+}
+
+impl Drop for AbandonOnDrop<'_> {
+    fn drop(&mut self) {
+        self.abandoned.store(true, Ordering::Release);
+        for lane in self.lanes {
+            // A stream that has closed holds nothing.
+            let _ = lane.order(Order::Sweep);
+        }
+    }
+}
+
+fn closed() -> TransportError {
+    failed("a stream to the producer has closed")
+}

@@ -1,0 +1,107 @@
+//! kvferry's TCP transport. It works between any two hosts, and serves only bytes of a live hold.
+//!
+//! A connection is a few persistent streams, opened with single-use tokens that came over the
+//! control link. The consumer cuts a read into chunks and pipelines their requests; the producer
+//! answers each with its payload, straight from the blocks, and a status. A fixed set of threads
+//! drives all streams of all peers, without blocking.
+
+mod connection;
+mod job;
+mod listener;
+mod options;
+mod payload;
+mod pool;
+mod receiver;
+mod sender;
+mod service;
+mod vectored;
+mod wire;
+
+use std::sync::Arc;
+
+use kvferry_engine::memory::Region;
+use kvferry_engine::transport::{
+    Capabilities, Connection, Context, Endpoint, Grants, Producer, Service, Transport,
+    TransportError, TransportFactory, async_trait,
+};
+
+use crate::connection::TcpConnection;
+use crate::listener::Listener;
+use crate::options::Options;
+use crate::payload::Memory;
+use crate::pool::Pool;
+use crate::service::TcpService;
+
+/// Starts the transport named `tcp`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tcp;
+
+impl TransportFactory for Tcp {
+    fn name(&self) -> &str {
+        "tcp"
+    }
+
+    fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {
+        let options = context.parse_options::<Options>()?.checked()?;
+        let listener = Listener::new(context.listen, options.ports);
+        let pool = Pool::new(context.workers, options.threads);
+        Ok(Arc::new(TcpTransport(Arc::new(Shared { options, listener, pool }))))
+    }
+
+    fn pins_memory(&self) -> bool {
+        false
+    }
+}
+
+/// What all connections of one engine share.
+struct Shared {
+    options: Options,
+    listener: Listener,
+    pool: Pool,
+}
+
+struct TcpTransport(Arc<Shared>);
+
+#[async_trait]
+impl Transport for TcpTransport {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.pins_memory = false;
+        capabilities.serves_under_grant = true;
+        capabilities
+    }
+
+    fn describe(&self) -> String {
+        let options = &self.0.options;
+        format!("kernel TCP, {} streams a peer on {} threads", options.streams(), options.threads)
+    }
+
+    fn register(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError> {
+        Ok(Arc::new(TcpEndpoint { shared: self.0.clone(), memory: Memory::new(regions)? }))
+    }
+
+    async fn drain(&self) {
+        self.0.listener.close().await;
+        self.0.pool.stop().await;
+    }
+}
+
+struct TcpEndpoint {
+    shared: Arc<Shared>,
+    memory: Arc<Memory>,
+}
+
+#[async_trait]
+impl Endpoint for TcpEndpoint {
+    fn serve(&self, grants: Arc<dyn Grants>) -> Result<Arc<dyn Service>, TransportError> {
+        Ok(TcpService::new(self.shared.clone(), self.memory.clone(), grants))
+    }
+
+    async fn connect(&self, producer: Producer) -> Result<Arc<dyn Connection>, TransportError> {
+        Ok(Arc::new(TcpConnection::open(&self.shared, self.memory.clone(), producer).await?))
+    }
+}
+
+fn failed(cause: impl ToString) -> TransportError {
+    TransportError::Failed(cause.to_string())
+}

@@ -1,0 +1,129 @@
+//! The port at which streams arrive. It admits those that show a token, and reads nothing else.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task::{AbortHandle, JoinHandle};
+
+use crate::options::tune;
+use crate::service::TcpService;
+use crate::wire::{Key, Token, invalid};
+
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Sockets that have yet to show a token. One more closes the oldest, so that silent ones cannot
+/// lock a real peer out.
+const MAX_STRANGERS: usize = 512;
+const BACKLOG: u32 = 1024;
+/// `accept` fails when descriptors run out, and would then fail again at once.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// A stream that a service waits for.
+pub(crate) struct Invitation {
+    pub token: Token,
+    pub service: Weak<TcpService>,
+    pub seat: usize,
+}
+
+type Invitations = Arc<Mutex<HashMap<Key, Invitation>>>;
+
+pub(crate) struct Listener {
+    host: IpAddr,
+    ports: [u16; 2],
+    invitations: Invitations,
+    open: Mutex<Option<(u16, JoinHandle<()>)>>,
+}
+
+impl Listener {
+    pub fn new(host: IpAddr, ports: [u16; 2]) -> Self {
+        Self { host, ports, invitations: Arc::default(), open: Mutex::default() }
+    }
+
+    /// Starts to listen on first use, so that an engine which only pulls opens no port.
+    pub fn port(&self) -> io::Result<u16> {
+        let mut open = self.open.lock();
+        if let Some((port, _)) = *open {
+            return Ok(port);
+        }
+        let [first, last] = self.ports;
+        let listener = (first..last).find_map(|port| self.bind(port).ok());
+        let listener = listener.map_or_else(|| self.bind(last), Ok)?;
+        let port = listener.local_addr()?.port();
+        *open = Some((port, tokio::spawn(accept(listener, self.invitations.clone()))));
+        Ok(port)
+    }
+
+    fn bind(&self, port: u16) -> io::Result<TcpListener> {
+        let socket = if self.host.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(SocketAddr::new(self.host, port))?;
+        socket.listen(BACKLOG)
+    }
+
+    pub fn invite(&self, invitation: Invitation) {
+        self.invitations.lock().insert(invitation.token.consumer, invitation);
+    }
+
+    pub fn revoke(&self, token: &Token) {
+        self.invitations.lock().remove(&token.consumer);
+    }
+
+    pub async fn close(&self) {
+        let Some((_, task)) = self.open.lock().take() else { return };
+        task.abort();
+        let _ = task.await;
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Some((_, task)) = self.open.get_mut() {
+            task.abort();
+        }
+    }
+}
+
+async fn accept(listener: TcpListener, invitations: Invitations) {
+    let mut strangers = VecDeque::<AbortHandle>::new();
+    loop {
+        let Ok((socket, peer)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        strangers.retain(|stranger| !stranger.is_finished());
+        if strangers.len() == MAX_STRANGERS
+            && let Some(oldest) = strangers.pop_front()
+        {
+            oldest.abort();
+        }
+        let admission = tokio::time::timeout(HANDSHAKE_TIMEOUT, admit(socket, invitations.clone()));
+        let stranger = tokio::spawn(async move {
+            if let Err(cause) = admission.await.map_err(io::Error::from).flatten() {
+                tracing::debug!(%peer, %cause, "refused a tcp stream");
+            }
+        });
+        strangers.push_back(stranger.abort_handle());
+    }
+}
+
+async fn admit(mut socket: TcpStream, invitations: Invitations) -> io::Result<()> {
+    let mut key = Key::default();
+    socket.read_exact(&mut key).await?;
+    let unknown = || invalid("its token is unknown or was used before");
+    let Invitation { token, service, seat } =
+        invitations.lock().remove(&key).ok_or_else(unknown)?;
+    socket.write_all(&token.producer).await?;
+    service.upgrade().ok_or_else(unknown)?.adopt(into_driven(socket)?, seat)
+}
+
+/// Takes a socket from the control thread's runtime, for one of the transport's threads.
+pub(crate) fn into_driven(socket: TcpStream) -> io::Result<mio::net::TcpStream> {
+    let socket = socket.into_std()?;
+    tune(&socket)?;
+    Ok(mio::net::TcpStream::from_std(socket))
+}

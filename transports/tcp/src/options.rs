@@ -1,0 +1,76 @@
+//! The `[transport.tcp]` table.
+
+use std::io;
+use std::net::TcpStream;
+use std::num::NonZero;
+
+use kvferry_engine::config::ByteSize;
+use kvferry_engine::transport::TransportError;
+use serde::Deserialize;
+use socket2::SockRef;
+
+use crate::wire::MAX_STREAMS;
+
+/// Enough by default to fill a fast card, while every rank of a host has as many.
+const DEFAULT_THREADS: usize = 8;
+const MAX_THREADS: usize = MAX_STREAMS / 2;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Options {
+    /// Threads that move the bytes of all peers.
+    pub threads: usize,
+    /// Streams over which a long read is spread; by default one for each thread.
+    streams: Option<usize>,
+    /// Bytes asked for ahead, on each stream.
+    pub window: ByteSize,
+    /// The first and last port that may be listened on; by default any.
+    pub ports: [u16; 2],
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let threads = cores.min(DEFAULT_THREADS);
+        Self { threads, streams: None, window: ByteSize(16 << 20), ports: [0, 0] }
+    }
+}
+
+impl Options {
+    pub fn checked(self) -> Result<Self, TransportError> {
+        let wrong = |message| Err(TransportError::Config(message));
+        for (key, count) in [("threads", self.threads), ("streams", self.streams())] {
+            if !(1..=MAX_THREADS).contains(&count) {
+                return wrong(format!(
+                    "`{key}` is {count}; it must lie between 1 and {MAX_THREADS}"
+                ));
+            }
+        }
+        if self.window.0 == 0 {
+            return wrong(
+                "`window` is 0; give the link's rate times its round trip, or more".into(),
+            );
+        }
+        let [first, last] = self.ports;
+        if first > last {
+            return wrong(format!("`ports` is [{first}, {last}]; write the lower port first"));
+        }
+        Ok(self)
+    }
+
+    pub fn streams(&self) -> usize {
+        self.streams.unwrap_or(self.threads)
+    }
+}
+
+/// Sets up either end of a stream.
+pub(crate) fn tune(socket: &TcpStream) -> io::Result<()> {
+    if socket.peer_addr()?.ip() == socket.local_addr()?.ip()
+        || socket.peer_addr()?.ip().is_loopback()
+    {
+        // Within one host nothing congests, and an algorithm that paces only costs timers. Reno is
+        // built into every kernel; where it is refused, the stream is merely slower.
+        let _ = SockRef::from(socket).set_tcp_congestion(b"reno");
+    }
+    socket.set_nodelay(true)
+}

@@ -1,0 +1,178 @@
+//! The consumer's end of a stream: keeps requests ahead of the data, and lands the answers.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::sync::{Arc, mpsc};
+
+use kvferry_engine::transfer::Transfer;
+use kvferry_engine::transport::TransportError;
+use mio::net::TcpStream;
+
+use crate::failed;
+use crate::job::Job;
+use crate::payload::{End, Memory, Payload};
+use crate::pool::Stream;
+use crate::vectored::Scratch;
+use crate::wire::{REQUEST_BYTES, Request, Status, invalid};
+
+/// Unanswered requests, however small, so that a new read has few to wait behind.
+const MAX_ASKED: usize = 256;
+
+pub(crate) enum Order {
+    Read(Share),
+    /// Some job was abandoned.
+    Sweep,
+}
+
+/// The chunks of one read that fall to one stream.
+pub(crate) struct Share {
+    pub job: Arc<Job>,
+    pub chunks: VecDeque<Transfer>,
+}
+
+/// A chunk that the producer will send, whether or not it is still wanted.
+struct Asked {
+    wanted: Option<(Arc<Job>, Payload)>,
+    bytes: u64,
+    /// One more than `bytes` once the status has come too.
+    received: u64,
+}
+
+pub(crate) struct Receiver {
+    socket: TcpStream,
+    memory: Arc<Memory>,
+    orders: mpsc::Receiver<Order>,
+    /// They take turns, a chunk each.
+    waiting: VecDeque<Share>,
+    asked: VecDeque<Asked>,
+    /// What is left of the window. The last chunk asked for may overdraw it.
+    credit_bytes: i64,
+    unsent: Vec<u8>,
+}
+
+impl Receiver {
+    pub fn new(
+        socket: TcpStream,
+        memory: Arc<Memory>,
+        orders: mpsc::Receiver<Order>,
+        window_bytes: u64,
+    ) -> Self {
+        let credit_bytes = window_bytes.try_into().unwrap_or(i64::MAX);
+        let (waiting, asked, unsent) = Default::default();
+        Self { socket, memory, orders, waiting, asked, credit_bytes, unsent }
+    }
+
+    fn take_orders(&mut self) {
+        let mut sweep = false;
+        for order in self.orders.try_iter() {
+            match order {
+                Order::Read(share) => self.waiting.push_back(share),
+                Order::Sweep => sweep = true,
+            }
+        }
+        // This needs nothing from the peer, so a cancel is prompt even when that is frozen.
+        if sweep {
+            self.waiting.retain(|share| !share.job.is_abandoned());
+            for asked in &mut self.asked {
+                asked.wanted.take_if(|(job, _)| job.is_abandoned());
+            }
+        }
+    }
+
+    fn may_ask(&self) -> bool {
+        let has_room = self.asked.len() < MAX_ASKED && self.unsent.len() < REQUEST_BYTES;
+        has_room && self.credit_bytes > 0 && !self.waiting.is_empty()
+    }
+
+    fn ask(&mut self) {
+        let Some(mut share) = self.waiting.pop_front() else { return };
+        let Some(chunk) = share.chunks.pop_front() else { return };
+        let bytes = chunk.bytes();
+        if let Some(frame) = Request::encode(share.job.read.grant(), &chunk) {
+            let payload = match Payload::new(self.memory.clone(), chunk, End::Target) {
+                Ok(payload) => payload,
+                Err(cause) => return share.job.fail(failed(cause)),
+            };
+            self.unsent.extend(frame);
+            self.credit_bytes -= bytes as i64;
+            let wanted = Some((share.job.clone(), payload));
+            self.asked.push_back(Asked { wanted, bytes, received: 0 });
+        } else {
+            share.chunks.extend(chunk.chunks(bytes / 2));
+        }
+        if !share.chunks.is_empty() {
+            self.waiting.push_back(share);
+        }
+    }
+
+    /// Asks for as much as the window and the socket take.
+    fn send_requests(&mut self) -> io::Result<()> {
+        loop {
+            while self.may_ask() {
+                self.ask();
+            }
+            if self.unsent.is_empty() {
+                return Ok(());
+            }
+            match self.socket.write(&self.unsent) {
+                Ok(len) => drop(self.unsent.drain(..len)),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                Err(cause) => return Err(cause),
+            }
+        }
+    }
+
+    fn receive(&mut self, scratch: &mut Scratch) -> io::Result<()> {
+        let Some(asked) = self.asked.front_mut() else {
+            scratch.discard(&self.socket, 1)?;
+            return Err(invalid("the producer sent bytes that were not asked for"));
+        };
+        let mut status = 0;
+        let len = match &asked.wanted {
+            Some((_, payload)) => {
+                scratch.receive(&self.socket, payload, asked.received, &mut status)
+            }
+            None => scratch.discard(&self.socket, asked.bytes + 1 - asked.received),
+        }? as u64;
+        asked.received += len;
+        let is_complete = asked.received > asked.bytes;
+
+        if let Some((job, _)) = &asked.wanted {
+            job.read.advance(len - u64::from(is_complete));
+            match is_complete.then(|| Status::decode(status)).transpose()? {
+                None => {}
+                Some(Status::Served) => job.confirm(asked.bytes),
+                Some(Status::GrantEnded) => job.fail(TransportError::GrantEnded),
+                Some(Status::NotHeld) => {
+                    job.fail(failed("the producer refused a read of bytes that the hold lacks"));
+                }
+            }
+        }
+        if is_complete && let Some(asked) = self.asked.pop_front() {
+            self.credit_bytes += asked.bytes as i64;
+        }
+        Ok(())
+    }
+
+    fn jobs(&self) -> impl Iterator<Item = &Job> {
+        let asked = self.asked.iter().flat_map(|asked| &asked.wanted).map(|(job, _)| &**job);
+        asked.chain(self.waiting.iter().map(|share| &*share.job))
+    }
+}
+
+impl Stream for Receiver {
+    fn socket(&mut self) -> &mut TcpStream {
+        &mut self.socket
+    }
+
+    fn turn(&mut self, scratch: &mut Scratch) -> io::Result<()> {
+        self.take_orders();
+        self.send_requests()?;
+        self.receive(scratch)
+    }
+
+    fn broke(&mut self, cause: &io::Error) {
+        self.take_orders();
+        self.jobs().for_each(|job| job.fail(failed(format!("a stream broke: {cause}"))));
+    }
+}

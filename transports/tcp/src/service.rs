@@ -1,0 +1,79 @@
+//! The producer's end of a connection: hands out its tokens, and owns the streams that they open.
+
+use std::io;
+use std::sync::{Arc, OnceLock, Weak};
+
+use kvferry_engine::transport::{Grants, Service, TransportError, async_trait};
+use parking_lot::Mutex;
+
+use crate::listener::Invitation;
+use crate::payload::Memory;
+use crate::pool::Handle;
+use crate::sender::Sender;
+use crate::wire::{Hello, MAX_STREAMS, Token, VERSION, Welcome};
+use crate::{Shared, failed};
+
+pub(crate) struct TcpService {
+    this: Weak<Self>,
+    shared: Arc<Shared>,
+    memory: Arc<Memory>,
+    grants: Arc<dyn Grants>,
+    tokens: OnceLock<Vec<Token>>,
+    streams: Mutex<Vec<Handle>>,
+}
+
+impl TcpService {
+    pub fn new(shared: Arc<Shared>, memory: Arc<Memory>, grants: Arc<dyn Grants>) -> Arc<Self> {
+        let (tokens, streams) = Default::default();
+        Arc::new_cyclic(|this| Self { this: this.clone(), shared, memory, grants, tokens, streams })
+    }
+
+    pub fn adopt(&self, socket: mio::net::TcpStream, seat: usize) -> io::Result<()> {
+        let sender = Sender::new(socket, self.memory.clone(), self.grants.clone());
+        self.streams.lock().push(self.shared.pool.drive(seat, sender)?);
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Service for TcpService {
+    async fn answer(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
+        let Hello { version, streams } =
+            postcard::from_bytes(&request).map_err(|_| failed("the greeting is malformed"))?;
+        if version != VERSION {
+            return Err(TransportError::Unusable(format!(
+                "the consumer speaks version {version} of the tcp transport, the producer {VERSION}"
+            )));
+        }
+        if !(1..=MAX_STREAMS).contains(&streams) {
+            return Err(failed(format!(
+                "a connection has 1 to {MAX_STREAMS} streams, not {streams}"
+            )));
+        }
+        let Shared { listener, pool, .. } = &*self.shared;
+        let port = listener.port().map_err(|cause| {
+            TransportError::Unusable(format!(
+                "the producer cannot listen for streams: {cause}; `transport.tcp.ports` needs a \
+                 free port for each rank of the host"
+            ))
+        })?;
+
+        let tokens = (0..streams).map(|_| Token::random()).collect::<Result<Vec<_>, _>>();
+        let tokens = tokens.map_err(failed)?;
+        self.tokens.set(tokens.clone()).map_err(|_| failed("the connection has had its tokens"))?;
+        for (&token, seat) in tokens.iter().zip(pool.reserve(streams)..) {
+            listener.invite(Invitation { token, service: self.this.clone(), seat });
+        }
+        postcard::to_stdvec(&Welcome { port, tokens }).map_err(failed)
+    }
+}
+
+impl Drop for TcpService {
+    fn drop(&mut self) {
+        self.tokens
+            .get()
+            .into_iter()
+            .flatten()
+            .for_each(|token| self.shared.listener.revoke(token));
+    }
+}

@@ -1,0 +1,161 @@
+//! System calls that move a payload between a socket and the blocks.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::ptr::{copy_nonoverlapping, with_exposed_provenance_mut};
+
+use mio::net::TcpStream;
+
+use crate::payload::Payload;
+
+/// The most that one call moves: a stream's turn on its thread, and the longest that the end of a
+/// hold waits for a copy.
+const TURN_BYTES: usize = 512 << 10;
+/// A shorter stretch is cheaper to copy than to have the kernel look up.
+const SHORT_BYTES: usize = 1024;
+/// Short stretches are packed into this much, which stays in a core's cache.
+const PACK_BYTES: usize = 128 << 10;
+/// The kernel's limit, less one for the status.
+const MAX_VECTORS: usize = libc::UIO_MAXIOV as usize - 1;
+
+/// One thread's working space. Nothing in it outlasts a call, so streams need no buffers.
+pub(crate) struct Scratch {
+    vectors: Vec<Vector>,
+    packed: Vec<Packed>,
+    pack: Box<[u8]>,
+}
+
+/// An `iovec` that may be sent between threads.
+#[repr(C)]
+struct Vector {
+    address: usize,
+    len: usize,
+}
+
+/// A stretch of the blocks that travels through the pack.
+struct Packed {
+    /// Bytes of this call that come before it.
+    position: usize,
+    block: usize,
+    pack: usize,
+    len: usize,
+}
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self { vectors: Vec::new(), packed: Vec::new(), pack: vec![0; PACK_BYTES].into() }
+    }
+
+    /// Sends some of what follows the first `sent` bytes of `payload`, and then `status`.
+    pub fn send(
+        &mut self,
+        socket: &TcpStream,
+        payload: &Payload,
+        sent: u64,
+        mut status: u8,
+    ) -> io::Result<usize> {
+        self.lay_out(payload, sent, &mut status);
+        for stretch in &self.packed {
+            // SAFETY: the payload's stretches are live memory, and `lay_out` found room in the pack.
+            unsafe { copy(stretch.block, stretch.pack, stretch.len) };
+        }
+        // SAFETY: every vector is in the payload, the pack or `status`, which are all borrowed.
+        moved(unsafe { libc::sendmsg(socket.as_raw_fd(), &self.message(), libc::MSG_NOSIGNAL) })
+    }
+
+    /// Receives some of what follows the first `received` bytes of `payload`, and then `status`.
+    pub fn receive(
+        &mut self,
+        socket: &TcpStream,
+        payload: &Payload,
+        received: u64,
+        status: &mut u8,
+    ) -> io::Result<usize> {
+        self.lay_out(payload, received, status);
+        // SAFETY: as in `send`; regions are writable, and lend out no references.
+        let bytes = moved(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut self.message(), 0) })?;
+        for stretch in self.packed.iter().take_while(|stretch| stretch.position < bytes) {
+            // SAFETY: as in `send`.
+            unsafe { copy(stretch.pack, stretch.block, stretch.len.min(bytes - stretch.position)) };
+        }
+        Ok(bytes)
+    }
+
+    /// Receives up to `bytes` and throws them away.
+    pub fn discard(&mut self, socket: &TcpStream, bytes: u64) -> io::Result<usize> {
+        let (into, len) = (self.pack.as_mut_ptr().cast(), self.pack.len().min(bytes as usize));
+        // SAFETY: the pack has room for `len` bytes, although with `MSG_TRUNC` TCP copies none.
+        moved(unsafe { libc::recv(socket.as_raw_fd(), into, len, libc::MSG_TRUNC) })
+    }
+
+    /// Fills in the vectors for one turn. The status is among them if the payload ends within it.
+    fn lay_out(&mut self, payload: &Payload, skip: u64, status: &mut u8) {
+        self.vectors.clear();
+        self.packed.clear();
+        let pack_start = self.pack.as_mut_ptr().expose_provenance();
+        let (mut position, mut pack) = (0, pack_start);
+        let ended = payload.walk(skip, |block, whole| {
+            let len = whole.min(TURN_BYTES - position);
+            let short = len < SHORT_BYTES;
+            let pack_is_full = short && pack + len > pack_start + PACK_BYTES;
+            if len == 0 || pack_is_full || self.vectors.len() == MAX_VECTORS {
+                return false;
+            }
+            if short {
+                self.packed.push(Packed { position, block, pack, len });
+                self.push(pack, len);
+                pack += len;
+            } else {
+                self.push(block, len);
+            }
+            position += len;
+            len == whole
+        });
+        if ended {
+            self.push(std::ptr::from_mut(status).expose_provenance(), 1);
+        }
+    }
+
+    fn push(&mut self, address: usize, len: usize) {
+        match self.vectors.last_mut() {
+            Some(last) if last.address + last.len == address => last.len += len,
+            _ => self.vectors.push(Vector { address, len }),
+        }
+    }
+
+    fn message(&mut self) -> libc::msghdr {
+        // SAFETY: all zeros is a message with no address, vectors or control data.
+        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+        message.msg_iov = self.vectors.as_mut_ptr().cast();
+        message.msg_iovlen = self.vectors.len() as _;
+        message
+    }
+}
+
+/// Sends up to `bytes` zeros.
+pub(crate) fn pad(socket: &mut TcpStream, bytes: u64) -> io::Result<usize> {
+    static ZEROS: [u8; 16 << 10] = [0; _];
+    io::Write::write(socket, &ZEROS[..ZEROS.len().min(bytes as usize)])
+}
+
+/// # Safety
+/// Both ranges are live, and do not overlap.
+unsafe fn copy(from: usize, to: usize, len: usize) {
+    let (from, to) = (with_exposed_provenance_mut::<u8>(from), with_exposed_provenance_mut(to));
+    // SAFETY: the caller's contract.
+    unsafe { copy_nonoverlapping(from, to, len) };
+}
+
+/// The result of a call that was asked to move at least one byte.
+fn moved(result: isize) -> io::Result<usize> {
+    match usize::try_from(result) {
+        Ok(0) => Err(closed()),
+        Ok(bytes) => Ok(bytes),
+        Err(_) => Err(io::Error::last_os_error()),
+    }
+}
+
+pub(crate) fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the peer closed the stream")
+}

@@ -1,0 +1,109 @@
+//! What is said over the control link, and on a stream.
+//!
+//! A stream starts with the two halves of a [`Token`]. Then the consumer sends [`Request`]s, each
+//! behind its length, and the producer answers them in order: exactly the bytes asked for, then one
+//! [`Status`]. A read that cannot be served is padded with zeros, so that the stream stays usable.
+
+use std::io;
+
+use kvferry_engine::transfer::Transfer;
+use kvferry_engine::transport::GrantId;
+use serde::{Deserialize, Serialize};
+
+pub(crate) const VERSION: u32 = 1;
+/// Streams of one connection. Each costs the producer a descriptor and a request's buffer.
+pub(crate) const MAX_STREAMS: usize = 128;
+/// Payload of one request. It bounds the work, and the padding, that a peer can ask for at once.
+pub(crate) const CHUNK_BYTES: u64 = 4 << 20;
+/// One encoded request. A chunk of tiny pages is cut further until it fits.
+pub(crate) const REQUEST_BYTES: usize = 256 << 10;
+const LENGTH_BYTES: usize = size_of::<u32>();
+
+/// Asks, over the control link, for the tokens of a connection.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Hello {
+    pub version: u32,
+    pub streams: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Welcome {
+    pub port: u16,
+    pub tokens: Vec<Token>,
+}
+
+pub(crate) type Key = [u8; 16];
+
+/// Opens one stream, once. Each end shows the other that it is the peer on the control link.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Token {
+    pub consumer: Key,
+    pub producer: Key,
+}
+
+impl Token {
+    pub fn random() -> Result<Self, getrandom::Error> {
+        let mut keys = [Key::default(); 2];
+        getrandom::fill(keys.as_flattened_mut())?;
+        Ok(Self { consumer: keys[0], producer: keys[1] })
+    }
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Request {
+    pub grant: GrantId,
+    pub transfer: Transfer,
+}
+
+impl Request {
+    /// The frame that asks for `transfer`, unless it would be too long.
+    pub fn encode(grant: GrantId, transfer: &Transfer) -> Option<Vec<u8>> {
+        let mut frame = postcard::to_extend(&(grant, transfer), vec![0; LENGTH_BYTES]).ok()?;
+        let len = frame.len() - LENGTH_BYTES;
+        frame[..LENGTH_BYTES].copy_from_slice(&(len as u32).to_le_bytes());
+        (len <= REQUEST_BYTES).then_some(frame)
+    }
+
+    /// Takes the first request out of `received`, if all of it is there.
+    pub fn take(received: &mut Vec<u8>) -> io::Result<Option<Self>> {
+        let Some((len, rest)) = received.split_first_chunk() else { return Ok(None) };
+        let len = u32::from_le_bytes(*len) as usize;
+        if len > REQUEST_BYTES {
+            return Err(invalid(format!(
+                "a request has {len} bytes; the limit is {REQUEST_BYTES}"
+            )));
+        }
+        let Some(frame) = rest.get(..len) else { return Ok(None) };
+        let request: Self = postcard::from_bytes(frame)
+            .map_err(|cause| invalid(format!("a request is malformed: {cause}")))?;
+        // An empty batch could still have endless runs to walk.
+        if request.transfer.bytes() > CHUNK_BYTES
+            || request.transfer.batches.iter().any(|batch| batch.bytes() == 0)
+        {
+            return Err(invalid(format!("a request must be for 1 to {CHUNK_BYTES} bytes")));
+        }
+        received.drain(..LENGTH_BYTES + len);
+        Ok(Some(request))
+    }
+}
+
+/// Whether the payload before it is the hold's. None is zero, so padding is never taken for one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Status {
+    Served = b'S',
+    GrantEnded = b'E',
+    NotHeld = b'N',
+}
+
+impl Status {
+    pub fn decode(byte: u8) -> io::Result<Self> {
+        let all = [Self::Served, Self::GrantEnded, Self::NotHeld];
+        let status = all.into_iter().find(|status| *status as u8 == byte);
+        status.ok_or_else(|| invalid(format!("the producer sent the unknown status {byte}")))
+    }
+}
+
+pub(crate) fn invalid(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, message.into())
+}

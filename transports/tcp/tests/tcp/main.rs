@@ -1,0 +1,23 @@
+//! The TCP transport, over real sockets on loopback.
+
+mod peers;
+mod streams;
+
+use kvferry_engine::testing::conformance::Subject;
+use kvferry_tcp::Tcp;
+
+mod default_options {
+    use super::*;
+
+    kvferry_engine::conformance!(Subject::new(Tcp));
+}
+
+mod more_streams_than_threads_and_no_pipelining {
+    use super::*;
+
+    kvferry_engine::conformance!(
+        Subject::new(Tcp)
+            .options(serde_json::json!({ "threads": 1, "streams": 3, "window": 1 }))
+            .large_bytes(12 << 20)
+    );
+}
