@@ -1,0 +1,134 @@
+//! kvferry's transport between processes of one host. The consumer copies each byte once, straight
+//! out of the producer's memory, and the producer does nothing.
+//!
+//! Any host memory is read with `process_vm_readv`. Memory from
+//! [`Region::allocate_shared`] is mapped instead, and copied with no system call.
+
+mod connection;
+mod mapped;
+mod peer;
+mod permission;
+mod pool;
+mod remote;
+mod service;
+
+use std::num::NonZero;
+use std::sync::Arc;
+
+use kvferry_engine::memory::{Place, Region};
+use kvferry_engine::transport::{
+    Capabilities, Connection, Context, Endpoint, Grants, Producer, Service, Transport,
+    TransportError, TransportFactory, async_trait,
+};
+use serde::Deserialize;
+
+use crate::connection::ShmConnection;
+use crate::peer::Peer;
+use crate::pool::Pool;
+use crate::service::ShmService;
+
+/// Enough by default to fill a memory channel or two, while every rank of a host has as many.
+const DEFAULT_THREADS: usize = 8;
+const MAX_THREADS: usize = 256;
+
+/// Starts the transport named `shm`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Shm;
+
+/// The `[transport.shm]` table.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Options {
+    /// Threads that copy from all peers.
+    threads: usize,
+    /// Lets any process of the same user trace this one, where Yama would allow only its ancestors.
+    allow_ptrace: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        Self { threads: cores.min(DEFAULT_THREADS), allow_ptrace: false }
+    }
+}
+
+impl TransportFactory for Shm {
+    fn name(&self) -> &str {
+        "shm"
+    }
+
+    fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {
+        let options @ Options { threads, .. } = context.parse_options()?;
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(TransportError::Config(format!(
+                "`threads` is {threads}; it must lie between 1 and {MAX_THREADS}"
+            )));
+        }
+        permission::probe()?;
+        Ok(Arc::new(ShmTransport { options, pool: Arc::new(Pool::new(context.workers, threads)) }))
+    }
+
+    fn pins_memory(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Clone)]
+struct ShmTransport {
+    options: Options,
+    pool: Arc<Pool>,
+}
+
+#[async_trait]
+impl Transport for ShmTransport {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.pins_memory = false;
+        capabilities
+    }
+
+    fn describe(&self) -> String {
+        let Options { threads, allow_ptrace } = self.options;
+        let caveat = permission::caveat(allow_ptrace).map(|text| format!("; {text}"));
+        format!("process_vm_readv on {threads} threads{}", caveat.unwrap_or_default())
+    }
+
+    fn register(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError> {
+        if regions.iter().any(|region| region.info().place != Place::Host) {
+            return Err(unusable("process_vm_readv reaches only host memory"));
+        }
+        Ok(Arc::new(ShmEndpoint { transport: self.clone(), regions: regions.into() }))
+    }
+
+    async fn drain(&self) {
+        self.pool.stop().await;
+    }
+}
+
+struct ShmEndpoint {
+    transport: ShmTransport,
+    regions: Arc<[Region]>,
+}
+
+#[async_trait]
+impl Endpoint for ShmEndpoint {
+    fn serve(&self, _grants: Arc<dyn Grants>) -> Result<Arc<dyn Service>, TransportError> {
+        if self.transport.options.allow_ptrace {
+            permission::allow_ptrace()?;
+        }
+        Ok(Arc::new(ShmService::new(self.regions.clone())))
+    }
+
+    async fn connect(&self, producer: Producer) -> Result<Arc<dyn Connection>, TransportError> {
+        let peer = Peer::meet(&producer, self.regions.clone()).await?;
+        Ok(Arc::new(ShmConnection::open(peer, self.transport.pool.clone()).map_err(failed)?))
+    }
+}
+
+fn failed(cause: impl ToString) -> TransportError {
+    TransportError::Failed(cause.to_string())
+}
+
+fn unusable(cause: impl ToString) -> TransportError {
+    TransportError::Unusable(cause.to_string())
+}

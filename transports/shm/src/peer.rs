@@ -1,0 +1,164 @@
+//! A producer that has proved which process it is, and the copies out of it.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use kvferry_engine::memory::{Place, Region};
+use kvferry_engine::transfer::{Batch, Run, Transfer};
+use kvferry_engine::transport::{Producer, TransportError};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::mapped::{Mapping, Stores};
+use crate::remote::{self, Gather};
+use crate::service::{Challenge, Exposed, Hello, Scope, VERSION, Welcome};
+use crate::{failed, permission, unusable};
+
+pub(crate) struct Peer {
+    pid: Pid,
+    pidfd: OwnedFd,
+    sources: Vec<Source>,
+    source_lens: Vec<u64>,
+    targets: Arc<[Region]>,
+    target_lens: Vec<u64>,
+}
+
+enum Source {
+    /// At this address in the producer.
+    Remote(u64),
+    Mapped(Mapping),
+}
+
+impl Peer {
+    pub async fn meet(producer: &Producer, targets: Arc<[Region]>) -> Result<Self, TransportError> {
+        if producer.regions.iter().any(|region| region.place != Place::Host) {
+            return Err(unusable("the producer's cache is not in host memory"));
+        }
+        let mut challenge = Challenge::default();
+        getrandom::fill(&mut challenge).map_err(failed)?;
+        let hello = Hello { version: VERSION, scope: Scope::current(), challenge };
+        let answer = producer.service.call(postcard::to_stdvec(&hello).map_err(failed)?).await?;
+
+        let malformed = || failed("the producer's answer is malformed");
+        let welcome: Welcome = postcard::from_bytes(&answer).map_err(|_| malformed())?;
+        let source_lens: Vec<_> = producer.regions.iter().map(|region| region.len).collect();
+        let regions = || welcome.regions.iter().zip(source_lens.iter().copied());
+        if welcome.regions.len() != source_lens.len()
+            || regions().any(|(region, len)| region.address.saturating_add(len) > i64::MAX as u64)
+        {
+            return Err(malformed());
+        }
+        let pid = Pid::from_raw(welcome.pid.max(0)).ok_or_else(malformed)?;
+        let pidfd = prove(pid, &welcome, &challenge)?;
+
+        let sources = regions().map(|(region, len)| Source::open(pid, region, len)).collect();
+        let target_lens = targets.iter().map(|region| region.info().len).collect();
+        let peer = Self { pid, pidfd, sources, source_lens, targets, target_lens };
+        // The pidfd was opened before the proof was read, so if it is alive now, the proof was its.
+        peer.check_alive()?;
+        Ok(peer)
+    }
+
+    /// Readable once the producer has exited.
+    pub fn watch(&self) -> io::Result<AsyncFd<OwnedFd>> {
+        // SAFETY: an `OwnedFd` keeps its descriptor open, and the same, for as long as it lives.
+        Ok(unsafe { AsyncFd::register_with_interest(self.pidfd.try_clone()?, Interest::READABLE) }?)
+    }
+
+    /// Whether no region needs a system call to be read.
+    pub fn is_mapped(&self) -> bool {
+        self.sources.iter().all(|source| matches!(source, Source::Mapped(_)))
+    }
+
+    /// While this holds, the pid has not been given to another process.
+    pub fn check_alive(&self) -> Result<(), TransportError> {
+        let mut fds = [PollFd::new(&self.pidfd, PollFlags::IN)];
+        match rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default()))) {
+            Ok(0) => Ok(()),
+            Ok(_) => Err(exited()),
+            Err(cause) => Err(failed(format!("cannot watch the producer: {cause}"))),
+        }
+    }
+
+    pub fn check_bounds(&self, transfer: &Transfer) -> Result<(), TransportError> {
+        transfer.check_source(&self.source_lens).map_err(failed)?;
+        transfer.check_target(&self.target_lens).map_err(failed)
+    }
+
+    pub fn copy(
+        &self,
+        mut piece: Transfer,
+        stores: Stores,
+        gather: &mut Gather,
+    ) -> Result<(), TransportError> {
+        self.check_bounds(&piece)?;
+        piece.batches.iter_mut().for_each(follow_source);
+        let mut reading = gather.start(self.pid);
+        let copied = piece.runs().try_for_each(|Run { source, target, bytes }| {
+            let to = (self.targets[target.region as usize].address() + target.offset) as usize;
+            match &self.sources[source.region as usize] {
+                // SAFETY: the run is in bounds of a target, which outlives `reading`.
+                Source::Remote(base) => unsafe {
+                    reading.add((base + source.offset) as usize, to, bytes as usize)
+                },
+                Source::Mapped(mapping) => {
+                    // SAFETY: the run is in bounds of the mapping and of a target.
+                    unsafe { mapping.copy(source.offset as usize, to, bytes as usize, stores) };
+                    Ok(())
+                }
+            }
+        });
+        stores.publish();
+        copied.and_then(|()| reading.flush()).map_err(|cause| match cause.raw_os_error() {
+            Some(libc::ESRCH) => exited(),
+            _ => failed(format!("cannot read the producer's memory: {cause}")),
+        })
+    }
+}
+
+/// Orders a page's runs by their source, so that neighbours there can be read as one.
+fn follow_source(Batch { shape, .. }: &mut Batch) {
+    if shape.outer.stride.source < shape.inner.stride.source {
+        std::mem::swap(&mut shape.outer, &mut shape.inner);
+    }
+}
+
+fn prove(pid: Pid, welcome: &Welcome, challenge: &Challenge) -> Result<OwnedFd, TransportError> {
+    let stranger = || {
+        unusable(format!(
+            "process {pid} here is not the producer, which has exited, or is on another host or in \
+             another pid namespace"
+        ))
+    };
+    let explain = |cause: io::Error| match cause.raw_os_error() {
+        Some(libc::EPERM) => permission::denied(welcome.uid),
+        Some(libc::ESRCH | libc::EFAULT | libc::EINVAL | libc::ENOENT) => stranger(),
+        _ => failed(format!("cannot reach the producer's process: {cause}")),
+    };
+    let pidfd = pidfd_open(pid, PidfdFlags::empty()).map_err(|cause| explain(cause.into()))?;
+    let mut proof = Challenge::default();
+    remote::peek(pid, welcome.proof_address, &mut proof).map_err(explain)?;
+    let is_flipped = proof.iter().zip(challenge).all(|(proof, challenge)| *proof == !challenge);
+    is_flipped.then_some(pidfd).ok_or_else(stranger)
+}
+
+impl Source {
+    fn open(pid: Pid, region: &Exposed, len: u64) -> Self {
+        match region.file.map(|file| Mapping::new(pid, file, len)) {
+            Some(Ok(mapping)) => return Self::Mapped(mapping),
+            Some(Err(cause)) => {
+                tracing::warn!(%pid, %cause, "cannot map a shared region; using process_vm_readv");
+            }
+            None => {}
+        }
+        Self::Remote(region.address)
+    }
+}
+
+pub(crate) fn exited() -> TransportError {
+    failed("the producer's process has exited")
+}

@@ -1,0 +1,135 @@
+//! The producer's end: says which process it is and where its regions lie, and proves it.
+
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, OnceLock};
+
+use kvferry_engine::memory::Region;
+use kvferry_engine::transport::{Service, TransportError, async_trait};
+use serde::{Deserialize, Serialize};
+
+use crate::{failed, unusable};
+
+pub(crate) const VERSION: u32 = 1;
+
+pub(crate) type Challenge = [u8; 32];
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Hello {
+    pub version: u32,
+    pub scope: Scope,
+    pub challenge: Challenge,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Welcome {
+    pub pid: i32,
+    pub uid: u32,
+    /// Where the producer keeps the challenge with every bit flipped. No other process has those
+    /// bytes: not a namesake elsewhere, and not the consumer, whose own pid a liar might name.
+    pub proof_address: u64,
+    pub regions: Vec<Exposed>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Exposed {
+    pub address: u64,
+    pub file: Option<SharedFile>,
+}
+
+/// The producer's descriptor of a file in memory, and that file's identity.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct SharedFile {
+    pub fd: i32,
+    pub device: u64,
+    pub inode: u64,
+}
+
+/// Within what a pid means one process. Without `/proc` it is unknown, and the proof decides.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Scope {
+    boot_id: Option<String>,
+    pid_namespace: Option<u64>,
+}
+
+impl Scope {
+    pub fn current() -> Self {
+        Self {
+            boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
+            pid_namespace: std::fs::metadata("/proc/self/ns/pid").ok().map(|file| file.ino()),
+        }
+    }
+
+    fn check_same(&self, other: &Self) -> Result<(), TransportError> {
+        fn differ<T: PartialEq>(a: &Option<T>, b: &Option<T>) -> bool {
+            a.is_some() && b.is_some() && a != b
+        }
+        if differ(&self.boot_id, &other.boot_id) {
+            return Err(unusable("the producer is on another host"));
+        }
+        if differ(&self.pid_namespace, &other.pid_namespace) {
+            return Err(unusable(
+                "the producer is in another pid namespace; let the containers share one (Docker's \
+                 `--pid`, Kubernetes' `shareProcessNamespace` or `hostPID`)",
+            ));
+        }
+        Ok(())
+    }
+}
+
+pub(crate) struct ShmService {
+    regions: Arc<[Region]>,
+    proof: OnceLock<Challenge>,
+}
+
+impl ShmService {
+    pub fn new(regions: Arc<[Region]>) -> Self {
+        Self { regions, proof: OnceLock::new() }
+    }
+}
+
+#[async_trait]
+impl Service for ShmService {
+    async fn answer(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
+        let Hello { version, scope, challenge } =
+            postcard::from_bytes(&request).map_err(|_| failed("the greeting is malformed"))?;
+        if version != VERSION {
+            return Err(unusable(format!(
+                "the consumer speaks version {version} of the shm transport, the producer {VERSION}"
+            )));
+        }
+        Scope::current().check_same(&scope)?;
+        let proof = self.proof.get_or_init(|| challenge.map(|byte| !byte));
+        let welcome = Welcome {
+            pid: rustix::process::getpid().as_raw_pid(),
+            uid: rustix::process::getuid().as_raw(),
+            proof_address: proof.as_ptr().expose_provenance() as u64,
+            regions: self.regions.iter().map(expose).collect(),
+        };
+        postcard::to_stdvec(&welcome).map_err(failed)
+    }
+}
+
+fn expose(region: &Region) -> Exposed {
+    let file = region.shared_file().and_then(|fd| {
+        let stat = rustix::fs::fstat(fd).ok()?;
+        Some(SharedFile { fd: fd.as_raw_fd(), device: stat.st_dev, inode: stat.st_ino })
+    });
+    Exposed { address: region.address(), file }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_host_or_pid_namespace_is_named_and_an_unknown_one_is_left_to_the_proof() {
+        let scope =
+            |boot_id: &str, inode| Scope { boot_id: Some(boot_id.into()), pid_namespace: inode };
+        let refusal = |other| scope("a", Some(1)).check_same(&other).map_err(|e| e.to_string());
+        assert!(refusal(scope("b", Some(1))).unwrap_err().contains("another host"));
+        assert!(refusal(scope("a", Some(2))).unwrap_err().contains("another pid namespace"));
+        assert_eq!(refusal(scope("a", Some(1))), Ok(()));
+        assert_eq!(refusal(scope("a", None)), Ok(()));
+    }
+}
