@@ -78,7 +78,8 @@ impl Model {
                 return Err(presets::not_found(preset_or_path));
             }
         }
-        Self::from_config(input::read_json(&file)?, kv_dtype)
+        config::parse(&input::read_text(&file, input::DOCUMENT_BYTES)?)
+            .and_then(|config| Self::from_config(config, kv_dtype))
             .map_err(|cause| input::in_file(&file, cause))
     }
 

@@ -5,11 +5,13 @@ mod family;
 mod keys;
 mod latent;
 mod recurrent;
+mod text;
 
 use serde_json::Value;
 
 use self::family::{Family, Scheme};
 use self::keys::Keys;
+pub(super) use self::text::parse;
 use super::KvDtype;
 use super::store::{Geometry, Store};
 use crate::Error;
