@@ -4,8 +4,6 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use serde_json::Value;
-
 use crate::Error;
 use crate::config::ByteSize;
 
@@ -14,20 +12,17 @@ pub(crate) const DOCUMENT_BYTES: u64 = 16 << 20;
 
 /// The text of a file of at most `limit_bytes`, without a mark and with `\n` for line endings.
 pub(crate) fn read_text(path: &Path, limit_bytes: u64) -> Result<String, Error> {
+    let unreadable = |cause| Error::config(format!("cannot read {}: {cause}", path.display()));
+    let file = File::open(path).map_err(unreadable)?;
+    // A pipe states no length, so it is measured by reading.
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(limit_bytes + 1).read_to_end(&mut bytes))
-        .map_err(|cause| Error::config(format!("cannot read {}: {cause}", path.display())))?;
-    if bytes.len() as u64 > limit_bytes {
+    if file.metadata().map_err(unreadable)?.len() > limit_bytes
+        || file.take(limit_bytes + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64
+            > limit_bytes
+    {
         return Err(in_file(path, format!("larger than the limit of {}", ByteSize(limit_bytes))));
     }
     Ok(decode(&bytes))
-}
-
-/// A JSON file. Errors name the file, the line and the column; the parser bounds the nesting.
-pub(crate) fn read_json(path: &Path) -> Result<Value, Error> {
-    serde_json::from_str(&read_text(path, DOCUMENT_BYTES)?)
-        .map_err(|cause| in_file(path, format!("not valid JSON: {cause}")))
 }
 
 /// An error about what the file at `path` holds.
@@ -42,8 +37,8 @@ fn decode(bytes: &[u8]) -> String {
     };
     // Every format read here opens with an ASCII character, which gives UTF-16 away without a mark.
     let text = match bytes {
-        [0xff, 0xfe, ..] | [1.., 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1.., ..] => utf16(u16::from_be_bytes),
+        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(u16::from_be_bytes),
         _ => match str::from_utf8(bytes) {
             Ok(text) => text.to_owned(),
             Err(_) => bytes.iter().copied().map(char::from).collect(), // Latin-1

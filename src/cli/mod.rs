@@ -1,5 +1,6 @@
 //! The `kvferry` command.
 
+mod output;
 mod plan;
 
 use std::ffi::OsString;
