@@ -5,6 +5,7 @@
 //! [`Region::allocate_shared`] is mapped instead, and copied with no system call.
 
 mod connection;
+mod local;
 mod mapped;
 mod peer;
 mod permission;

@@ -6,14 +6,15 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use kvferry_engine::memory::{Place, Region};
-use kvferry_engine::transfer::{Batch, Run, Transfer};
+use kvferry_engine::transfer::{Batch, Ends, Transfer};
 use kvferry_engine::transport::{Producer, TransportError};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::mapped::{Mapping, Stores};
+use crate::local::Stores;
+use crate::mapped::Mapping;
 use crate::remote::{self, Gather};
 use crate::service::{Challenge, Exposed, Hello, Scope, VERSION, Welcome};
 use crate::{failed, permission, unusable};
@@ -97,22 +98,28 @@ impl Peer {
     ) -> Result<(), TransportError> {
         self.check_bounds(&piece)?;
         piece.batches.iter_mut().for_each(follow_source);
-        let mut reading = gather.start(self.pid);
-        let copied = piece.runs().try_for_each(|Run { source, target, bytes }| {
-            let to = (self.targets[target.region as usize].address() + target.offset) as usize;
-            match &self.sources[source.region as usize] {
-                // SAFETY: the run is in bounds of a target, which outlives `reading`.
-                Source::Remote(base) => unsafe {
-                    reading.add((base + source.offset) as usize, to, bytes as usize)
-                },
-                Source::Mapped(mapping) => {
-                    // SAFETY: the run is in bounds of the mapping and of a target.
-                    unsafe { mapping.copy(source.offset as usize, to, bytes as usize, stores) };
-                    Ok(())
-                }
-            }
+        let mut reading = gather.start(self.pid, stores);
+        let copied = piece.batches.iter().try_for_each(|batch| {
+            batch.page_starts().try_for_each(|Ends { source, target }| {
+                let to = self.targets[target.region as usize].address() + target.offset;
+                let (from, is_mapped) = match &self.sources[source.region as usize] {
+                    Source::Remote(address) => (address + source.offset, false),
+                    Source::Mapped(mapping) => (mapping.address() + source.offset, true),
+                };
+                let len = batch.shape.run_bytes as usize;
+                batch.shape.offsets().try_for_each(|run| {
+                    let (from, to) = ((from + run.source) as usize, (to + run.target) as usize);
+                    // SAFETY: the run is in bounds at both ends, and `self` outlives `reading`.
+                    unsafe {
+                        if is_mapped {
+                            reading.add_mapped(from, to, len)
+                        } else {
+                            reading.add(from, to, len)
+                        }
+                    }
+                })
+            })
         });
-        stores.publish();
         copied.and_then(|()| reading.flush()).map_err(|cause| match cause.raw_os_error() {
             Some(libc::ESRCH) => exited(),
             _ => failed(format!("cannot read the producer's memory: {cause}")),

@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
 use crate::failed;
-use crate::mapped::Stores;
+use crate::local::Stores;
 use crate::peer::Peer;
 use crate::remote::Gather;
 

@@ -6,16 +6,17 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::ptr::{copy_nonoverlapping, with_exposed_provenance_mut};
 
 use rustix::process::Pid;
+
+use crate::local::{self, Move, Stores};
 
 /// No system has smaller pages. A shorter gap lies wholly on the pages of the runs around it, so
 /// reading across it never touches a page that elastic memory has unmapped.
 const PAGE_BYTES: usize = 4096;
 /// A longer run is not worth copying twice.
 const SHORT_BYTES: usize = PAGE_BYTES / 2;
-const BOUNCE_BYTES: usize = 128 << 10;
+const BOUNCE_BYTES: usize = 256 << 10;
 const MAX_RANGES: usize = libc::UIO_MAXIOV as usize;
 
 /// An `iovec` that may be sent between threads.
@@ -25,42 +26,36 @@ struct Range {
     len: usize,
 }
 
-/// A run that waits in the bounce buffer.
-struct Pick {
-    from: usize,
-    to: usize,
-    len: usize,
-}
-
 /// One thread's working space.
 #[derive(Default)]
 pub(crate) struct Gather {
     remote: Vec<Range>,
     local: Vec<Range>,
-    picks: Vec<Pick>,
+    moves: Vec<Move>,
     bounce: Vec<u8>,
 }
 
 /// Runs that are being collected for one system call.
 pub(crate) struct Reading<'a> {
     pid: Pid,
+    stores: Stores,
     gather: &'a mut Gather,
     bounce: usize,
     bounced_bytes: usize,
 }
 
 impl Gather {
-    pub fn start(&mut self, pid: Pid) -> Reading<'_> {
+    pub fn start(&mut self, pid: Pid, stores: Stores) -> Reading<'_> {
         self.clear();
         self.bounce.resize(BOUNCE_BYTES, 0);
         let bounce = self.bounce.as_mut_ptr().expose_provenance();
-        Reading { pid, gather: self, bounce, bounced_bytes: 0 }
+        Reading { pid, stores, gather: self, bounce, bounced_bytes: 0 }
     }
 
     fn clear(&mut self) {
         self.remote.clear();
         self.local.clear();
-        self.picks.clear();
+        self.moves.clear();
     }
 }
 
@@ -77,7 +72,7 @@ impl Reading<'_> {
         {
             self.flush()?;
         }
-        let Gather { remote, local, picks, .. } = &mut *self.gather;
+        let Gather { remote, local, moves, .. } = &mut *self.gather;
         if len > SHORT_BYTES {
             extend(remote, from, len);
             extend(local, to, len);
@@ -88,23 +83,32 @@ impl Reading<'_> {
         let landing = self.bounce + self.bounced_bytes;
         extend(remote, from - gap, gap + len);
         extend(local, landing, gap + len);
-        picks.push(Pick { from: landing + gap, to, len });
+        moves.push(Move { from: landing + gap, to, len });
         self.bounced_bytes += gap + len;
         Ok(())
     }
 
+    /// As `add`, from an address at which this process has mapped the other's memory.
+    ///
+    /// # Safety
+    /// As for `add`, and `from` is readable for as long.
+    #[inline]
+    pub unsafe fn add_mapped(&mut self, from: usize, to: usize, len: usize) -> io::Result<()> {
+        if self.gather.moves.len() >= MAX_RANGES {
+            self.flush()?;
+        }
+        self.gather.moves.push(Move { from, to, len });
+        Ok(())
+    }
+
     pub fn flush(&mut self) -> io::Result<()> {
-        let Gather { remote, local, picks, .. } = &self.gather;
+        let Gather { remote, local, moves, .. } = &self.gather;
         if !remote.is_empty() {
             // SAFETY: each local range is in the bounce buffer, or was vouched for in `add`.
             unsafe { read(self.pid, remote, local) }?;
         }
-        for &Pick { from, to, len } in picks {
-            let (from, to) =
-                (with_exposed_provenance_mut::<u8>(from), with_exposed_provenance_mut(to));
-            // SAFETY: from the bounce buffer, to memory that was vouched for in `add`.
-            unsafe { copy_nonoverlapping(from, to, len) };
-        }
+        // SAFETY: from the bounce buffer or a mapping, to memory that the caller vouched for.
+        unsafe { local::copy(moves, self.stores) };
         self.gather.clear();
         self.bounced_bytes = 0;
         Ok(())

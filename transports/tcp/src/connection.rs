@@ -12,10 +12,11 @@ use kvferry_engine::transport::{Connection, Producer, Read, TransportError, asyn
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::job::Job;
-use crate::listener::{HANDSHAKE_TIMEOUT, into_driven};
+use crate::listener::HANDSHAKE_TIMEOUT;
 use crate::payload::Memory;
 use crate::pool::Handle;
 use crate::receiver::{Order, Receiver, Share};
+use crate::socket::into_driven;
 use crate::wire::{CHUNK_BYTES, Hello, Key, Token, VERSION, Welcome, invalid};
 use crate::{Shared, failed};
 

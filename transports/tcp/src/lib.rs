@@ -14,6 +14,7 @@ mod pool;
 mod receiver;
 mod sender;
 mod service;
+mod socket;
 mod vectored;
 mod wire;
 

@@ -11,8 +11,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::{AbortHandle, JoinHandle};
 
-use crate::options::tune;
 use crate::service::TcpService;
+use crate::socket::into_driven;
 use crate::wire::{Key, Token, invalid};
 
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -119,11 +119,4 @@ async fn admit(mut socket: TcpStream, invitations: Invitations) -> io::Result<()
         invitations.lock().remove(&key).ok_or_else(unknown)?;
     socket.write_all(&token.producer).await?;
     service.upgrade().ok_or_else(unknown)?.adopt(into_driven(socket)?, seat)
-}
-
-/// Takes a socket from the control thread's runtime, for one of the transport's threads.
-pub(crate) fn into_driven(socket: TcpStream) -> io::Result<mio::net::TcpStream> {
-    let socket = socket.into_std()?;
-    tune(&socket)?;
-    Ok(mio::net::TcpStream::from_std(socket))
 }

@@ -1,13 +1,10 @@
 //! The `[transport.tcp]` table.
 
-use std::io;
-use std::net::TcpStream;
 use std::num::NonZero;
 
 use kvferry_engine::config::ByteSize;
 use kvferry_engine::transport::TransportError;
 use serde::Deserialize;
-use socket2::SockRef;
 
 use crate::wire::MAX_STREAMS;
 
@@ -61,16 +58,4 @@ impl Options {
     pub fn streams(&self) -> usize {
         self.streams.unwrap_or(self.threads)
     }
-}
-
-/// Sets up either end of a stream.
-pub(crate) fn tune(socket: &TcpStream) -> io::Result<()> {
-    if socket.peer_addr()?.ip() == socket.local_addr()?.ip()
-        || socket.peer_addr()?.ip().is_loopback()
-    {
-        // Within one host nothing congests, and an algorithm that paces only costs timers. Reno is
-        // built into every kernel; where it is refused, the stream is merely slower.
-        let _ = SockRef::from(socket).set_tcp_congestion(b"reno");
-    }
-    socket.set_nodelay(true)
 }

@@ -1,0 +1,41 @@
+//! The settings of a stream's socket, the same at both ends.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use socket2::SockRef;
+
+/// Within one host, bytes that are received soon after they were sent are still in the processor's
+/// cache. Elsewhere the kernel sizes the buffers, to the link's delay.
+const LOCAL_BUFFER_BYTES: usize = 512 << 10;
+/// Loopback takes tens of microseconds, unless it has been given a delay.
+const LOCAL_ROUND_TRIP: Duration = Duration::from_micros(500);
+
+/// Takes a socket from the control thread's runtime, for one of the transport's threads.
+pub(crate) fn into_driven(socket: tokio::net::TcpStream) -> io::Result<mio::net::TcpStream> {
+    let socket = socket.into_std()?;
+    socket.set_nodelay(true)?;
+    let (own, peer) = (socket.local_addr()?.ip(), socket.peer_addr()?.ip());
+    if (own == peer || peer.is_loopback()) && round_trip(&socket) < Some(LOCAL_ROUND_TRIP) {
+        // Where either is refused, the stream is merely slower. Every kernel has Reno, which does
+        // not spend timers on pacing a link that cannot congest.
+        let _ = SockRef::from(&socket).set_tcp_congestion(b"reno");
+        let _ = SockRef::from(&socket).set_send_buffer_size(LOCAL_BUFFER_BYTES);
+    }
+    Ok(mio::net::TcpStream::from_std(socket))
+}
+
+/// As the kernel has measured it, if it says.
+fn round_trip(socket: &TcpStream) -> Option<Duration> {
+    // SAFETY: the struct holds only integers.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let (into, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes.
+    let result = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, into, &mut len)
+    };
+    (result == 0).then(|| Duration::from_micros(info.tcpi_rtt.into()))
+}
