@@ -41,11 +41,13 @@ pub(crate) const REQUEST_ID_BYTES: usize = 1024;
 pub(crate) const RANKS: u32 = 1024;
 /// Claims on one hold over its life: one per sibling of the largest sampled family.
 pub(crate) const ATTEMPTS_PER_HOLD: usize = 16_384;
-/// Verdicts kept for a question that is repeated.
-pub(crate) const VERDICTS: usize = 1024;
+/// Ended holds whose cause, and closed grants whose verdict, are kept for a late question.
+pub(crate) const RECENT_ENDINGS: usize = 4096;
 /// Transport connections, and unanswered transport calls, on one link.
 pub(crate) const SERVICES_PER_LINK: usize = 256;
 /// Holds or pulls listed in a status, oldest first.
 pub(crate) const STATUS_ROWS: usize = 1000;
 /// Any configured duration, so that adding it to a clock cannot overflow.
 pub(crate) const LONGEST_DURATION: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Time for last words, a give-up or a closing link's backlog, to leave.
+pub(crate) const LINGER: Duration = Duration::from_secs(1);

@@ -16,6 +16,7 @@ pub use parse::{from_value, unknown};
 pub use size::ByteSize;
 
 use crate::Error;
+pub use crate::staging::StagingConfig;
 
 /// An engine's settings. The scheduler and the ranks of an instance can share one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +30,8 @@ pub struct EngineConfig {
     /// `HOST:PORT` at which a rank finds its scheduler; by default `listen`. With port 0 it
     /// looks for none, and only pulls.
     pub scheduler: Option<String>,
+    /// Names the instance. A rank joins only a scheduler of the same name.
+    pub instance: String,
     /// Transports in order of preference. Empty for every usable one, fastest first.
     pub transports: Vec<String>,
     /// Whether a transport that does not work may be passed over for the next.
@@ -60,6 +63,8 @@ pub struct EngineConfig {
     pub idle_timeout: Duration,
     /// Bounds on what the engine keeps.
     pub limits: Limits,
+    /// Buffers for device memory that a transport cannot reach.
+    pub staging: StagingConfig,
     /// Each transport's own options, by its name.
     pub transport: BTreeMap<String, serde_json::Value>,
 }
@@ -70,6 +75,7 @@ impl Default for EngineConfig {
             listen: "127.0.0.1:0".into(),
             advertise: None,
             scheduler: None,
+            instance: String::new(),
             transports: Vec::new(),
             allow_fallback: true,
             secret: None,
@@ -82,6 +88,7 @@ impl Default for EngineConfig {
             fence_timeout: Duration::from_secs(30),
             idle_timeout: Duration::from_secs(3600),
             limits: Limits::default(),
+            staging: StagingConfig::default(),
             transport: BTreeMap::new(),
         }
     }

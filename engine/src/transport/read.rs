@@ -1,5 +1,6 @@
 //! The right to write a pull's blocks, and the fence that waits for it to be given back.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -22,6 +23,8 @@ struct Shared {
     transfer: Transfer,
     cancelled: Arc<AtomicBool>,
     progress: Arc<AtomicU64>,
+    /// Whatever else must wait for the last writer.
+    _guard: Box<dyn Any + Send + Sync>,
     _released: oneshot::Sender<()>,
 }
 
@@ -44,10 +47,20 @@ impl Read {
         transfer: Transfer,
         progress: Arc<AtomicU64>,
     ) -> (Self, Fence) {
+        Self::guarded(grant, transfer, progress, ())
+    }
+
+    pub(crate) fn guarded(
+        grant: GrantId,
+        transfer: Transfer,
+        progress: Arc<AtomicU64>,
+        guard: impl Any + Send + Sync,
+    ) -> (Self, Fence) {
         let (_released, released) = oneshot::channel();
         let fence = Fence { cancelled: Arc::default(), released: Some(released) };
         let cancelled = fence.cancelled.clone();
-        (Self(Arc::new(Shared { grant, transfer, cancelled, progress, _released })), fence)
+        let _guard = Box::new(guard);
+        (Self(Arc::new(Shared { grant, transfer, cancelled, progress, _guard, _released })), fence)
     }
 
     /// The producer's permission for this read.

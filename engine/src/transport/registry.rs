@@ -14,6 +14,8 @@ use crate::config;
 pub struct Context {
     /// The address that the engine listens on. A transport listens on no other.
     pub listen: IpAddr,
+    /// Whether the config asks for it by name, rather than for whatever is usable.
+    pub named: bool,
     /// Starts its threads.
     pub workers: Workers,
     /// Its table in the config, `[transport.NAME]`.
@@ -33,7 +35,12 @@ impl Context {
 impl Default for Context {
     fn default() -> Self {
         let options = serde_json::Value::Object(serde_json::Map::new());
-        Self { listen: Ipv4Addr::LOCALHOST.into(), workers: Workers::default(), options }
+        Self {
+            listen: Ipv4Addr::LOCALHOST.into(),
+            named: true,
+            workers: Workers::default(),
+            options,
+        }
     }
 }
 

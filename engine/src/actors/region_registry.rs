@@ -1,0 +1,90 @@
+//! The actor that owns the registered cache, and lets go of it only when nothing touches it.
+
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, mpsc};
+use tokio::time::timeout;
+
+use super::supervision::Behaviour;
+use super::{Mailbox, ReplyTo};
+use crate::Error;
+use crate::protocol::ledger;
+use crate::runtime::Runtime;
+use crate::runtime::transports::Registered;
+
+/// Closes when the last user of a cache has gone.
+type OutOfUse = Arc<Mutex<mpsc::Receiver<()>>>;
+
+#[derive(Clone)]
+pub(crate) enum RegistryInput {
+    Register(Arc<Registered>, OutOfUse, ReplyTo<Result<(), Error>>),
+    /// Pulls in flight fail with this error.
+    Deregister(Error, ReplyTo<Result<(), Error>>),
+}
+
+pub(crate) struct RegionRegistry {
+    runtime: Arc<Runtime>,
+    /// The last cache's generation and users. They outlast its deregistration, so that a second
+    /// request to deregister waits as the first does.
+    last: Option<(u64, OutOfUse)>,
+}
+
+impl Behaviour for RegionRegistry {
+    const NAME: &'static str = "region_registry";
+    type Args = ();
+    type Input = RegistryInput;
+
+    fn new(runtime: Arc<Runtime>, (): ()) -> Self {
+        Self { runtime, last: None }
+    }
+
+    fn handle(&mut self, input: RegistryInput, _: &Mailbox<Self>) {
+        let Runtime { setup, actors, published, .. } = &*self.runtime;
+        match input {
+            RegistryInput::Register(cache, out_of_use, reply) => {
+                let _ = reply.send(setup.health.check().map(|()| {
+                    self.last = Some((cache.generation, out_of_use));
+                    actors.ledger.post(ledger::Input::Registered(cache.card.layout.clone()).into());
+                    *published.cache.write() = Some(cache);
+                }));
+            }
+            RegistryInput::Deregister(error, reply) => {
+                let Some((generation, out_of_use)) = self.last.clone() else {
+                    return drop(reply.send(Ok(())));
+                };
+                // Calls that saw the cache have posted their work by now, so what follows ends it.
+                published.cache.write().take();
+                published.grants.close_all();
+                actors.ledger.post(ledger::Input::Deregistered(generation + 1).into());
+                actors.plan_caches.reset(&error);
+                let runtime = self.runtime.clone();
+                self.runtime.spawn(async move {
+                    let _ = reply.send(let_go(&runtime, generation + 1, &out_of_use).await);
+                });
+            }
+        }
+    }
+}
+
+async fn let_go(
+    runtime: &Runtime,
+    next_generation: u64,
+    out_of_use: &OutOfUse,
+) -> Result<(), Error> {
+    let (config, health) = (runtime.config(), &runtime.setup.health);
+    // Once the ledger has spoken, its holds have ended and their readers have been told why.
+    let mut synced = runtime.published.synced_generation.subscribe();
+    tokio::select! {
+        biased;
+        _ = timeout(config.peer_timeout, synced.wait_for(|it| *it >= next_generation)) => {}
+        _ = health.halted() => {}
+    }
+    // Peers' plans and keys go with their links.
+    runtime.close_inbound_links();
+    let unused = async { out_of_use.lock().await.recv().await };
+    if timeout(config.fence_timeout, unused).await.is_err() {
+        health.fail(&format!("a transport kept the cache for {:?}", config.fence_timeout));
+        return health.check();
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! Starting an engine.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+
+use crate::config::limits::RANKS;
+use crate::ids::Incarnation;
+use crate::link::network::{Network, Tcp};
+use crate::link::trust::Trust;
+use crate::runtime::Setup;
+use crate::runtime::health::Health;
+use crate::runtime::lifecycle::{self, Addresses};
+use crate::runtime::transports::{self, Transports};
+use crate::telemetry::Telemetry;
+use crate::transport::TransportRegistry;
+use crate::{Engine, EngineConfig, Error, Role};
+
+/// An engine that has not started yet.
+#[must_use]
+pub struct EngineBuilder {
+    config: EngineConfig,
+    role: Role,
+    transports: TransportRegistry,
+    pub(crate) network: Arc<dyn Network>,
+}
+
+impl EngineBuilder {
+    pub(super) fn new(config: EngineConfig) -> Self {
+        let (role, transports) = Default::default();
+        Self { config, role, transports, network: Arc::new(Tcp) }
+    }
+
+    /// Sets its part in its instance. The default is [`Role::Solo`].
+    pub fn role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+
+    /// Sets the transports that its config can choose from.
+    pub fn transports(self, transports: TransportRegistry) -> Self {
+        Self { transports, ..self }
+    }
+
+    /// Checks the config as [`start`](Self::start) would, without listening or starting anything.
+    ///
+    /// # Errors
+    /// Names the setting that is wrong.
+    pub fn check(&self) -> Result<(), Error> {
+        self.resolve().map(drop)
+    }
+
+    /// Starts the engine's thread and its transports, and listens.
+    ///
+    /// # Errors
+    /// A setting is wrong, the address is taken, or no transport works here.
+    pub fn start(self) -> Result<Engine, Error> {
+        let (trust, addresses) = self.resolve()?;
+        let Self { config, role, transports, network } = self;
+        let random = getrandom::u64()
+            .map_err(|error| Error::config(format!("the system has no random numbers: {error}")))?;
+        let telemetry = Arc::new(Telemetry::default());
+        let health = Arc::new(Health::new(config.limits.restarts, telemetry.clone()));
+        let transports = if role.has_memory() {
+            let factories = transports::chosen(&config, &transports)?;
+            Transports::start(&config, &factories, addresses.listen.ip(), &health, &telemetry)?
+        } else {
+            Transports::default()
+        };
+        let incarnation = Incarnation(random);
+        let setup =
+            Setup { config, role, incarnation, trust, network, transports, telemetry, health };
+        let (runtime, thread) = lifecycle::start(setup, addresses)?;
+        Ok(Engine::new(runtime, thread))
+    }
+
+    fn resolve(&self) -> Result<(Trust, Addresses), Error> {
+        let Self { config, role, .. } = self;
+        config.check_durations()?;
+        config.staging.check()?;
+        transports::chosen(config, &self.transports)?;
+        if role.ranks() > RANKS || role.rank() >= role.ranks() {
+            let message =
+                format!("{role:?} is impossible: an instance has 1 to {RANKS} ranks, from 0");
+            return Err(Error::config(message));
+        }
+
+        let trust = Trust::new(config)?;
+        let mut listen = resolve("`listen`", &config.listen)?;
+        trust.permit("listening on", listen)?;
+        let advertise = match &config.advertise {
+            Some(host) => lookup((host.trim().trim_matches(['[', ']']), 0)).map_err(|why| {
+                Error::config(format!("`advertise` is {host:?}, not a host: {why}"))
+            })?,
+            None => listen,
+        };
+        if advertise.ip().is_unspecified() {
+            let message =
+                format!("peers cannot dial {}; set `advertise` to this host", advertise.ip());
+            return Err(Error::config(message));
+        }
+        let mut scheduler = None;
+        if let Role::Rank { .. } = role {
+            let address = match &config.scheduler {
+                Some(address) => resolve("`scheduler`", address)?,
+                None => SocketAddr::new(advertise.ip(), listen.port()),
+            };
+            trust.permit("dialling", address)?;
+            scheduler = (address.port() != 0).then_some(address);
+            listen.set_port(0);
+        }
+        Ok((trust, Addresses { listen, advertise: advertise.ip(), scheduler }))
+    }
+}
+
+pub(super) fn resolve(what: &str, address: &str) -> Result<SocketAddr, Error> {
+    lookup(address.trim()).map_err(|why| {
+        Error::config(format!(
+            "{what} is {address:?}, not a HOST:PORT such as 127.0.0.1:5600: {why}"
+        ))
+    })
+}
+
+/// Prefers IPv4, so that every process takes `localhost` for the same address.
+fn lookup(address: impl ToSocketAddrs) -> std::io::Result<SocketAddr> {
+    let found = address.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
+    found.ok_or_else(|| std::io::Error::other("the name has no address"))
+}

@@ -1,0 +1,395 @@
+//! The host's handle.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::builder::resolve;
+use crate::actors::{LedgerInput, Producer, RegistryInput, ReplyTo};
+use crate::config::check_duration;
+use crate::config::limits::{LONGEST_DURATION, OFFER_BLOCKS, REQUEST_ID_BYTES};
+use crate::memory::{Cache, DeviceEvent};
+use crate::protocol::{ledger, roster, session};
+use crate::runtime::{Runtime, no_cache};
+use crate::telemetry::{CLAIM_FAILURES, OFFERS, Sample};
+use crate::ticket::Terms;
+use crate::wire::HoldTerms;
+use crate::{
+    Claim, ClaimId, Digest, EngineBuilder, EngineConfig, Error, ErrorKind, Event, HoldId,
+    Inspection, Offer, Pull, PullId, ReleaseCause, Role, Status, Ticket, TransportReport, peer,
+};
+
+/// One process's kvferry. It owns its threads, and any thread may call it.
+///
+/// Only the methods that say so block. The others check their arguments, queue the work and return;
+/// what they accept ends in exactly one [`Event`]. Dropping the engine shuts it down.
+pub struct Engine {
+    pub(crate) runtime: Arc<Runtime>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    /// Locked while an offer is posted, so that holds reach the ledger in order.
+    next_hold: Mutex<u64>,
+    /// Locked while a cache is registered or deregistered.
+    next_generation: Mutex<u64>,
+}
+
+/// Starting and stopping.
+impl Engine {
+    /// Begins to set up an engine.
+    pub fn builder(config: EngineConfig) -> EngineBuilder {
+        EngineBuilder::new(config)
+    }
+
+    pub(super) fn new(runtime: Arc<Runtime>, thread: JoinHandle<()>) -> Self {
+        let (next_hold, next_generation) = Default::default();
+        Self { runtime, thread: Mutex::new(Some(thread)), next_hold, next_generation }
+    }
+
+    /// Makes `cache` the one that this rank serves and pulls into. Blocks while transports pin it.
+    ///
+    /// # Errors
+    /// A cache is registered already, this is a scheduler, or no transport can use the memory.
+    pub fn register(&self, cache: Cache) -> Result<(), Error> {
+        self.require(Role::has_memory, "register memory")?;
+        let mut generation = self.next_generation.lock();
+        if self.runtime.cache().is_ok() {
+            return Err(Error::invalid("a cache is registered already; call `deregister` first"));
+        }
+        let setup = &self.runtime.setup;
+        let (registered, out_of_use) =
+            setup.transports.register(&cache, *generation, &setup.config, &setup.telemetry)?;
+        let (registered, out_of_use) = (Arc::new(registered), Arc::new(out_of_use.into()));
+        self.ask_registry(|reply| RegistryInput::Register(registered, out_of_use, reply))?;
+        *generation += 1;
+        Ok(())
+    }
+
+    /// Ends this rank's holds, claims and pulls, makes peers forget its memory, and blocks until
+    /// nothing touches that any more. Without a cache it does nothing.
+    ///
+    /// # Errors
+    /// The engine has stopped; or a transport did not let go, and the engine has failed.
+    pub fn deregister(&self) -> Result<(), Error> {
+        let _one_at_a_time = self.next_generation.lock();
+        self.runtime.setup.health.check()?;
+        if self.runtime.cache().is_err() {
+            return Ok(());
+        }
+        let error = Error::new(ErrorKind::Cancelled, "the cache was deregistered");
+        self.ask_registry(|reply| RegistryInput::Deregister(error, reply))
+    }
+
+    /// Ends all work, and blocks until the engine's threads have stopped. The events of that work
+    /// can still be taken.
+    pub fn shutdown(&self) {
+        self.runtime.setup.health.shut_down();
+        if let Some(thread) = self.thread.lock().take() {
+            let _ = thread.join();
+        }
+    }
+
+    fn require(&self, able: fn(Role) -> bool, action: &str) -> Result<(), Error> {
+        self.runtime.setup.health.check()?;
+        match self.runtime.setup.role {
+            role if able(role) => Ok(()),
+            role => Err(Error::invalid(format!("an engine in the role {role:?} cannot {action}"))),
+        }
+    }
+
+    fn ask_registry(
+        &self,
+        input: impl FnOnce(ReplyTo<Result<(), Error>>) -> RegistryInput,
+    ) -> Result<(), Error> {
+        let (reply, mut replies) = tokio::sync::mpsc::unbounded_channel();
+        self.runtime.actors.registry.post(input(reply));
+        let runtime = self.runtime.clone();
+        self.block_on(async move { replies.recv().await.unwrap_or_else(|| Err(stopped(&runtime))) })
+    }
+
+    /// Runs `work` on the engine's thread, so that the caller may be inside any runtime or none.
+    fn block_on<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (sender, outcome) = std::sync::mpsc::channel();
+        self.runtime.spawn(async move { _ = sender.send(work.await) });
+        outcome.recv().unwrap_or_else(|_| Err(stopped(&self.runtime)))
+    }
+}
+
+/// Producing.
+impl Engine {
+    /// Holds a request's blocks for whoever brings the ticket, until [`Event::Released`].
+    ///
+    /// # Errors
+    /// A block id or the token count does not fit the cache, or a limit is reached. A scheduler
+    /// does not know the cache: there, such an offer ends with [`ReleaseCause::Refused`].
+    pub fn offer(&self, offer: Offer) -> Result<Ticket, Error> {
+        self.require(Role::schedules, "offer")?;
+        let Runtime { setup, actors, published, outlet, address, .. } = &*self.runtime;
+        let Offer { request, tokens, digest, blocks, family, lease, after } = offer;
+        let lease = lease.unwrap_or(setup.config.lease);
+        check_duration("lease", lease).map_err(Error::invalid)?;
+        check_request(&request)?;
+        if blocks.iter().map(|table| table.len() + 1).sum::<usize>() > OFFER_BLOCKS {
+            return Err(Error::invalid(format!("an offer lists at most {OFFER_BLOCKS} blocks")));
+        }
+        let cache = published.cache.read();
+        let generation = match &*cache {
+            Some(cache) => {
+                cache.card.layout.check_offer(tokens, &blocks).map(|()| cache.generation)?
+            }
+            None if setup.role.has_memory() => return Err(no_cache()),
+            None if after.is_some() => {
+                return Err(Error::invalid(
+                    "a scheduler has no events; ranks call `offers_wait_for`",
+                ));
+            }
+            None => 0,
+        };
+
+        let mut next_hold = self.next_hold.lock();
+        let hold = HoldId { instance: setup.incarnation, number: *next_hold };
+        outlet.open_hold(hold, request.clone())?;
+        *next_hold += 1;
+        let ticket =
+            setup.trust.ticket_key.mint(Terms { address: *address, hold, tokens, digest, lease });
+        let (seal, blocks) = (ticket.seal(), Arc::new(blocks));
+        let terms = HoldTerms { hold, seal, request, tokens, blocks, family, lease, generation };
+        actors.ledger.post(match setup.role {
+            Role::Solo => ledger::Input::Offer(terms, after).into(),
+            _ => LedgerInput::Roster(roster::Input::Offer(terms)),
+        });
+        setup.telemetry.count(OFFERS, &[]);
+        Ok(ticket)
+    }
+
+    /// Takes back one of this engine's offers. Pulls that have not been confirmed fail.
+    pub fn withdraw(&self, ticket: &Ticket) {
+        self.runtime.actors.ledger.post(match self.runtime.setup.role {
+            Role::Solo => ledger::Input::Withdraw(ticket.hold(), ReleaseCause::Withdrawn).into(),
+            _ => LedgerInput::Roster(roster::Input::Withdraw(ticket.hold())),
+        });
+    }
+
+    /// Lets nobody read offers that reach this rank from now on before `event` has completed. A
+    /// rank calls it after queueing each model step.
+    pub fn offers_wait_for(&self, event: Arc<dyn DeviceEvent>) {
+        self.runtime.actors.ledger.post(ledger::Input::WaitFor(event).into());
+    }
+}
+
+/// Consuming.
+impl Engine {
+    /// Keeps a ticket's hold alive for `request`, whose first [`Ticket::tokens`] tokens have this
+    /// `digest`. The claim ends when every rank has pulled it, or by [`release`](Self::release).
+    ///
+    /// # Errors
+    /// The ticket is for other tokens or is not authentic, or a limit is reached. What only the
+    /// producer can tell comes as [`Event::ClaimFailed`].
+    pub fn claim(
+        &self,
+        request: impl Into<Arc<str>>,
+        ticket: &Ticket,
+        digest: Digest,
+    ) -> Result<Claim, Error> {
+        self.require(Role::schedules, "claim")?;
+        let (request, setup) = (request.into(), &self.runtime.setup);
+        check_request(&request)?;
+        let admitted = self.admit(ticket).and_then(|producer| {
+            if digest != ticket.digest() {
+                let message = "the ticket is for other tokens than this request's";
+                return Err(Error::new(ErrorKind::DigestMismatch, message));
+            }
+            Ok((producer, self.open_claim(Some(request.clone()))?))
+        });
+        let (producer, id) = admitted.inspect_err(|error| {
+            setup.telemetry.count(CLAIM_FAILURES, &[("reason", error.kind().name())]);
+        })?;
+        let claim = Claim { id, request, ticket: ticket.clone(), readers: setup.role.ranks() };
+        self.give(producer, session::Input::Claim(claim.clone()));
+        Ok(claim)
+    }
+
+    /// Ends a claim that will not be pulled, or whose pull has failed on some rank. On a claim that
+    /// has ended it does nothing.
+    pub fn release(&self, claim: &Claim) {
+        let input = session::Input::Release(claim.clone());
+        self.runtime.actors.plan_caches.post(Producer::of(&claim.ticket), input);
+    }
+
+    /// Tells a ticket's producer that it is not needed. The hold ends once no claim keeps it.
+    ///
+    /// # Errors
+    /// The ticket is not authentic, or a limit is reached. No event follows in any case.
+    pub fn give_up(&self, ticket: &Ticket) -> Result<(), Error> {
+        self.runtime.setup.health.check()?;
+        let producer = self.admit(ticket)?;
+        self.give(producer, session::Input::GiveUp(self.open_claim(None)?, ticket.clone()));
+        Ok(())
+    }
+
+    /// Loads this rank's share of a claim, until [`Event::Pulled`] or [`Event::Failed`]. Each rank
+    /// pulls a claim once, and need not wait for [`Event::Claimed`].
+    ///
+    /// # Errors
+    /// A block id or a token range does not fit the cache or the ticket, or a limit is reached. The
+    /// claim then stands.
+    pub fn pull(&self, pull: Pull) -> Result<PullId, Error> {
+        self.require(Role::has_memory, "pull")?;
+        let (Claim { ticket, readers, request, .. }, role) = (&pull.claim, self.runtime.setup.role);
+        if *readers != role.ranks() {
+            let message = format!("the claim is for {readers} ranks, and this engine is {role:?}");
+            return Err(Error::invalid(message));
+        }
+        let producer = self.admit(ticket)?;
+        let cache = self.runtime.published.cache.read();
+        cache
+            .as_ref()
+            .ok_or_else(no_cache)?
+            .card
+            .layout
+            .check_wanted(&pull.wanted, ticket.tokens())?;
+        let id = PullId(self.runtime.next_number());
+        self.runtime.outlet.open_pull(id, request.clone(), producer)?;
+        self.give(producer, session::Input::Pull(id, Arc::new(pull)));
+        Ok(id)
+    }
+
+    /// Stops a pull. Its blocks may be written until its event, which may still be a success.
+    pub fn cancel(&self, pull: PullId) {
+        if let Some(producer) = self.runtime.outlet.producer_of(pull) {
+            self.runtime.actors.plan_caches.post(producer, session::Input::Cancel(pull));
+        }
+    }
+
+    /// Whether this engine will dial the ticket's address.
+    fn admit(&self, ticket: &Ticket) -> Result<Producer, Error> {
+        let Runtime { setup, actors, .. } = &*self.runtime;
+        setup.trust.ticket_key.check(ticket)?;
+        setup.trust.permit("dialling", ticket.address())?;
+        let producer = Producer::of(ticket);
+        actors.plan_caches.check_room(producer, setup.config.limits.peers)?;
+        Ok(producer)
+    }
+
+    fn open_claim(&self, request: Option<Arc<str>>) -> Result<ClaimId, Error> {
+        let runtime = &self.runtime;
+        let id = ClaimId { instance: runtime.setup.incarnation, number: runtime.next_number() };
+        runtime.outlet.open_claim(id, request).map(|()| id)
+    }
+
+    fn give(&self, producer: Producer, job: session::Input) {
+        self.runtime.actors.plan_caches.give(&self.runtime, producer, job);
+    }
+}
+
+/// Taking events.
+impl Engine {
+    /// The next event, if one is waiting.
+    pub fn poll(&self) -> Option<Event> {
+        self.runtime.outlet.poll()
+    }
+
+    /// Blocks for the next event. `None` after `timeout`, or once the engine has stopped.
+    pub fn wait(&self, timeout: Duration) -> Option<Event> {
+        self.runtime.outlet.wait(Instant::now() + timeout.min(LONGEST_DURATION))
+    }
+
+    /// The next event, or `None` once the engine has stopped. It works on any executor, and
+    /// dropping the future loses no event.
+    pub async fn next_event(&self) -> Option<Event> {
+        self.runtime.outlet.next().await
+    }
+
+    /// A descriptor that is readable while events are waiting. Sleep on it; do not read it.
+    ///
+    /// # Errors
+    /// The process has no descriptors left.
+    pub fn event_fd(&self) -> std::io::Result<BorrowedFd<'_>> {
+        self.runtime.outlet.fd()
+    }
+}
+
+/// Looking inside.
+impl Engine {
+    /// Where peers reach this engine.
+    pub fn address(&self) -> std::net::SocketAddr {
+        self.runtime.address
+    }
+
+    /// The transports that its config asks for, and whether each started. A scheduler has none.
+    pub fn transports(&self) -> Vec<TransportReport> {
+        self.runtime.setup.transports.reports.clone()
+    }
+
+    /// Why the engine has failed, if it has.
+    pub fn failure(&self) -> Option<Error> {
+        self.runtime.setup.health.halt().filter(|halt| halt.failed).map(|halt| halt.error)
+    }
+
+    /// Its holds, pulls and peers. Blocks until its actors have answered.
+    ///
+    /// # Errors
+    /// The engine has stopped.
+    pub fn status(&self) -> Result<Status, Error> {
+        let runtime = self.runtime.clone();
+        self.block_on(async move { peer::status(&runtime).await })
+    }
+
+    /// Shakes hands with the instance at `HOST:PORT`, and blocks until it has described itself.
+    ///
+    /// # Errors
+    /// It cannot be reached, or has another secret or wire version.
+    pub fn inspect(&self, address: &str) -> Result<Inspection, Error> {
+        let (runtime, address) = (self.runtime.clone(), resolve("the address", address)?);
+        self.block_on(async move { peer::inspect(&runtime, address).await })
+    }
+
+    /// Every counter of this engine. [`telemetry`](crate::telemetry) has their names.
+    pub fn counters(&self) -> Vec<Sample> {
+        self.runtime.setup.telemetry.samples()
+    }
+
+    /// The sum of this engine's counters called `name` that have all of `labels`.
+    pub fn counter(&self, name: &str, labels: &[(&str, &str)]) -> u64 {
+        let matches = |sample: &Sample| {
+            let has = |&(key, value): &(&str, &str)| {
+                sample.labels.iter().any(|label| label.0 == key && label.1 == value)
+            };
+            sample.name == name && labels.iter().all(has)
+        };
+        self.counters().into_iter().filter(matches).map(|sample| sample.value).sum()
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.shutdown();
+    }
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Engine({:?} at {})", self.runtime.setup.role, self.address())
+    }
+}
+
+fn stopped(runtime: &Runtime) -> Error {
+    let halt = runtime.setup.health.halt();
+    halt.map_or_else(
+        || Error::new(ErrorKind::EngineStopped, "the engine has stopped"),
+        |it| it.error,
+    )
+}
+
+fn check_request(request: &str) -> Result<(), Error> {
+    match request.len() {
+        0..=REQUEST_ID_BYTES => Ok(()),
+        len => Err(Error::invalid(format!(
+            "a request id has {len} bytes; the limit is {REQUEST_ID_BYTES}"
+        ))),
+    }
+}

@@ -1,0 +1,147 @@
+//! What a host asks of an engine.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{ClaimId, Digest};
+use crate::layout::{BlockId, Wanted};
+use crate::memory::DeviceEvent;
+use crate::ticket::Ticket;
+
+/// A request's KV, for [`Engine::offer`](crate::Engine::offer).
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub(crate) request: Arc<str>,
+    pub(crate) tokens: u32,
+    pub(crate) digest: Digest,
+    pub(crate) blocks: Vec<Vec<BlockId>>,
+    pub(crate) family: Option<Digest>,
+    pub(crate) lease: Option<Duration>,
+    pub(crate) after: Option<Arc<dyn DeviceEvent>>,
+}
+
+impl Offer {
+    /// The first `tokens` tokens of `request`, in one block table per cache group. `digest` covers
+    /// everything that determines their KV.
+    pub fn new(
+        request: impl Into<Arc<str>>,
+        tokens: u32,
+        digest: Digest,
+        blocks: Vec<Vec<BlockId>>,
+    ) -> Self {
+        let request = request.into();
+        Self { request, tokens, digest, blocks, family: None, lease: None, after: None }
+    }
+
+    /// Joins a family of siblings, of which only one is pulled. Releasing one releases them all.
+    #[must_use]
+    pub fn family(self, family: Digest) -> Self {
+        Self { family: Some(family), ..self }
+    }
+
+    /// Replaces the configured lease.
+    #[must_use]
+    pub fn lease(self, lease: Duration) -> Self {
+        Self { lease: Some(lease), ..self }
+    }
+
+    /// Lets nobody read before `event` has completed. A scheduler has no device, so its ranks use
+    /// [`Engine::offers_wait_for`](crate::Engine::offers_wait_for).
+    #[must_use]
+    pub fn after(self, event: Arc<dyn DeviceEvent>) -> Self {
+        Self { after: Some(event), ..self }
+    }
+}
+
+/// A consumer's intent to load a ticket. The host carries it from its scheduler to its ranks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub(crate) id: ClaimId,
+    pub(crate) request: Arc<str>,
+    pub(crate) ticket: Ticket,
+    /// How many ranks will pull.
+    pub(crate) readers: u32,
+}
+
+impl Claim {
+    /// The claim, as events name it.
+    pub fn id(&self) -> ClaimId {
+        self.id
+    }
+
+    /// The consumer's id for the request.
+    pub fn request(&self) -> &str {
+        &self.request
+    }
+
+    /// What is claimed.
+    pub fn ticket(&self) -> &Ticket {
+        &self.ticket
+    }
+}
+
+/// One rank's share of a claim, for [`Engine::pull`](crate::Engine::pull).
+#[derive(Clone, Debug)]
+pub struct Pull {
+    pub(crate) claim: Claim,
+    pub(crate) wanted: Vec<Wanted>,
+    pub(crate) after: Option<Arc<dyn DeviceEvent>>,
+}
+
+impl Pull {
+    /// Loads `wanted`, which has one entry per cache group.
+    pub fn new(claim: &Claim, wanted: Vec<Wanted>) -> Self {
+        Self { claim: claim.clone(), wanted, after: None }
+    }
+
+    /// Writes nothing before `event` has completed.
+    #[must_use]
+    pub fn after(self, event: Arc<dyn DeviceEvent>) -> Self {
+        Self { after: Some(event), ..self }
+    }
+}
+
+/// An engine's part in its instance.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Role {
+    /// The scheduler and the only rank, in one.
+    #[default]
+    Solo,
+    /// Offers and claims for ranks in other processes, and has no memory.
+    Scheduler {
+        /// How many ranks it has, over all tensor-parallel and pipeline stages.
+        ranks: u32,
+    },
+    /// Registers memory, serves it and pulls into it.
+    Rank {
+        /// Its index.
+        rank: u32,
+        /// How many ranks the instance has.
+        ranks: u32,
+    },
+}
+
+impl Role {
+    pub(crate) fn rank(self) -> u32 {
+        if let Self::Rank { rank, .. } = self { rank } else { 0 }
+    }
+
+    pub(crate) fn ranks(self) -> u32 {
+        match self {
+            Self::Solo => 1,
+            Self::Scheduler { ranks } | Self::Rank { ranks, .. } => ranks,
+        }
+    }
+
+    pub(crate) fn schedules(self) -> bool {
+        !matches!(self, Self::Rank { .. })
+    }
+
+    pub(crate) fn has_memory(self) -> bool {
+        !matches!(self, Self::Scheduler { .. })
+    }
+}

@@ -1,0 +1,112 @@
+//! A look inside a running engine.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::layout::Layout;
+use crate::{Error, Role};
+
+/// What an engine is doing. Lists hold the oldest thousand entries; counts are complete.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// Where peers reach it.
+    pub address: SocketAddr,
+    /// Its part in its instance.
+    pub role: Role,
+    /// Live holds.
+    pub hold_count: usize,
+    /// The oldest of them.
+    pub holds: Vec<HoldStatus>,
+    /// Unfinished pulls.
+    pub pull_count: usize,
+    /// The oldest of them.
+    pub pulls: Vec<PullStatus>,
+    /// Claims that it is renewing.
+    pub claim_count: usize,
+    /// Messages that wait for their offer.
+    pub early_messages: usize,
+    /// Its control links.
+    pub peers: Vec<PeerStatus>,
+}
+
+/// A live hold.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct HoldStatus {
+    /// The producer's id for the request.
+    pub request: Arc<str>,
+    /// Tokens offered.
+    pub tokens: u32,
+    /// Time since the offer.
+    pub age: Duration,
+    /// Consumers that keep it. Ranks know this; a scheduler says 0.
+    pub claims: usize,
+    /// Reads under way. Ranks know this; a scheduler says 0.
+    pub grants: usize,
+}
+
+/// An unfinished pull.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PullStatus {
+    /// The consumer's id for the request.
+    pub request: Arc<str>,
+    /// The instance that it reads from.
+    pub producer: SocketAddr,
+    /// `connecting`, `asking`, `reading` or `confirming`.
+    pub stage: String,
+    /// Time since the call.
+    pub age: Duration,
+}
+
+/// A control link.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PeerStatus {
+    /// Its far end.
+    pub address: SocketAddr,
+    /// Whether the peer dialled.
+    pub inbound: bool,
+}
+
+/// Another instance, as [`Engine::inspect`](crate::Engine::inspect) found it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// The engine at the address.
+    pub status: Status,
+    /// Its ranks; itself, if it is one. Empty while some have not joined their scheduler.
+    pub ranks: Vec<RankReport>,
+}
+
+/// One rank of another instance.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct RankReport {
+    /// Where it listens.
+    pub address: SocketAddr,
+    /// What it is doing.
+    pub status: Status,
+    /// Its cache, if it has registered one.
+    pub layout: Option<Layout>,
+    /// The transport that the inspecting engine would read it through, or why there is none.
+    pub transport: Result<String, Error>,
+    /// The way that its bytes would take, where that transport has several.
+    pub path: Option<String>,
+}
+
+/// Whether a transport works in this engine.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct TransportReport {
+    /// Its name in a config.
+    pub name: String,
+    /// Whether it started.
+    pub usable: bool,
+    /// What it runs on, or why it does not.
+    pub reason: String,
+}

@@ -1,0 +1,61 @@
+//! Names for the things that engines talk about.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// One run of one engine. Addresses, ports and counters repeat after a restart; this does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Incarnation(pub u64);
+
+/// Names an offer's hold on its blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct HoldId {
+    pub(crate) instance: Incarnation,
+    /// Counts up from 0, so that a hold which has ended is told from one yet to come.
+    pub(crate) number: u64,
+}
+
+/// Names a claim: one attempt, by one consumer instance, to load one ticket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ClaimId {
+    pub(crate) instance: Incarnation,
+    pub(crate) number: u64,
+}
+
+/// Names a pull within its engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PullId(pub(crate) u64);
+
+/// Names a control link within its engine. A reconnection gets a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct LinkId(pub u64);
+
+/// A hash that the host computes of whatever determines some KV.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Digest(pub [u8; 32]);
+
+impl Digest {
+    /// The BLAKE3 hash of `bytes`.
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(blake3::hash(bytes).into())
+    }
+}
+
+impl fmt::Display for HoldId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}/{}", self.instance.0, self.number)
+    }
+}
+
+impl fmt::Display for ClaimId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}/{}", self.instance.0, self.number)
+    }
+}
+
+impl From<PullId> for u64 {
+    fn from(pull: PullId) -> Self {
+        pull.0
+    }
+}

@@ -1,0 +1,136 @@
+//! The control link: an authenticated, encrypted stream of messages between two engines.
+
+mod codec;
+pub(crate) mod network;
+mod pump;
+pub(crate) mod secure;
+pub(crate) mod trust;
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+use crate::config::limits::BACKLOG_BYTES;
+use crate::ids::LinkId;
+use crate::wire::{Message, Query, Reply};
+use crate::{Error, ErrorKind};
+
+/// The sending half of a link. No method waits for the peer to read.
+#[derive(Clone)]
+pub(crate) struct Link(Arc<Shared>);
+
+struct Shared {
+    id: LinkId,
+    peer: SocketAddr,
+    next_number: AtomicU64,
+    state: Mutex<State>,
+    /// There is something to send.
+    wake: Notify,
+    closing: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    backlog: Vec<u8>,
+    queries: HashMap<u64, oneshot::Sender<Reply>>,
+    closed: Option<Error>,
+    closed_here: bool,
+}
+
+impl Link {
+    pub fn new(id: LinkId, peer: SocketAddr) -> Self {
+        let (next_number, state, wake, closing) = Default::default();
+        Self(Arc::new(Shared { id, peer, next_number, state, wake, closing }))
+    }
+
+    pub fn id(&self) -> LinkId {
+        self.0.id
+    }
+
+    pub fn peer(&self) -> SocketAddr {
+        self.0.peer
+    }
+
+    /// A number that nothing else on this link has.
+    pub fn next_number(&self) -> u64 {
+        self.0.next_number.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Queues a message. On a closed link it is dropped.
+    pub fn send(&self, message: &Message) {
+        let mut state = self.0.state.lock();
+        if state.closed.is_some() {
+            return;
+        }
+        codec::encode(message, &mut state.backlog);
+        if state.backlog.len() > BACKLOG_BYTES {
+            state.backlog = Vec::new();
+            drop(state);
+            return self.close_with(self.lost("it has stopped reading"));
+        }
+        self.0.wake.notify_one();
+    }
+
+    /// Asks, and waits for as long as the link lasts. The future may be dropped.
+    pub async fn query(&self, query: Query) -> Result<Reply, Error> {
+        struct Forget<'a>(&'a Link, u64);
+        impl Drop for Forget<'_> {
+            fn drop(&mut self) {
+                self.0.0.state.lock().queries.remove(&self.1);
+            }
+        }
+
+        let (id, (sender, receiver)) = (self.next_number(), oneshot::channel());
+        let _forget = Forget(self, id);
+        {
+            let mut state = self.0.state.lock();
+            if let Some(error) = &state.closed {
+                return Err(error.clone());
+            }
+            state.queries.insert(id, sender);
+        }
+        self.send(&Message::Query { id, query });
+        match receiver.await {
+            Ok(Reply::Refused(error)) => Err(error),
+            Ok(reply) => Ok(reply),
+            Err(_) => Err(self.why_closed()),
+        }
+    }
+
+    /// Sends what is queued, then hangs up.
+    pub fn close(&self) {
+        self.0.state.lock().closed_here = true;
+        self.close_with(self.lost("this side closed the link"));
+    }
+
+    pub async fn closed(&self) {
+        let closing = self.0.closing.notified();
+        if self.0.state.lock().closed.is_none() {
+            closing.await;
+        }
+    }
+
+    pub fn was_closed_here(&self) -> bool {
+        self.0.state.lock().closed_here
+    }
+
+    pub fn lost(&self, why: impl std::fmt::Display) -> Error {
+        Error::new(ErrorKind::PeerLost, format!("lost {}: {why}", self.peer()))
+    }
+
+    fn why_closed(&self) -> Error {
+        self.0.state.lock().closed.clone().unwrap_or_else(|| self.lost("it did not reply"))
+    }
+
+    fn close_with(&self, error: Error) {
+        let mut state = self.0.state.lock();
+        state.closed.get_or_insert(error);
+        state.queries.clear();
+        self.0.wake.notify_one();
+        self.0.closing.notify_waiters();
+    }
+}

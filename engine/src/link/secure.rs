@@ -1,0 +1,131 @@
+//! Opening a link: agreeing on a version, then a Noise handshake keyed by the shared secret.
+//!
+//! Without a secret the handshake is the same, with a key that everyone knows.
+
+use std::io;
+use std::time::Duration;
+
+use snow::StatelessTransportState;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+
+use super::network::Stream;
+use super::trust::Trust;
+use crate::{Error, ErrorKind};
+
+const MAGIC: [u8; 4] = *b"KVFY";
+/// The oldest and the newest wire version that this engine speaks.
+const VERSIONS: [u8; 2] = [1, 1];
+const HAS_SECRET: u8 = 1;
+const FULL: u8 = 2;
+const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
+/// Noise's limit on one message, and the part of it that is the authentication tag.
+pub(super) const RECORD_BYTES: usize = u16::MAX as usize;
+pub(super) const TAG_BYTES: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Side {
+    Dialler,
+    /// With `full`, the peer is told that there is no room.
+    Listener {
+        full: bool,
+    },
+}
+
+/// A stream whose far end has the same secret.
+pub(crate) struct Channel {
+    pub(super) stream: Box<dyn Stream>,
+    pub(super) cipher: StatelessTransportState,
+    /// How long the far end tolerates silence.
+    pub(super) patience: Duration,
+}
+
+pub(crate) struct Handshake<'a> {
+    pub side: Side,
+    pub trust: &'a Trust,
+    pub patience: Duration,
+    /// Replaces the random ephemeral key, so that a test can replay a recording.
+    pub ephemeral: Option<&'a [u8; 32]>,
+}
+
+impl Handshake<'_> {
+    pub async fn run(self, mut stream: Box<dyn Stream>) -> Result<Channel, Error> {
+        let prologue = self.greet(&mut stream).await?;
+        let mut noise = self.noise(&prologue).map_err(broken)?;
+        let mine = (self.patience.as_millis() as u64).to_le_bytes();
+        let (mut theirs, mut record) = ([0; 8], Vec::new());
+        while !noise.is_handshake_finished() {
+            if noise.is_my_turn() {
+                let mut message = [0; 128];
+                let len = noise.write_message(&mine, &mut message).map_err(broken)?;
+                let header = (len as u16).to_le_bytes();
+                stream.write_all(&[&header, &message[..len]].concat()).await.map_err(broken)?;
+            } else {
+                read_record(&mut stream, &mut record).await.map_err(broken)?;
+                if noise.read_message(&record, &mut theirs).is_err() {
+                    // An empty record fails the far end's check too, so that it can say why.
+                    let _ = stream.write_all(&[0, 0]).await;
+                    return Err(Error::new(ErrorKind::Untrusted, "it has another secret"));
+                }
+            }
+        }
+        let cipher = noise.into_stateless_transport_mode().map_err(broken)?;
+        Ok(Channel { stream, cipher, patience: Duration::from_millis(u64::from_le_bytes(theirs)) })
+    }
+
+    /// Returns both greetings, which the handshake then authenticates.
+    async fn greet(&self, stream: &mut Box<dyn Stream>) -> Result<Vec<u8>, Error> {
+        let full = self.side == Side::Listener { full: true };
+        let flags = (u8::from(self.trust.has_secret) * HAS_SECRET) | (u8::from(full) * FULL);
+        let mine = [&MAGIC[..], &VERSIONS, &[flags]].concat();
+        let mut theirs = [0; 7];
+        stream.write_all(&mine).await.map_err(broken)?;
+        stream.read_exact(&mut theirs).await.map_err(broken)?;
+
+        let [magic @ .., oldest, newest, their_flags] = theirs;
+        let refusal = if magic != MAGIC {
+            Error::new(ErrorKind::Incompatible, "it is not a kvferry engine")
+        } else if oldest > VERSIONS[1] || newest < VERSIONS[0] {
+            let [my_oldest, my_newest] = VERSIONS;
+            let message = format!(
+                "it speaks wire versions {oldest} to {newest}, and this engine {my_oldest} to {my_newest}"
+            );
+            Error::new(ErrorKind::Incompatible, message)
+        } else if (flags | their_flags) & FULL != 0 {
+            Error::new(ErrorKind::Overloaded, "the listener has reached `limits.peers`")
+        } else if (flags ^ their_flags) & HAS_SECRET != 0 {
+            let which = if self.trust.has_secret { "this engine" } else { "it" };
+            Error::new(ErrorKind::Untrusted, format!("only {which} has a secret"))
+        } else if self.side == Side::Dialler {
+            return Ok([&mine[..], &theirs].concat());
+        } else {
+            return Ok([&theirs, &mine[..]].concat());
+        };
+        Err(refusal)
+    }
+
+    fn noise(&self, prologue: &[u8]) -> Result<snow::HandshakeState, snow::Error> {
+        let mut builder =
+            snow::Builder::new(NOISE.parse()?).prologue(prologue)?.psk(0, &self.trust.link_key)?;
+        if let Some(key) = self.ephemeral {
+            builder = builder.fixed_ephemeral_key_for_testing_only(key);
+        }
+        match self.side {
+            Side::Dialler => builder.build_initiator(),
+            Side::Listener { .. } => builder.build_responder(),
+        }
+    }
+}
+
+/// A record is a Noise message after its length, as two little-endian bytes.
+pub(super) async fn read_record(
+    stream: &mut (impl AsyncRead + Unpin),
+    record: &mut Vec<u8>,
+) -> io::Result<()> {
+    let len = stream.read_u16_le().await?;
+    record.resize(len.into(), 0);
+    stream.read_exact(record).await.map(drop)
+}
+
+fn broken(error: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::PeerLost, format!("the handshake broke off: {error}"))
+}

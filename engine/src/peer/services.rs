@@ -1,0 +1,92 @@
+//! Transports' calls over the control link, from both ends.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::config::limits::SERVICES_PER_LINK;
+use crate::ids::LinkId;
+use crate::link::Link;
+use crate::runtime::Runtime;
+use crate::transport::{Caller, Service, TransportError};
+use crate::wire::{Message, Query, Reply};
+
+/// The producer's ends of one consumer's connections.
+#[derive(Default)]
+pub(super) struct Services(HashMap<u64, (Arc<str>, Arc<dyn Service>)>);
+
+impl Services {
+    pub fn call(
+        &mut self,
+        runtime: &Arc<Runtime>,
+        link: LinkId,
+        number: u64,
+        name: &str,
+        request: Vec<u8>,
+    ) -> impl Future<Output = Result<Vec<u8>, TransportError>> + Send + use<> {
+        let (service, runtime) = (self.open(runtime, link, number, name), runtime.clone());
+        async move {
+            let (name, service) = service?;
+            runtime.contained(&name, async { service.answer(request).await }).await
+        }
+    }
+
+    pub fn close(&mut self, number: u64) {
+        self.0.remove(&number);
+    }
+
+    fn open(
+        &mut self,
+        runtime: &Runtime,
+        link: LinkId,
+        number: u64,
+        name: &str,
+    ) -> Result<(Arc<str>, Arc<dyn Service>), TransportError> {
+        if let Some(service) = self.0.get(&number) {
+            return Ok(service.clone());
+        }
+        let failed = |why: &str| TransportError::Failed(format!("the producer {why}"));
+        if self.0.len() >= SERVICES_PER_LINK {
+            return Err(failed("has too many connections on this link"));
+        }
+        let cache = runtime.cache().map_err(|_| failed("has deregistered its cache"))?;
+        let lane = cache.lanes.iter().find(|lane| &*lane.name == name).ok_or_else(|| {
+            let names: Vec<_> = cache.lanes.iter().map(|lane| &*lane.name).collect();
+            TransportError::Unusable(format!("the producer runs only {}", names.join(", ")))
+        })?;
+        let service = lane.endpoint.serve(runtime.published.grants.for_link(link))?;
+        Ok(self.0.entry(number).or_insert((lane.name.clone(), service)).clone())
+    }
+}
+
+/// The consumer's way to one service.
+pub(super) struct RemoteService {
+    link: Link,
+    number: u64,
+    name: Arc<str>,
+}
+
+impl RemoteService {
+    pub fn new(link: &Link, name: &Arc<str>) -> Self {
+        Self { link: link.clone(), number: link.next_number(), name: name.clone() }
+    }
+}
+
+#[async_trait]
+impl Caller for RemoteService {
+    async fn call(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
+        let query = Query::Transport { service: self.number, name: self.name.to_string(), request };
+        match self.link.query(query).await {
+            Ok(Reply::Transport(answer)) => answer,
+            Ok(_) => Err(TransportError::Failed(super::out_of_turn(&self.link).to_string())),
+            Err(error) => Err(TransportError::Failed(error.to_string())),
+        }
+    }
+}
+
+impl Drop for RemoteService {
+    fn drop(&mut self) {
+        self.link.send(&Message::CloseService(self.number));
+    }
+}

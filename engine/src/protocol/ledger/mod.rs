@@ -1,0 +1,320 @@
+//! A producer rank's holds: who keeps them, who reads them, and when they end.
+
+mod early;
+mod families;
+mod hold;
+mod membership;
+mod requests;
+mod seen;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use self::early::Early;
+use self::families::Families;
+use self::hold::Hold;
+use self::membership::Membership;
+use self::seen::Seen;
+use super::recent::Recent;
+use super::{Alarm, Effects};
+use crate::config::limits::STATUS_ROWS;
+use crate::config::{Limits, check_duration};
+use crate::ids::{Digest, HoldId, Incarnation, LinkId};
+use crate::layout::Layout;
+use crate::memory::DeviceEvent;
+use crate::transport::GrantId;
+use crate::wire::{Answer, BlockTables, HoldTerms, Order, Reader, Report, Request, Seating};
+use crate::{EngineConfig, Error, HoldStatus, ReleaseCause, Role};
+
+#[derive(Clone, Debug)]
+pub(crate) enum Input {
+    /// An offer by this same engine.
+    Offer(HoldTerms, Option<Arc<dyn DeviceEvent>>),
+    Withdraw(HoldId, ReleaseCause),
+    /// Offers that arrive from now on wait for this.
+    WaitFor(Arc<dyn DeviceEvent>),
+    /// The event that a hold waited for has completed, or failed.
+    Ready(HoldId, Result<(), Error>),
+    Registered(Arc<Layout>),
+    /// The cache has gone, and the next one has this generation.
+    Deregistered(u64),
+    Request(LinkId, Request),
+    SchedulerLinked(LinkId),
+    Order(LinkId, Order),
+    LinkLost(LinkId),
+    Timer(Timer),
+    Stop,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Effect {
+    Answer(LinkId, Answer),
+    Report(LinkId, Report),
+    Alarm(Alarm<Timer>),
+    Await(HoldId, Arc<dyn DeviceEvent>),
+    Began {
+        hold: HoldId,
+        request: Arc<str>,
+    },
+    OpenGrant {
+        grant: GrantId,
+        link: LinkId,
+        tokens: u32,
+        blocks: BlockTables,
+    },
+    /// No transport copies under the grant once this has been carried out.
+    CloseGrant(GrantId),
+    Ended {
+        hold: HoldId,
+        request: Arc<str>,
+        cause: ReleaseCause,
+    },
+    /// Grants last no longer than this, unless the scheduler vouches again.
+    VouchedUntil(Instant),
+    /// No offer will be stamped with a generation before this one.
+    Synced(u64),
+    /// An offer could not be taken, or the scheduler does not want this rank.
+    Problem(Error),
+    Staged {
+        kept: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Timer {
+    Lease(u64),
+    Early(u64),
+    Family(Digest),
+    Beat,
+}
+
+pub(crate) struct Ledger {
+    pub effects: Effects<Effect>,
+    role: Role,
+    seat: Seating,
+    limits: Limits,
+    /// How long early messages wait.
+    lease: Duration,
+    max_lease: Duration,
+    beat_interval: Duration,
+
+    /// Whose holds these are. A rank learns it from its scheduler.
+    instance: Option<Incarnation>,
+    membership: Option<Membership>,
+    layout: Option<Arc<Layout>>,
+    generation: u64,
+    offers_wait_for: Option<Arc<dyn DeviceEvent>>,
+    stopped: bool,
+
+    holds: HashMap<u64, Hold>,
+    holds_by_link: HashMap<LinkId, BTreeSet<u64>>,
+    seen: Seen,
+    early: Early,
+    families: Families,
+    causes: Recent<HoldId, ReleaseCause>,
+    lasted: Recent<GrantId, Reader>,
+    next_grant: u64,
+}
+
+impl Ledger {
+    pub fn new(config: &EngineConfig, role: Role, me: Incarnation, address: SocketAddr) -> Self {
+        Self {
+            effects: Effects::new(),
+            role,
+            seat: Seating {
+                instance_name: config.instance.clone(),
+                rank: role.rank(),
+                ranks: role.ranks(),
+                address,
+            },
+            limits: config.limits,
+            lease: config.lease,
+            max_lease: config.max_lease,
+            beat_interval: config.peer_timeout / 4,
+            instance: (role == Role::Solo).then_some(me),
+            membership: None,
+            layout: None,
+            generation: 0,
+            offers_wait_for: None,
+            stopped: false,
+            holds: HashMap::new(),
+            holds_by_link: HashMap::new(),
+            seen: Seen::default(),
+            early: Early::new(config.limits.early_messages),
+            families: Families::new(config.limits.holds),
+            causes: Recent::default(),
+            lasted: Recent::default(),
+            next_grant: 0,
+        }
+    }
+
+    pub fn handle(&mut self, now: Instant, input: Input) {
+        match input {
+            Input::Offer(terms, after) => self.offer(now, terms, after),
+            Input::Withdraw(hold, cause) if self.owns(hold) => self.end(now, hold.number, cause),
+            Input::Ready(hold, outcome) if self.owns(hold) => self.ready(now, hold.number, outcome),
+            Input::Withdraw(..) | Input::Ready(..) => {}
+            Input::WaitFor(event) => self.offers_wait_for = Some(event),
+            Input::Registered(layout) => self.layout = Some(layout),
+            Input::Deregistered(generation) => {
+                (self.layout, self.offers_wait_for, self.generation) = (None, None, generation);
+                self.end_all(now, ReleaseCause::Deregistered);
+                self.beat(now);
+            }
+            Input::Request(link, request) => self.request(now, link, request),
+            Input::SchedulerLinked(link) => self.join(now, link),
+            Input::Order(link, order) => self.order(now, link, order),
+            Input::LinkLost(link) => {
+                self.lose_scheduler(now, link);
+                self.lose_consumer(now, link);
+            }
+            Input::Timer(timer) => self.timer(now, timer),
+            Input::Stop => {
+                self.stopped = true;
+                self.end_all(now, ReleaseCause::Shutdown);
+                self.report(Report::Leave);
+            }
+        }
+    }
+
+    pub fn hold_count(&self) -> usize {
+        self.holds.len()
+    }
+
+    pub fn early_count(&self) -> usize {
+        self.early.len()
+    }
+
+    pub fn oldest_holds(&self, now: Instant) -> Vec<HoldStatus> {
+        let numbers = self.live_numbers().into_iter().take(STATUS_ROWS);
+        numbers.map(|number| self.holds[&number].status(now)).collect()
+    }
+
+    fn owns(&self, hold: HoldId) -> bool {
+        self.instance == Some(hold.instance)
+    }
+
+    fn live_numbers(&self) -> BTreeSet<u64> {
+        self.holds.keys().copied().collect()
+    }
+
+    fn offer(&mut self, now: Instant, terms: HoldTerms, after: Option<Arc<dyn DeviceEvent>>) {
+        let (id, number) = (terms.hold, terms.hold.number);
+        if self.seen.contains(number) {
+            // A scheduler repeats an offer whose end it has not heard of.
+            if !self.holds.contains_key(&number) {
+                let cause = self.causes.get(&id).copied().unwrap_or(ReleaseCause::Expired);
+                self.report(Report::Ended(id, cause));
+            }
+            return;
+        }
+        let admission = self.admit(&terms);
+        let after = after.or_else(|| self.offers_wait_for.clone());
+        self.effects.push_back(Effect::Began { hold: id, request: terms.request.clone() });
+        let sibling_released =
+            terms.family.is_some_and(|family| self.families.join(family, number));
+        let mut hold = Hold::new(now, terms, self.max_lease, after.is_none());
+        hold.release = sibling_released.then_some(ReleaseCause::Sibling);
+        hold.renew(now, &mut self.effects);
+        self.holds.insert(number, hold);
+        self.seen.insert(number);
+
+        match (admission, after) {
+            (Err(cause), _) => self.end(now, number, cause),
+            (Ok(()), Some(event)) => self.effects.push_back(Effect::Await(id, event)),
+            (Ok(()), None) => {}
+        }
+        self.replay_early(now, number);
+        self.settle(now, number);
+    }
+
+    fn admit(&mut self, terms: &HoldTerms) -> Result<(), ReleaseCause> {
+        if self.stopped {
+            return Err(ReleaseCause::Shutdown);
+        }
+        if terms.generation != self.generation {
+            return Err(ReleaseCause::Deregistered);
+        }
+        let checked = match &self.layout {
+            None => Err(Error::invalid("no cache is registered")),
+            Some(_) if self.holds.len() >= self.limits.holds => {
+                Err(Error::invalid(format!("`limits.holds` ({}) is reached", self.limits.holds)))
+            }
+            Some(layout) => layout
+                .check_offer(terms.tokens, &terms.blocks)
+                .and(check_duration("lease", terms.lease).map_err(Error::invalid)),
+        };
+        checked.map_err(|error| {
+            let message = format!("cannot take the offer of {:?}: {error}", terms.request);
+            self.effects.push_back(Effect::Problem(Error::new(error.kind(), message)));
+            ReleaseCause::Refused
+        })
+    }
+
+    fn ready(&mut self, now: Instant, number: u64, outcome: Result<(), Error>) {
+        let Some(hold) = self.holds.get_mut(&number) else { return };
+        match outcome {
+            Ok(()) => hold.become_ready(&mut self.next_grant, &mut self.effects),
+            Err(error) => {
+                self.effects.push_back(Effect::Problem(error));
+                self.end(now, number, ReleaseCause::Refused);
+            }
+        }
+    }
+
+    fn timer(&mut self, now: Instant, timer: Timer) {
+        match timer {
+            Timer::Lease(number) => {
+                if self.holds.get(&number).is_some_and(|hold| hold.expires <= now) {
+                    self.end(now, number, ReleaseCause::Expired);
+                }
+            }
+            Timer::Early(number) => self.expire_early(number),
+            Timer::Family(family) => self.families.forget_if_empty(family),
+            Timer::Beat => self.beat(now),
+        }
+    }
+
+    /// Passes a release on to the hold's siblings, and ends those of them that nothing keeps.
+    fn settle(&mut self, now: Instant, number: u64) {
+        let Some(hold) = self.holds.get(&number).filter(|hold| hold.release.is_some()) else {
+            return;
+        };
+        let siblings = hold.terms.family.map(|family| self.families.release(family));
+        for number in siblings.into_iter().flatten().chain([number]) {
+            let Some(hold) = self.holds.get_mut(&number) else { continue };
+            let cause = *hold.release.get_or_insert(ReleaseCause::Sibling);
+            if !hold.is_kept() {
+                self.end(now, number, cause);
+            }
+        }
+    }
+
+    /// The one place where a hold ends.
+    fn end(&mut self, now: Instant, number: u64, cause: ReleaseCause) {
+        let Some(hold) = self.holds.remove(&number) else { return };
+        hold.turn_away(cause, &mut self.effects);
+        let HoldTerms { hold: id, request, family, lease, .. } = hold.terms;
+        self.effects.push_back(Effect::Ended { hold: id, request, cause });
+        self.effects.push_back(Effect::Alarm(Alarm(Timer::Lease(number), None)));
+        self.report(Report::Ended(id, cause));
+        self.causes.insert(id, cause);
+        for link in &hold.links {
+            self.holds_by_link.get_mut(link).map(|holds| holds.remove(&number));
+        }
+        if let Some(family) = family
+            && self.families.leave(family, number)
+        {
+            let forget_at = now + lease.min(self.max_lease);
+            self.effects.push_back(Effect::Alarm(Alarm(Timer::Family(family), Some(forget_at))));
+        }
+    }
+
+    fn end_all(&mut self, now: Instant, cause: ReleaseCause) {
+        self.live_numbers().into_iter().for_each(|number| self.end(now, number, cause));
+    }
+}

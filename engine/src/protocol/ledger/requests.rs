@@ -1,0 +1,137 @@
+//! What consumers ask of the ledger.
+
+use std::time::Instant;
+
+use super::early::NO_LINK;
+use super::{Effect, Ledger, Timer};
+use crate::ids::LinkId;
+use crate::protocol::Alarm;
+use crate::wire::{Answer, Ask, Request};
+use crate::{Error, ErrorKind, ReleaseCause};
+
+impl Ledger {
+    pub(super) fn request(&mut self, now: Instant, link: LinkId, request: Request) {
+        self.answer(now, link, request);
+        if self.owns(request.hold) {
+            self.settle(now, request.hold.number);
+        }
+    }
+
+    /// All of them count before the hold is settled, so that a release cannot end it under an
+    /// early read.
+    pub(super) fn replay_early(&mut self, now: Instant, number: u64) {
+        if self.early.waits_for(number) {
+            self.effects.push_back(Effect::Alarm(Alarm(Timer::Early(number), None)));
+        }
+        for (link, request) in self.early.take(number) {
+            self.answer(now, link, request);
+        }
+    }
+
+    pub(super) fn expire_early(&mut self, number: u64) {
+        for (link, request) in self.early.take(number) {
+            let message = "the producer rank never got the offer that this ticket names";
+            self.refuse(link, request.ask, Error::new(ErrorKind::ForeignTicket, message));
+        }
+    }
+
+    pub(super) fn lose_consumer(&mut self, now: Instant, link: LinkId) {
+        self.early.orphan(link);
+        for number in self.holds_by_link.remove(&link).unwrap_or_default() {
+            if let Some(hold) = self.holds.get_mut(&number) {
+                hold.lose_link(link, &mut self.effects);
+                self.settle(now, number);
+            }
+        }
+    }
+
+    fn answer(&mut self, now: Instant, link: LinkId, request: Request) {
+        if let Err(error) = self.try_answer(now, link, request) {
+            self.refuse(link, request.ask, error);
+        }
+    }
+
+    fn try_answer(&mut self, now: Instant, link: LinkId, request: Request) -> Result<(), Error> {
+        let Request { hold: id, seal, ask } = request;
+        if let Ask::Done { reader, confirm: Some(grant), .. } = ask
+            && self.lasted.get(&grant) == Some(&reader)
+        {
+            self.effects.push_back(Effect::Answer(link, Answer::Lasted(reader.pull)));
+            return Ok(());
+        }
+        if !self.owns(id) {
+            let message = "the ticket is from an earlier run of the producer, or from another one";
+            return Err(Error::new(ErrorKind::StaleTicket, message));
+        }
+        let vouched = self.is_vouched(now);
+        let Some(hold) = self.holds.get_mut(&id.number) else {
+            return self.without_hold(now, link, request);
+        };
+        if blake3::Hash::from(seal) != hold.terms.seal {
+            let message = "the ticket does not match the offer that it names";
+            return Err(Error::new(ErrorKind::ForeignTicket, message));
+        }
+        if link != NO_LINK && hold.links.insert(link) {
+            self.holds_by_link.entry(link).or_default().insert(id.number);
+        }
+        let effects = &mut self.effects;
+        match ask {
+            Ask::Claim(attempt) => hold.claim(now, link, attempt, effects),
+            Ask::Read(reader) => hold.read(now, link, reader, &mut self.next_grant, effects),
+            Ask::Release(attempt) => hold.let_go(attempt, effects),
+            Ask::Done { reader, loaded, confirm } => {
+                let open = hold.done(reader, loaded, effects)?;
+                let Some(grant) = confirm else { return Ok(()) };
+                if open != Some(grant) || !vouched {
+                    return Err(ReleaseCause::PeerLost.refusal());
+                }
+                self.lasted.insert(grant, reader);
+                effects.push_back(Effect::Answer(link, Answer::Lasted(reader.pull)));
+                Ok(())
+            }
+        }
+    }
+
+    fn without_hold(&mut self, now: Instant, link: LinkId, request: Request) -> Result<(), Error> {
+        let number = request.hold.number;
+        if self.seen.contains(number) {
+            let forgotten = || Error::new(ErrorKind::SpentTicket, "the ticket's hold has ended");
+            return Err(self.causes.get(&request.hold).map_or_else(forgotten, |c| c.refusal()));
+        }
+        let first = !self.early.waits_for(number);
+        let kept = self.early.keep(link, request);
+        self.effects.push_back(Effect::Staged { kept });
+        if !kept {
+            let message = format!(
+                "`limits.early_messages` ({}) messages from this peer already wait for offers",
+                self.limits.early_messages
+            );
+            return Err(Error::new(ErrorKind::Overloaded, message));
+        }
+        if first {
+            let due = Some(now + self.lease);
+            self.effects.push_back(Effect::Alarm(Alarm(Timer::Early(number), due)));
+        }
+        Ok(())
+    }
+
+    fn refuse(&mut self, link: LinkId, ask: Ask, error: Error) {
+        let answer = match ask {
+            Ask::Claim(attempt) => Answer::ClaimRefused(attempt.claim, error),
+            Ask::Read(reader) | Ask::Done { reader, confirm: Some(_), .. } => {
+                Answer::PullRefused(reader.pull, error)
+            }
+            Ask::Done { confirm: None, .. } | Ask::Release(_) => return,
+        };
+        self.effects.push_back(Effect::Answer(link, answer));
+    }
+
+    /// Whether nothing is left of any request.
+    #[cfg(any(test, feature = "testing"))]
+    pub fn is_empty(&self) -> bool {
+        self.holds.is_empty()
+            && self.early.len() == 0
+            && self.families.is_empty()
+            && self.holds_by_link.values().all(|holds| holds.is_empty())
+    }
+}

@@ -1,0 +1,354 @@
+//! A scheduler's ranks, and the holds that some of them still have.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Alarm, Effects};
+use crate::config::limits::STATUS_ROWS;
+use crate::ids::{HoldId, Incarnation, LinkId};
+use crate::wire::{Beat, HoldTerms, Order, Report, Seating};
+use crate::{EngineConfig, Error, HoldStatus, ReleaseCause};
+
+#[derive(Clone, Debug)]
+pub(crate) enum Input {
+    Offer(HoldTerms),
+    Withdraw(HoldId),
+    Report(LinkId, Report),
+    LinkLost(LinkId),
+    Timer(Timer),
+    Stop,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Effect {
+    Order(LinkId, Order),
+    Alarm(Alarm<Timer>),
+    /// The ranks' addresses, while all of them are there.
+    Publish(Option<Vec<SocketAddr>>),
+    Ended {
+        hold: HoldId,
+        request: Arc<str>,
+        cause: ReleaseCause,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Timer {
+    /// A lease has passed since the ranks were last told of this hold.
+    Remind(u64),
+    /// This lost rank can no longer confirm a read.
+    Fenced(u32),
+}
+
+enum Seat {
+    /// Offers are kept for it, since it may have computed their KV before it could link.
+    NeverJoined,
+    Taken(Member),
+    /// Whatever takes the seat next may be a new process, with none of the old KV.
+    Lost,
+}
+
+struct Member {
+    link: LinkId,
+    address: SocketAddr,
+    welcomed: bool,
+    generation: u64,
+    /// Holds below this number are not its concern.
+    floor: u64,
+}
+
+struct Hold {
+    terms: HoldTerms,
+    offered_at: Instant,
+    /// Ranks that may still serve it, each with its generation at the time of the offer.
+    waiting: BTreeMap<u32, u64>,
+    withdrawn: Option<ReleaseCause>,
+    cause: Option<ReleaseCause>,
+}
+
+pub(crate) struct Roster {
+    pub effects: Effects<Effect>,
+    instance: Incarnation,
+    instance_name: String,
+    vouch_for: Duration,
+    seats: Vec<Seat>,
+    /// For each lost rank: when it stops confirming reads, and of holds below which number.
+    fences: BTreeMap<u32, (Instant, u64)>,
+    holds: BTreeMap<u64, Hold>,
+    next_number: u64,
+    stopped: bool,
+}
+
+impl Roster {
+    pub fn new(config: &EngineConfig, ranks: u32, instance: Incarnation) -> Self {
+        Self {
+            effects: Effects::new(),
+            instance,
+            instance_name: config.instance.clone(),
+            vouch_for: config.peer_timeout,
+            seats: (0..ranks).map(|_| Seat::NeverJoined).collect(),
+            fences: BTreeMap::new(),
+            holds: BTreeMap::new(),
+            next_number: 0,
+            stopped: false,
+        }
+    }
+
+    /// How long after its last word a rank may still confirm reads, with room for clock drift.
+    pub fn fence_time(peer_timeout: Duration) -> Duration {
+        peer_timeout + peer_timeout / 8
+    }
+
+    pub fn handle(&mut self, now: Instant, input: Input) {
+        match input {
+            Input::Offer(terms) => self.offer(now, terms),
+            Input::Withdraw(hold) if hold.instance == self.instance => {
+                self.withdraw(hold.number, ReleaseCause::Withdrawn);
+            }
+            Input::Withdraw(_) => {}
+            Input::Report(link, report) => self.report(link, report),
+            Input::LinkLost(link) => {
+                if let Some(rank) = self.rank_on(link) {
+                    self.lose(now, rank);
+                }
+            }
+            Input::Timer(Timer::Remind(number)) => self.remind(now, number),
+            Input::Timer(Timer::Fenced(rank)) => {
+                if let Some(&(_, below)) = self.fences.get(&rank).filter(|(due, _)| *due <= now) {
+                    self.fences.remove(&rank);
+                    self.excuse(rank, 0..below);
+                }
+            }
+            Input::Stop => {
+                self.stopped = true;
+                self.withdraw_all(ReleaseCause::Shutdown);
+            }
+        }
+    }
+
+    pub fn hold_count(&self) -> usize {
+        self.holds.len()
+    }
+
+    pub fn oldest_holds(&self, now: Instant) -> Vec<HoldStatus> {
+        let status = |hold: &Hold| HoldStatus {
+            request: hold.terms.request.clone(),
+            tokens: hold.terms.tokens,
+            age: now - hold.offered_at,
+            claims: 0,
+            grants: 0,
+        };
+        self.holds.values().take(STATUS_ROWS).map(status).collect()
+    }
+
+    fn member(&self, rank: u32) -> Option<&Member> {
+        match self.seats.get(rank as usize)? {
+            Seat::Taken(member) => Some(member),
+            Seat::NeverJoined | Seat::Lost => None,
+        }
+    }
+
+    fn ranks(&self) -> std::ops::Range<u32> {
+        0..self.seats.len() as u32
+    }
+
+    fn rank_on(&self, link: LinkId) -> Option<u32> {
+        self.ranks().find(|&rank| self.member(rank).is_some_and(|member| member.link == link))
+    }
+
+    fn offer(&mut self, now: Instant, terms: HoldTerms) {
+        let number = terms.hold.number;
+        if number < self.next_number {
+            return;
+        }
+        let stamp = |(rank, seat): (u32, &Seat)| match seat {
+            Seat::NeverJoined => Some((rank, 0)),
+            Seat::Taken(member) => Some((rank, member.generation)),
+            Seat::Lost => None,
+        };
+        let waiting: BTreeMap<_, _> = self.ranks().zip(&self.seats).filter_map(stamp).collect();
+        let whole = waiting.len() == self.seats.len();
+        self.effects
+            .push_back(Effect::Alarm(Alarm(Timer::Remind(number), Some(now + terms.lease))));
+        let hold = Hold { terms, offered_at: now, waiting, withdrawn: None, cause: None };
+        self.holds.insert(number, hold);
+        self.next_number = number + 1;
+        self.ranks().for_each(|rank| self.tell(rank, number));
+        if self.stopped {
+            self.withdraw(number, ReleaseCause::Shutdown);
+        } else if !whole {
+            self.withdraw(number, ReleaseCause::PeerLost);
+        }
+    }
+
+    /// Tells a rank all there is to know of a hold that it has not ended.
+    fn tell(&mut self, rank: u32, number: u64) {
+        let (Some(member), Some(hold)) = (self.member(rank), self.holds.get(&number)) else {
+            return;
+        };
+        let Some(&generation) = hold.waiting.get(&rank).filter(|_| number >= member.floor) else {
+            return;
+        };
+        let floor = self.holds.keys().next().copied().unwrap_or(number);
+        let offer = Order::Offer { terms: HoldTerms { generation, ..hold.terms.clone() }, floor };
+        let withdrawal = hold.withdrawn.map(|cause| Order::Withdraw(hold.terms.hold, cause));
+        let link = member.link;
+        self.effects
+            .extend([offer].into_iter().chain(withdrawal).map(|it| Effect::Order(link, it)));
+    }
+
+    fn remind(&mut self, now: Instant, number: u64) {
+        let Some(hold) = self.holds.get(&number) else { return };
+        let due = Some(now + hold.terms.lease);
+        self.effects.push_back(Effect::Alarm(Alarm(Timer::Remind(number), due)));
+        if self.seats.iter().any(|seat| matches!(seat, Seat::NeverJoined)) {
+            self.withdraw(number, ReleaseCause::Expired);
+        }
+        self.ranks().for_each(|rank| self.tell(rank, number));
+    }
+
+    fn withdraw(&mut self, number: u64, cause: ReleaseCause) {
+        let Some(hold) = self.holds.get_mut(&number) else { return };
+        let cause = *hold.withdrawn.get_or_insert(cause);
+        hold.waiting.retain(|&rank, _| !matches!(self.seats[rank as usize], Seat::NeverJoined));
+        for &rank in hold.waiting.keys() {
+            if let Seat::Taken(member) = &self.seats[rank as usize] {
+                let order = Order::Withdraw(hold.terms.hold, cause);
+                self.effects.push_back(Effect::Order(member.link, order));
+            }
+        }
+        self.settle(number);
+    }
+
+    fn withdraw_all(&mut self, cause: ReleaseCause) {
+        let numbers: Vec<_> = self.holds.keys().copied().collect();
+        numbers.into_iter().for_each(|number| self.withdraw(number, cause));
+    }
+
+    fn report(&mut self, link: LinkId, report: Report) {
+        match (report, self.rank_on(link)) {
+            (Report::Beat { seat, welcomed, beat }, _) => match self.check(link, &seat) {
+                Ok(()) => self.beat(link, &seat, welcomed, beat),
+                Err(why) => {
+                    let error = Error::config(format!("the scheduler refused this rank: {why}"));
+                    self.effects.push_back(Effect::Order(link, Order::Reject(error)));
+                }
+            },
+            (Report::Ended(id, cause), Some(rank)) if id.instance == self.instance => {
+                self.ended(rank, id.number, cause);
+            }
+            (Report::Leave, Some(rank)) => {
+                let floor = self.member(rank).map_or(0, |member| member.floor);
+                self.vacate(rank);
+                self.excuse(rank, floor..u64::MAX);
+            }
+            (Report::Ended(..) | Report::Leave, _) => {}
+        }
+    }
+
+    fn check(&self, link: LinkId, seating: &Seating) -> Result<(), String> {
+        let Seating { instance_name, rank, ranks, .. } = seating;
+        if *instance_name != self.instance_name {
+            return Err(format!(
+                "it is of instance {:?}, not {instance_name:?}",
+                self.instance_name
+            ));
+        }
+        if *ranks != self.ranks().end || rank >= ranks {
+            return Err(format!("it has {} ranks, not a rank {rank} of {ranks}", self.seats.len()));
+        }
+        match (self.member(*rank), self.rank_on(link)) {
+            (Some(member), _) if member.link != link => {
+                Err(format!("rank {rank} has joined already, from {}", member.address))
+            }
+            (None, Some(other)) => Err(format!("it has joined already, as rank {other}")),
+            _ => Ok(()),
+        }
+    }
+
+    fn beat(&mut self, link: LinkId, seating: &Seating, welcomed: bool, beat: Beat) {
+        let &Seating { rank, address, .. } = seating;
+        let seat = &mut self.seats[rank as usize];
+        let joining = match seat {
+            Seat::NeverJoined => {
+                Some(self.holds.keys().next().copied().unwrap_or(self.next_number))
+            }
+            Seat::Lost => Some(self.next_number),
+            Seat::Taken(_) => None,
+        };
+        if self.stopped || (joining.is_some() && welcomed) {
+            return;
+        }
+        if let Some(floor) = joining {
+            *seat = Seat::Taken(Member { link, address, welcomed, generation: 0, floor });
+        }
+        let Seat::Taken(member) = seat else { return };
+        member.generation = member.generation.max(beat.generation);
+        let (instance, valid_for, floor) = (self.instance, self.vouch_for, member.floor);
+        self.effects
+            .push_back(Effect::Order(link, Order::Vouch { instance, beat, valid_for, floor }));
+        if welcomed && !std::mem::replace(&mut member.welcomed, true) {
+            self.publish();
+        }
+        if joining.is_some() {
+            let backlog: Vec<_> = self.holds.range(floor..).map(|(number, _)| *number).collect();
+            backlog.into_iter().for_each(|number| self.tell(rank, number));
+        }
+    }
+
+    fn publish(&mut self) {
+        let address = |rank| self.member(rank).filter(|it| it.welcomed).map(|it| it.address);
+        self.effects.push_back(Effect::Publish(self.ranks().map(address).collect()));
+    }
+
+    fn ended(&mut self, rank: u32, number: u64, cause: ReleaseCause) {
+        let floor = self.member(rank).map_or(0, |member| member.floor);
+        let Some(hold) = self.holds.get_mut(&number).filter(|_| number >= floor) else { return };
+        hold.waiting.remove(&rank);
+        if hold.cause.is_none_or(|first| first == ReleaseCause::Read) {
+            hold.cause = Some(cause);
+        }
+        match cause {
+            // The other ranks' shares are of no use without this one.
+            ReleaseCause::Deregistered | ReleaseCause::Refused => self.withdraw(number, cause),
+            _ => self.settle(number),
+        }
+    }
+
+    fn vacate(&mut self, rank: u32) {
+        self.seats[rank as usize] = Seat::Lost;
+        self.publish();
+        self.withdraw_all(ReleaseCause::PeerLost);
+    }
+
+    fn lose(&mut self, now: Instant, rank: u32) {
+        self.vacate(rank);
+        let due = now + Self::fence_time(self.vouch_for);
+        self.fences.insert(rank, (due, self.next_number));
+        self.effects.push_back(Effect::Alarm(Alarm(Timer::Fenced(rank), Some(due))));
+    }
+
+    /// Stops waiting for a rank that can no longer serve these holds.
+    fn excuse(&mut self, rank: u32, numbers: std::ops::Range<u64>) {
+        for number in self.holds.range(numbers).map(|(number, _)| *number).collect::<Vec<_>>() {
+            self.holds.get_mut(&number).map(|hold| hold.waiting.remove(&rank));
+            self.settle(number);
+        }
+    }
+
+    fn settle(&mut self, number: u64) {
+        if self.holds.get(&number).is_some_and(|hold| hold.waiting.is_empty())
+            && let Some(Hold { terms, withdrawn, cause, .. }) = self.holds.remove(&number)
+        {
+            let cause = withdrawn.or(cause).unwrap_or(ReleaseCause::PeerLost);
+            self.effects.push_back(Effect::Alarm(Alarm(Timer::Remind(number), None)));
+            self.effects.push_back(Effect::Ended {
+                hold: terms.hold,
+                request: terms.request,
+                cause,
+            });
+        }
+    }
+}

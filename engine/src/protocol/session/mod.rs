@@ -1,0 +1,276 @@
+//! A consumer's dealings with one incarnation of one producer instance.
+
+mod claims;
+mod pulls;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use self::claims::OpenClaim;
+use self::pulls::OpenPull;
+use super::{Alarm, Effects};
+use crate::ids::{ClaimId, PullId};
+use crate::memory::DeviceEvent;
+use crate::plan::Plan;
+use crate::ticket::Ticket;
+use crate::transfer::Transfer;
+use crate::transport::GrantId;
+use crate::wire::{Answer, Ask, Request};
+use crate::{Claim, EngineConfig, Error, ErrorKind, Event, Pull, PullStatus};
+
+/// Counts the session's connections, so that word from an earlier one is ignored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Epoch(u64);
+
+#[derive(Clone, Debug)]
+pub(crate) enum Input {
+    Claim(Claim),
+    Release(Claim),
+    /// The id names nothing at the producer; it is how the engine waits for this to be sent.
+    GiveUp(ClaimId, Ticket),
+    Pull(PullId, Arc<Pull>),
+    Cancel(PullId),
+    /// This many ranks have been reached.
+    Linked(Epoch, u32),
+    Planned(Epoch, Result<Arc<Plan>, Error>),
+    Answer(Epoch, u32, Answer),
+    /// A link could not be made, or broke.
+    Lost(Epoch, Error),
+    ReadDone(PullId, u32, Result<Delivery, Error>),
+    Timer(Timer),
+    /// Fails everything, and hangs up.
+    Reset(Error),
+}
+
+/// How one rank's bytes arrived.
+#[derive(Clone, Debug)]
+pub(crate) struct Delivery {
+    pub transport: Arc<str>,
+    pub path: Option<String>,
+    /// Whether the producer copied them under the grant, so that it need not be asked again.
+    pub confirmed: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Effect {
+    Dial(Epoch),
+    Plan(Epoch),
+    /// Drops the links, the plan and the transports' connections, as a unit.
+    HangUp,
+    Send(u32, Request),
+    Read(ReadOrder),
+    StopReads(PullId),
+    Alarm(Alarm<Timer>),
+    Event(Event),
+    /// A claim or a give-up has ended, with nothing to tell the host.
+    Settled(ClaimId),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct ReadOrder {
+    pub pull: PullId,
+    pub rank: u32,
+    pub grant: GrantId,
+    pub transfer: Transfer,
+    pub after: Option<Arc<dyn DeviceEvent>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Timer {
+    Renew(ClaimId),
+    Unanswered(PullId),
+    Idle,
+}
+
+enum Links {
+    Down,
+    Dialling { unsent: Vec<Request>, give_ups: Vec<ClaimId> },
+    Up { ranks: u32, plan: Planning },
+}
+
+enum Planning {
+    NotAsked,
+    Asked,
+    Done(Result<Arc<Plan>, Error>),
+}
+
+pub(crate) struct Session {
+    pub effects: Effects<Effect>,
+    producer: SocketAddr,
+    rank: u32,
+    peer_timeout: Duration,
+    idle_timeout: Duration,
+    unsent_limit: usize,
+    epoch: Epoch,
+    links: Links,
+    claims: BTreeMap<ClaimId, OpenClaim>,
+    pulls: BTreeMap<PullId, OpenPull>,
+    last_used: Instant,
+}
+
+impl Session {
+    pub fn new(now: Instant, config: &EngineConfig, rank: u32, producer: SocketAddr) -> Self {
+        Self {
+            effects: Effects::new(),
+            producer,
+            rank,
+            peer_timeout: config.peer_timeout,
+            idle_timeout: config.idle_timeout,
+            unsent_limit: config.limits.pulls,
+            epoch: Epoch::default(),
+            links: Links::Down,
+            claims: BTreeMap::new(),
+            pulls: BTreeMap::new(),
+            last_used: now,
+        }
+    }
+
+    pub fn handle(&mut self, now: Instant, input: Input) {
+        if !matches!(input, Input::Timer(Timer::Idle)) {
+            self.last_used = now;
+        }
+        match input {
+            Input::Claim(claim) => self.claim(now, claim),
+            Input::Release(claim) => self.release(claim.id),
+            Input::GiveUp(id, ticket) => self.give_up(id, &ticket),
+            Input::Pull(id, pull) => self.pull(now, id, pull),
+            Input::Cancel(id) => {
+                self.fail_pull(id, Error::new(ErrorKind::Cancelled, "the pull was cancelled"));
+            }
+            Input::Linked(epoch, ranks) if epoch == self.epoch => self.linked(now, ranks),
+            Input::Planned(epoch, plan) if epoch == self.epoch => self.planned(now, plan),
+            Input::Answer(epoch, rank, answer) if epoch == self.epoch => {
+                self.answer(now, rank, answer);
+            }
+            Input::Lost(epoch, error) if epoch == self.epoch => self.reset(&error),
+            Input::Linked(..) | Input::Planned(..) | Input::Answer(..) | Input::Lost(..) => {}
+            Input::ReadDone(id, rank, outcome) => self.read_done(now, id, rank, outcome),
+            Input::Timer(Timer::Renew(id)) => self.renew(now, id),
+            Input::Timer(Timer::Unanswered(id)) => self.check_answered(now, id),
+            Input::Timer(Timer::Idle) => self.check_idle(now),
+            Input::Reset(error) => self.reset(&error),
+        }
+    }
+
+    /// Whether it has neither links nor work, and can be dropped.
+    pub fn is_down(&self) -> bool {
+        matches!(self.links, Links::Down)
+    }
+
+    pub fn claim_count(&self) -> usize {
+        self.claims.len()
+    }
+
+    pub fn pulls(&self, now: Instant) -> Vec<PullStatus> {
+        self.pulls.values().map(|pull| pull.status(now, self.producer)).collect()
+    }
+
+    fn ranks(&self) -> Option<u32> {
+        if let Links::Up { ranks, .. } = self.links { Some(ranks) } else { None }
+    }
+
+    fn dial(&mut self) {
+        if self.is_down() {
+            self.links = Links::Dialling { unsent: Vec::new(), give_ups: Vec::new() };
+            self.effects.push_back(Effect::Dial(self.epoch));
+        }
+    }
+
+    /// Sends to every producer rank, now or once they are reached.
+    fn tell_all(&mut self, request: Request) {
+        match &mut self.links {
+            Links::Up { ranks, .. } => {
+                self.effects.extend((0..*ranks).map(|rank| Effect::Send(rank, request)));
+            }
+            Links::Dialling { unsent, .. } if unsent.len() < self.unsent_limit => {
+                unsent.push(request);
+            }
+            // The lease is what frees a hold whose consumer cannot be heard.
+            Links::Dialling { .. } | Links::Down => {}
+        }
+    }
+
+    fn give_up(&mut self, id: ClaimId, ticket: &Ticket) {
+        self.dial();
+        self.tell_all(Request::new(ticket, Ask::Release(None)));
+        match &mut self.links {
+            Links::Dialling { give_ups, .. } => give_ups.push(id),
+            Links::Up { .. } | Links::Down => self.effects.push_back(Effect::Settled(id)),
+        }
+    }
+
+    fn linked(&mut self, now: Instant, ranks: u32) {
+        let Links::Dialling { unsent, give_ups } = &mut self.links else { return };
+        let (unsent, give_ups) = (std::mem::take(unsent), std::mem::take(give_ups));
+        self.links = Links::Up { ranks, plan: Planning::NotAsked };
+        // Claims go first, so that a sibling's release cannot end the hold before they keep it.
+        for id in self.claims.keys().copied().collect::<Vec<_>>() {
+            self.renew(now, id);
+        }
+        unsent.into_iter().for_each(|request| self.tell_all(request));
+        self.effects.extend(give_ups.into_iter().map(Effect::Settled));
+        self.start_pulls(now);
+        self.check_idle(now);
+    }
+
+    fn planned(&mut self, now: Instant, outcome: Result<Arc<Plan>, Error>) {
+        let Links::Up { plan, .. } = &mut self.links else { return };
+        let passing = outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Incompatible);
+        *plan = Planning::Done(outcome);
+        self.start_pulls(now);
+        if passing && let Links::Up { plan, .. } = &mut self.links {
+            *plan = Planning::NotAsked;
+        }
+    }
+
+    fn answer(&mut self, now: Instant, rank: u32, answer: Answer) {
+        match answer {
+            Answer::Kept(id) => self.claim_answered(id, rank, false),
+            Answer::Over(id) => self.claim_answered(id, rank, true),
+            Answer::ClaimRefused(id, error) => self.claim_refused(id, rank, error),
+            Answer::Granted { pull, grant, blocks } => self.granted(pull, rank, grant, &blocks),
+            Answer::Lasted(pull) => self.lasted(now, pull, rank),
+            Answer::PullRefused(pull, error) => self.fail_pull(pull, error),
+        }
+    }
+
+    fn check_idle(&mut self, now: Instant) {
+        if self.ranks().is_none() {
+            return;
+        }
+        if !self.claims.is_empty() || !self.pulls.is_empty() {
+            self.last_used = now;
+        }
+        let due = self.last_used + self.idle_timeout;
+        if due <= now {
+            return self.hang_up();
+        }
+        self.effects.push_back(Effect::Alarm(Alarm(Timer::Idle, Some(due))));
+    }
+
+    fn reset(&mut self, error: &Error) {
+        while let Some(&id) = self.pulls.keys().next() {
+            self.fail_pull(id, error.clone());
+        }
+        while let Some(&id) = self.claims.keys().next() {
+            self.fail_claim(id, error.clone());
+        }
+        self.hang_up();
+    }
+
+    fn hang_up(&mut self) {
+        if let Links::Dialling { give_ups, .. } = std::mem::replace(&mut self.links, Links::Down) {
+            self.effects.extend(give_ups.into_iter().map(Effect::Settled));
+        }
+        self.epoch.0 += 1;
+        self.effects.extend([Effect::Alarm(Alarm(Timer::Idle, None)), Effect::HangUp]);
+    }
+
+    fn unanswered(&self, what: &str) -> Error {
+        let Self { producer, peer_timeout, .. } = self;
+        let message = format!("{producer} did not answer a {what} within {peer_timeout:?}");
+        Error::new(ErrorKind::PeerLost, message)
+    }
+}

@@ -1,0 +1,234 @@
+//! A pull's course: ask each source for a grant, read, and have the grants confirmed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Delivery, Effect, Links, Planning, ReadOrder, Session, Timer};
+use crate::ids::PullId;
+use crate::layout::BlockId;
+use crate::protocol::Alarm;
+use crate::transport::GrantId;
+use crate::wire::{Ask, Reader, Request};
+use crate::{Error, Event, Pull, PullStatus};
+
+pub(super) struct OpenPull {
+    pull: Arc<Pull>,
+    reader: Reader,
+    issued_at: Instant,
+    stage: Stage,
+    /// The producer ranks whose bytes are not yet known to be right.
+    sources: BTreeMap<u32, Source>,
+    answer_by: Instant,
+    bytes: u64,
+    transports: BTreeSet<Arc<str>>,
+    paths: BTreeSet<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Connecting,
+    Reading,
+    /// Every rank has been told that this reader is done.
+    Confirming,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Asked,
+    Reading(GrantId),
+    Unconfirmed(GrantId),
+}
+
+impl OpenPull {
+    pub fn status(&self, now: Instant, producer: SocketAddr) -> PullStatus {
+        let stage = match self.stage {
+            Stage::Connecting => "connecting",
+            Stage::Reading if self.awaits_answer() => "asking",
+            Stage::Reading => "reading",
+            Stage::Confirming => "confirming",
+        };
+        let request = self.pull.claim.request.clone();
+        PullStatus { request, producer, stage: stage.into(), age: now - self.issued_at }
+    }
+
+    fn awaits_answer(&self) -> bool {
+        self.stage == Stage::Confirming || self.sources.values().any(|it| *it == Source::Asked)
+    }
+
+    fn request(&self, ask: Ask) -> Request {
+        Request::new(&self.pull.claim.ticket, ask)
+    }
+}
+
+impl Session {
+    pub(super) fn pull(&mut self, now: Instant, id: PullId, pull: Arc<Pull>) {
+        let reader = Reader { attempt: pull.claim.attempt(), rank: self.rank, pull: id };
+        self.pulls.entry(id).or_insert(OpenPull {
+            pull,
+            reader,
+            issued_at: now,
+            stage: Stage::Connecting,
+            sources: BTreeMap::new(),
+            answer_by: now,
+            bytes: 0,
+            transports: BTreeSet::new(),
+            paths: BTreeSet::new(),
+        });
+        self.dial();
+        self.start(now, id);
+    }
+
+    pub(super) fn start_pulls(&mut self, now: Instant) {
+        self.pulls
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.start(now, id));
+    }
+
+    fn start(&mut self, now: Instant, id: PullId) {
+        let Links::Up { plan: planning, .. } = &mut self.links else { return };
+        let Some(open) = self.pulls.get_mut(&id).filter(|it| it.stage == Stage::Connecting) else {
+            return;
+        };
+        let plan = match planning {
+            Planning::Done(Ok(plan)) => plan,
+            Planning::Done(Err(error)) => {
+                let error = error.clone();
+                return self.fail_pull(id, error);
+            }
+            Planning::Asked => return,
+            Planning::NotAsked => {
+                *planning = Planning::Asked;
+                return self.effects.push_back(Effect::Plan(self.epoch));
+            }
+        };
+        for rank in plan.sources(&open.pull.wanted) {
+            open.sources.insert(rank, Source::Asked);
+            self.effects.push_back(Effect::Send(rank, open.request(Ask::Read(open.reader))));
+        }
+        open.stage = Stage::Reading;
+        self.await_answers(now, id);
+        self.advance(now, id);
+    }
+
+    fn await_answers(&mut self, now: Instant, id: PullId) {
+        let Some(open) = self.pulls.get_mut(&id) else { return };
+        open.answer_by = now + self.peer_timeout;
+        self.effects.push_back(Effect::Alarm(Alarm(Timer::Unanswered(id), Some(open.answer_by))));
+    }
+
+    pub(super) fn check_answered(&mut self, now: Instant, id: PullId) {
+        if self.pulls.get(&id).is_some_and(|open| open.awaits_answer() && open.answer_by <= now) {
+            self.fail_pull(id, self.unanswered("pull"));
+        }
+    }
+
+    pub(super) fn granted(
+        &mut self,
+        id: PullId,
+        rank: u32,
+        grant: GrantId,
+        blocks: &[Vec<BlockId>],
+    ) {
+        let Links::Up { plan: Planning::Done(Ok(plan)), .. } = &self.links else { return };
+        let asked = |open: &&mut OpenPull| open.sources.get(&rank) == Some(&Source::Asked);
+        let Some(open) = self.pulls.get_mut(&id).filter(asked) else { return };
+        let Pull { claim, wanted, after } = &*open.pull;
+        match plan.transfer(rank, claim.ticket.tokens(), blocks, wanted) {
+            Ok(transfer) => {
+                open.bytes += transfer.bytes();
+                open.sources.insert(rank, Source::Reading(grant));
+                let order = ReadOrder { pull: id, rank, grant, transfer, after: after.clone() };
+                self.effects.push_back(Effect::Read(order));
+            }
+            Err(error) => self.fail_pull(id, error),
+        }
+    }
+
+    pub(super) fn read_done(
+        &mut self,
+        now: Instant,
+        id: PullId,
+        rank: u32,
+        outcome: Result<Delivery, Error>,
+    ) {
+        let Some(open) = self.pulls.get_mut(&id) else { return };
+        let Some(&Source::Reading(grant)) = open.sources.get(&rank) else { return };
+        let Delivery { transport, path, confirmed } = match outcome {
+            Ok(delivery) => delivery,
+            Err(error) => return self.fail_pull(id, error),
+        };
+        open.transports.insert(transport);
+        open.paths.extend(path);
+        if confirmed {
+            open.sources.remove(&rank);
+        } else {
+            open.sources.insert(rank, Source::Unconfirmed(grant));
+        }
+        self.advance(now, id);
+    }
+
+    pub(super) fn lasted(&mut self, now: Instant, id: PullId, rank: u32) {
+        if let Some(open) = self.pulls.get_mut(&id).filter(|it| it.stage == Stage::Confirming) {
+            open.sources.remove(&rank);
+            self.advance(now, id);
+        }
+    }
+
+    fn advance(&mut self, now: Instant, id: PullId) {
+        let (Some(ranks), Some(open)) = (self.ranks(), self.pulls.get_mut(&id)) else { return };
+        let unconfirmed = |source: &Source| match source {
+            Source::Unconfirmed(grant) => Some(*grant),
+            Source::Asked | Source::Reading(_) => None,
+        };
+        if open.stage == Stage::Reading && open.sources.values().all(|it| unconfirmed(it).is_some())
+        {
+            open.stage = Stage::Confirming;
+            for rank in 0..ranks {
+                let confirm = open.sources.get(&rank).and_then(unconfirmed);
+                let done = Ask::Done { reader: open.reader, loaded: true, confirm };
+                self.effects.push_back(Effect::Send(rank, open.request(done)));
+            }
+            self.await_answers(now, id);
+        }
+        if self.pulls.get(&id).is_some_and(|open| open.sources.is_empty())
+            && let Some(open) = self.forget_pull(id)
+        {
+            self.effects.push_back(Effect::Event(Event::Pulled {
+                request: open.pull.claim.request.clone(),
+                pull: id,
+                bytes: open.bytes,
+                transport: joined(&open.transports).unwrap_or_else(|| "none".into()),
+                path: joined(&open.paths),
+                elapsed: now - open.issued_at,
+            }));
+        }
+    }
+
+    /// The event is issued at once. The engine's outlet holds it back until the reads have stopped.
+    pub(super) fn fail_pull(&mut self, id: PullId, error: Error) {
+        let Some(open) = self.forget_pull(id) else { return };
+        if open.stage != Stage::Confirming {
+            let done = Ask::Done { reader: open.reader, loaded: false, confirm: None };
+            self.tell_all(open.request(done));
+        }
+        let request = open.pull.claim.request.clone();
+        self.effects.push_back(Effect::Event(Event::Failed { request, pull: id, error }));
+    }
+
+    fn forget_pull(&mut self, id: PullId) -> Option<OpenPull> {
+        let open = self.pulls.remove(&id)?;
+        let timer = Effect::Alarm(Alarm(Timer::Unanswered(id), None));
+        self.effects.extend([Effect::StopReads(id), timer]);
+        Some(open)
+    }
+}
+
+fn joined(names: &BTreeSet<impl AsRef<str>>) -> Option<String> {
+    let names: Vec<_> = names.iter().map(AsRef::as_ref).collect();
+    (!names.is_empty()).then(|| names.join("+"))
+}

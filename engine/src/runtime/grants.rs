@@ -1,0 +1,102 @@
+//! The open grants, as the ledger publishes them to transports' threads.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use dashmap::DashMap;
+use parking_lot::RwLock;
+
+use crate::ids::LinkId;
+use crate::layout::Layout;
+use crate::plan::HeldBytes;
+use crate::transfer::Transfer;
+use crate::transport::{Grant, GrantId, Grants, TransportError};
+use crate::wire::{BlockTables, Card};
+
+#[derive(Default)]
+pub(crate) struct GrantTable {
+    open: DashMap<GrantId, Arc<OpenGrant>>,
+    /// Set only on a rank that has a scheduler elsewhere.
+    vouched_until: Arc<RwLock<Option<Instant>>>,
+}
+
+struct OpenGrant {
+    link: LinkId,
+    tokens: u32,
+    blocks: BlockTables,
+    layout: Arc<Layout>,
+    region_lens: Vec<u64>,
+    /// Worked out on a transport's thread, and only if one asks.
+    held: OnceLock<HeldBytes>,
+    live: RwLock<bool>,
+    vouched_until: Arc<RwLock<Option<Instant>>>,
+}
+
+impl GrantTable {
+    pub fn open(&self, id: GrantId, link: LinkId, tokens: u32, blocks: BlockTables, cache: &Card) {
+        let grant = OpenGrant {
+            link,
+            tokens,
+            blocks,
+            layout: cache.layout.clone(),
+            region_lens: cache.region_lens(),
+            held: OnceLock::new(),
+            live: RwLock::new(true),
+            vouched_until: self.vouched_until.clone(),
+        };
+        self.open.insert(id, Arc::new(grant));
+    }
+
+    /// Waits for any copy that is running under the grant.
+    pub fn close(&self, id: GrantId) {
+        if let Some((_, grant)) = self.open.remove(&id) {
+            *grant.live.write() = false;
+        }
+    }
+
+    pub fn close_all(&self) {
+        let ids: Vec<_> = self.open.iter().map(|entry| *entry.key()).collect();
+        ids.into_iter().for_each(|id| self.close(id));
+    }
+
+    pub fn vouch(&self, until: Instant) {
+        *self.vouched_until.write() = Some(until);
+    }
+
+    pub fn for_link(self: &Arc<Self>, link: LinkId) -> Arc<dyn Grants> {
+        Arc::new(LinkGrants { table: self.clone(), link })
+    }
+}
+
+struct LinkGrants {
+    table: Arc<GrantTable>,
+    link: LinkId,
+}
+
+impl Grants for LinkGrants {
+    fn get(&self, id: GrantId) -> Option<Arc<dyn Grant>> {
+        let grant = self.table.open.get(&id).filter(|grant| grant.link == self.link)?;
+        Some(grant.clone())
+    }
+}
+
+impl Grant for OpenGrant {
+    fn check(&self, transfer: &Transfer) -> Result<(), TransportError> {
+        let held = || HeldBytes::new(&self.layout, self.tokens, &self.blocks);
+        (transfer.check_source(&self.region_lens).map_err(|error| error.to_string()))
+            .and_then(|()| self.held.get_or_init(held).check(transfer))
+            .map_err(TransportError::Failed)
+    }
+
+    fn while_live(&self, copy: &mut dyn FnMut()) -> Result<(), TransportError> {
+        let vouched = || self.vouched_until.read().is_none_or(|until| Instant::now() < until);
+        let live = self.live.read();
+        if *live && vouched() {
+            copy();
+            if vouched() {
+                return Ok(());
+            }
+        }
+        Err(TransportError::GrantEnded)
+    }
+}

@@ -1,0 +1,298 @@
+//! The way out for events, which is where "exactly one ending" is kept.
+//!
+//! An operation is entered here when it is accepted, apart from any actor. Its first terminal event
+//! strikes it out, and any other is dropped; whatever is left when the engine stops is ended then.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use event_listener::Listener;
+use parking_lot::Mutex;
+
+use super::waker::Waker;
+use crate::actors::Producer;
+use crate::config::Limits;
+use crate::ids::{ClaimId, HoldId, PullId};
+use crate::telemetry::{self, Telemetry};
+use crate::{Error, ErrorKind, Event, ReleaseCause};
+
+pub(crate) struct Outlet {
+    open: Mutex<Open>,
+    queue: Arc<Queue>,
+    limits: Limits,
+}
+
+#[derive(Default)]
+struct Open {
+    holds: BTreeMap<HoldId, (Arc<str>, Instant)>,
+    /// Give-ups are entered without a request.
+    claims: BTreeMap<ClaimId, Option<Arc<str>>>,
+    pulls: BTreeMap<PullId, (Arc<str>, Producer, Arc<Ending>)>,
+    closed: Option<Error>,
+}
+
+/// A pull's terminal event, which is queued when the last holder lets go. Every read that may
+/// write the pull's blocks is a holder.
+pub(crate) struct Ending {
+    event: OnceLock<Event>,
+    queue: Arc<Queue>,
+}
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        if let Some(event) = self.event.take() {
+            self.queue.push(event);
+        }
+    }
+}
+
+struct Queue {
+    waiting: Mutex<Waiting>,
+    changed: event_listener::Event,
+    waker: OnceLock<Waker>,
+    telemetry: Arc<Telemetry>,
+}
+
+#[derive(Default)]
+struct Waiting {
+    events: VecDeque<Event>,
+    /// How many of them count against each limit.
+    untaken: [usize; 3],
+    finished: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Hold,
+    Claim,
+    Pull,
+}
+
+impl Kind {
+    fn of(event: &Event) -> Self {
+        match event {
+            Event::Released { .. } => Self::Hold,
+            Event::Claimed { .. } | Event::ClaimFailed { .. } => Self::Claim,
+            Event::Pulled { .. } | Event::Failed { .. } | Event::EngineFailed { .. } => Self::Pull,
+        }
+    }
+}
+
+impl Queue {
+    fn push(&self, event: Event) {
+        self.record(&event);
+        let mut waiting = self.waiting.lock();
+        if waiting.events.is_empty() {
+            self.waker.get().map(Waker::raise);
+        }
+        waiting.untaken[Kind::of(&event) as usize] += 1;
+        waiting.events.push_back(event);
+        drop(waiting);
+        self.changed.notify(usize::MAX);
+    }
+
+    /// Requests' ids and peers' messages are logged as `Debug`, which escapes them.
+    fn record(&self, event: &Event) {
+        let telemetry = &self.telemetry;
+        match event {
+            Event::Released { request, cause, .. } => {
+                match cause {
+                    ReleaseCause::Expired => tracing::warn!(?request, "a hold's lease ran out"),
+                    _ => tracing::debug!(?request, cause = cause.name(), "released"),
+                }
+                telemetry.count(telemetry::RELEASES, &[("cause", cause.name())]);
+            }
+            Event::Claimed { request, .. } => tracing::debug!(?request, "claimed"),
+            Event::ClaimFailed { request, error, .. } => {
+                tracing::info!(?request, error = ?error.to_string(), "a claim failed");
+                telemetry.count(telemetry::CLAIM_FAILURES, &[("reason", error.kind().name())]);
+            }
+            Event::Pulled { request, bytes, transport, elapsed, .. } => {
+                tracing::debug!(?request, bytes, transport, ?elapsed, "pulled");
+                telemetry.pulled(transport, *bytes, *elapsed);
+            }
+            Event::Failed { request, error, .. } => {
+                match error.kind() {
+                    ErrorKind::Cancelled => tracing::debug!(?request, "a pull was cancelled"),
+                    _ => tracing::warn!(?request, error = ?error.to_string(), "a pull failed"),
+                }
+                telemetry.count(telemetry::PULL_FAILURES, &[("reason", error.kind().name())]);
+            }
+            Event::EngineFailed { .. } => {}
+        }
+    }
+}
+
+impl Outlet {
+    pub fn new(limits: Limits, telemetry: Arc<Telemetry>) -> Self {
+        let (waiting, changed, waker) = Default::default();
+        let queue = Arc::new(Queue { waiting, changed, waker, telemetry });
+        Self { open: Mutex::default(), queue, limits }
+    }
+
+    fn check_room(&self, open: &Open, kind: Kind) -> Result<(), Error> {
+        if let Some(error) = &open.closed {
+            return Err(error.clone());
+        }
+        let (unfinished, limit, what) = match kind {
+            Kind::Hold => (open.holds.len(), self.limits.holds, "offers (`limits.holds`)"),
+            Kind::Claim => (open.claims.len(), self.limits.pulls, "claims (`limits.pulls`)"),
+            Kind::Pull => (open.pulls.len(), self.limits.pulls, "pulls (`limits.pulls`)"),
+        };
+        if unfinished + self.queue.waiting.lock().untaken[kind as usize] < limit {
+            return Ok(());
+        }
+        let message = format!("{limit} {what} are unfinished, or have events that were not taken");
+        Err(Error::new(ErrorKind::Overloaded, message))
+    }
+
+    pub fn open_hold(&self, hold: HoldId, request: Arc<str>) -> Result<(), Error> {
+        let mut open = self.open.lock();
+        self.check_room(&open, Kind::Hold)?;
+        if open.holds.insert(hold, (request, Instant::now())).is_none() {
+            metrics::gauge!(telemetry::HOLDS).increment(1);
+        }
+        Ok(())
+    }
+
+    pub fn open_claim(&self, claim: ClaimId, request: Option<Arc<str>>) -> Result<(), Error> {
+        let mut open = self.open.lock();
+        self.check_room(&open, Kind::Claim)?;
+        open.claims.insert(claim, request);
+        Ok(())
+    }
+
+    pub fn open_pull(&self, pull: PullId, request: Arc<str>, from: Producer) -> Result<(), Error> {
+        let mut open = self.open.lock();
+        self.check_room(&open, Kind::Pull)?;
+        let ending = Arc::new(Ending { event: OnceLock::new(), queue: self.queue.clone() });
+        open.pulls.insert(pull, (request, from, ending));
+        Ok(())
+    }
+
+    pub fn producer_of(&self, pull: PullId) -> Option<Producer> {
+        self.open.lock().pulls.get(&pull).map(|(_, producer, _)| *producer)
+    }
+
+    /// Holds back the pull's event. `None` if it has ended: its blocks must not be written.
+    pub fn ending_of(&self, pull: PullId) -> Option<Arc<Ending>> {
+        self.open.lock().pulls.get(&pull).map(|(.., ending)| ending.clone())
+    }
+
+    pub fn oldest_hold(&self) -> Option<Instant> {
+        self.open.lock().holds.values().next().map(|(_, since)| *since)
+    }
+
+    pub fn has_give_ups(&self) -> bool {
+        self.open.lock().claims.values().any(Option::is_none)
+    }
+
+    /// Ends a claim or a give-up without an event.
+    pub fn settle(&self, claim: ClaimId) {
+        self.open.lock().claims.remove(&claim);
+    }
+
+    pub fn emit(&self, event: Event) {
+        let mut open = self.open.lock();
+        let due = match &event {
+            Event::Released { hold, .. } => open
+                .holds
+                .remove(hold)
+                .inspect(|_| metrics::gauge!(telemetry::HOLDS).decrement(1))
+                .is_some(),
+            Event::Claimed { claim, .. } => open.claims.contains_key(claim),
+            Event::ClaimFailed { claim, .. } => open.claims.remove(claim).is_some(),
+            Event::Pulled { pull, .. } | Event::Failed { pull, .. } => {
+                let pull = open.pulls.remove(pull);
+                drop(open);
+                return drop(pull.map(|(.., ending)| ending.event.set(event)));
+            }
+            Event::EngineFailed { .. } => true,
+        };
+        drop(open);
+        if due {
+            self.queue.push(event);
+        }
+    }
+
+    /// Accepts nothing more, and ends whatever is still open.
+    pub fn close(&self, error: &Error) {
+        let mut open = self.open.lock();
+        open.closed = Some(error.clone());
+        let holds = open.holds.iter().map(|(&hold, (request, _))| Event::Released {
+            request: request.clone(),
+            hold,
+            cause: ReleaseCause::Shutdown,
+        });
+        let claims = open.claims.iter().filter_map(|(&claim, request)| {
+            Some(Event::ClaimFailed { request: request.clone()?, claim, error: error.clone() })
+        });
+        let pulls = open.pulls.iter().map(|(&pull, (request, ..))| Event::Failed {
+            request: request.clone(),
+            pull,
+            error: error.clone(),
+        });
+        let events: Vec<_> = holds.chain(claims).chain(pulls).collect();
+        drop(open);
+        events.into_iter().for_each(|event| self.emit(event));
+    }
+
+    /// Wakes whoever waits for an event that will not come.
+    pub fn finish(&self) {
+        self.queue.waiting.lock().finished = true;
+        self.queue.changed.notify(usize::MAX);
+    }
+
+    pub fn poll(&self) -> Option<Event> {
+        self.take().flatten()
+    }
+
+    /// `None` to wait; `Some(None)` when the engine has stopped and nothing is left.
+    fn take(&self) -> Option<Option<Event>> {
+        let mut waiting = self.queue.waiting.lock();
+        let Some(event) = waiting.events.pop_front() else {
+            return waiting.finished.then_some(None);
+        };
+        waiting.untaken[Kind::of(&event) as usize] -= 1;
+        if waiting.events.is_empty() {
+            self.queue.waker.get().map(Waker::lower);
+        }
+        Some(Some(event))
+    }
+
+    pub fn wait(&self, deadline: Instant) -> Option<Event> {
+        loop {
+            let changed = self.queue.changed.listen();
+            if let Some(outcome) = self.take() {
+                return outcome;
+            }
+            changed.wait_deadline(deadline)?;
+        }
+    }
+
+    pub async fn next(&self) -> Option<Event> {
+        loop {
+            let changed = self.queue.changed.listen();
+            if let Some(outcome) = self.take() {
+                return outcome;
+            }
+            changed.await;
+        }
+    }
+
+    /// Made on first use, so that hosts which never ask pay no system call per event.
+    pub fn fd(&self) -> io::Result<BorrowedFd<'_>> {
+        let waiting = self.queue.waiting.lock();
+        if let Some(waker) = self.queue.waker.get() {
+            return Ok(waker.fd());
+        }
+        let waker = Waker::new()?;
+        if !waiting.events.is_empty() {
+            waker.raise();
+        }
+        Ok(self.queue.waker.get_or_init(|| waker).fd())
+    }
+}

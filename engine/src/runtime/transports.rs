@@ -1,0 +1,189 @@
+//! The transports that an engine runs, and their hold on its cache.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use super::health::Health;
+use crate::memory::{Cache, Place};
+use crate::telemetry::Telemetry;
+use crate::transport::{
+    Context, Endpoint, Transport, TransportError, TransportFactory, TransportRegistry, Workers,
+};
+use crate::wire::Card;
+use crate::{EngineConfig, Error, ErrorKind, TransportReport, staging};
+
+#[derive(Default)]
+pub(crate) struct Transports {
+    pub reports: Vec<TransportReport>,
+    running: Vec<Running>,
+}
+
+struct Running {
+    name: Arc<str>,
+    /// Whether it reaches a device without staging.
+    reaches_devices: bool,
+    transport: Arc<dyn Transport>,
+}
+
+/// A cache, and each transport's endpoint for it, in order of preference.
+pub(crate) struct Registered {
+    pub card: Card,
+    pub generation: u64,
+    pub lanes: Vec<Lane>,
+    pub in_use: InUse,
+}
+
+#[derive(Clone)]
+pub(crate) struct Lane {
+    pub name: Arc<str>,
+    pub serves_under_grant: bool,
+    pub endpoint: Arc<dyn Endpoint>,
+}
+
+/// Held by whatever may touch a cache. Nothing is sent: the channel closes with the last holder.
+pub(crate) type InUse = mpsc::Sender<()>;
+
+/// The factories that a config asks for, in order.
+pub(crate) fn chosen<'a>(
+    config: &EngineConfig,
+    registry: &'a TransportRegistry,
+) -> Result<Vec<&'a dyn TransportFactory>, Error> {
+    config.transport.keys().try_for_each(|name| registry.get(name).map(drop))?;
+    let mut chosen: Vec<&dyn TransportFactory> = Vec::new();
+    for name in &config.transports {
+        let factory = registry.get(name)?;
+        if chosen.iter().any(|earlier| earlier.name() == factory.name()) {
+            return Err(Error::config(format!("`transports` lists `{}` twice", factory.name())));
+        }
+        chosen.push(factory);
+    }
+    Ok(if chosen.is_empty() { registry.iter().collect() } else { chosen })
+}
+
+impl Transports {
+    pub fn start(
+        config: &EngineConfig,
+        factories: &[&dyn TransportFactory],
+        listen: IpAddr,
+        health: &Arc<Health>,
+        telemetry: &Arc<Telemetry>,
+    ) -> Result<Self, Error> {
+        let named = !config.transports.is_empty();
+        let mut transports = Self::default();
+        for factory in factories {
+            let name: Arc<str> = factory.name().into();
+            let (health, actor) = (health.clone(), name.clone());
+            let workers = Workers::new(move || health.panicked(&actor));
+            let mut context =
+                Context { listen, named, workers: workers.clone(), ..Context::default() };
+            if let Some((_, options)) =
+                config.transport.iter().find(|(key, _)| key.eq_ignore_ascii_case(&name))
+            {
+                context.options = options.clone();
+            }
+            let (usable, reason) = match factory.start(context) {
+                Ok(inner) => {
+                    let reason = inner.describe();
+                    let reaches_devices = inner.capabilities().device_memory;
+                    let fall_back = fall_back(config, telemetry, &name);
+                    let transport =
+                        staging::staged(inner, workers, config.staging.clone(), fall_back);
+                    transports.running.push(Running {
+                        name: name.clone(),
+                        reaches_devices,
+                        transport,
+                    });
+                    (true, reason)
+                }
+                Err(TransportError::Config(why)) => {
+                    return Err(Error::config(format!("`transport.{name}`: {why}")));
+                }
+                Err(error) if named && !fall_back(config, telemetry, &name)(&error.to_string()) => {
+                    return Err(forbidden(&name, &error));
+                }
+                Err(error) => (false, error.to_string()),
+            };
+            transports.reports.push(TransportReport { name: name.to_string(), usable, reason });
+        }
+        if transports.running.is_empty() {
+            let causes = transports.reports.iter().map(|it| format!("{}: {}", it.name, it.reason));
+            return Err(Error::config(none_usable("here", causes)));
+        }
+        Ok(transports)
+    }
+
+    /// Blocks while transports pin memory. The receiver closes when the cache is out of use.
+    pub fn register(
+        &self,
+        cache: &Cache,
+        generation: u64,
+        config: &EngineConfig,
+        telemetry: &Arc<Telemetry>,
+    ) -> Result<(Registered, mpsc::Receiver<()>), Error> {
+        let infos: Vec<_> = cache.regions().iter().map(|region| region.info()).collect();
+        let on_device = infos.iter().filter(|info| info.place == Place::Device).count();
+        if on_device != 0 && on_device != infos.len() {
+            return Err(Error::config(
+                "a cache's regions must all be on the host, or all on a device",
+            ));
+        }
+        let mut order: Vec<_> = self.running.iter().collect();
+        if on_device != 0 && config.transports.is_empty() {
+            order.sort_by_key(|running| !running.reaches_devices);
+        }
+
+        let (in_use, out_of_use) = mpsc::channel(1);
+        let regions: Vec<_> = cache.regions().iter().map(|it| it.guarded(in_use.clone())).collect();
+        let (mut lanes, mut causes) = (Vec::new(), Vec::new());
+        for Running { name, transport, .. } in order {
+            match transport.register(&regions) {
+                Ok(endpoint) => {
+                    let serves_under_grant = transport.capabilities().serves_under_grant;
+                    lanes.push(Lane { name: name.clone(), serves_under_grant, endpoint });
+                }
+                Err(error) if fall_back(config, telemetry, name)(&error.to_string()) => {
+                    causes.push(format!("{name}: {error}"));
+                }
+                Err(error) => return Err(forbidden(name, &error)),
+            }
+        }
+        if lanes.is_empty() {
+            return Err(Error::new(ErrorKind::Transport, none_usable("for this cache", causes)));
+        }
+        let card = Card { layout: cache.layout().clone(), regions: infos };
+        Ok((Registered { card, generation, lanes, in_use }, out_of_use))
+    }
+
+    pub async fn drain(&self) {
+        futures_util::future::join_all(self.running.iter().map(|it| it.transport.drain())).await;
+    }
+}
+
+/// Says whether the config allows a fallback, and reports it if so.
+fn fall_back(
+    config: &EngineConfig,
+    telemetry: &Arc<Telemetry>,
+    name: &Arc<str>,
+) -> impl Fn(&str) -> bool + Send + Sync + 'static + use<> {
+    let (allowed, telemetry, name) = (config.allow_fallback, telemetry.clone(), name.clone());
+    move |cause| {
+        if allowed {
+            telemetry.fallback(&name, cause);
+        }
+        allowed
+    }
+}
+
+fn forbidden(name: &str, error: &TransportError) -> Error {
+    Error::config(format!("transport `{name}` is unusable, and `allow_fallback` is off: {error}"))
+}
+
+pub(crate) fn none_usable(place: &str, causes: impl IntoIterator<Item = String>) -> String {
+    let causes: Vec<_> = causes.into_iter().collect();
+    if causes.is_empty() {
+        return "the engine was given no transports".into();
+    }
+    format!("no transport works {place} ({})", causes.join("; "))
+}

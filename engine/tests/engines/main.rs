@@ -1,0 +1,4 @@
+//! Whole engines, with their threads and actors, over the mock transport and links in memory.
+
+mod handoff;
+mod rig;
