@@ -1,0 +1,87 @@
+//! One-sided RDMA READ over InfiniBand and RoCE, on reliable-connected queue pairs.
+//!
+//! libibverbs is loaded when the transport starts, so a program that links this crate builds and
+//! runs without it. `docs/transports/verbs.md` has the options and the limits.
+
+mod connection;
+mod driver;
+mod endpoint;
+mod link;
+mod options;
+mod pack;
+mod port;
+mod service;
+mod sys;
+mod wire;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use kvferry_engine::memory::Region;
+use kvferry_engine::transport::{
+    Capabilities, Context, Endpoint, Transport, TransportError, TransportFactory, async_trait,
+};
+
+use crate::driver::Drivers;
+use crate::endpoint::{Registered, VerbsEndpoint};
+use crate::options::Options;
+use crate::port::{Locality, Port};
+use crate::sys::Library;
+
+/// Starts the transport named `verbs`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Verbs;
+
+impl TransportFactory for Verbs {
+    fn name(&self) -> &str {
+        "verbs"
+    }
+
+    fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {
+        let options: Options = context.parse_options()?;
+        options.check().map_err(TransportError::Config)?;
+        let library = Library::load(&options.library).map_err(TransportError::Unusable)?;
+        let ports = Port::usable(&library, &options, context.listen)?;
+        let drivers = Drivers::new(context.workers);
+        Ok(Arc::new(VerbsTransport { library, options, listen: context.listen, ports, drivers }))
+    }
+}
+
+struct VerbsTransport {
+    library: Library,
+    options: Options,
+    listen: IpAddr,
+    /// As they were at the start.
+    ports: Vec<Port>,
+    drivers: Drivers,
+}
+
+#[async_trait]
+impl Transport for VerbsTransport {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.device_memory = true;
+        capabilities
+    }
+
+    fn describe(&self) -> String {
+        self.ports.iter().map(Port::describe).collect::<Vec<_>>().join("; ")
+    }
+
+    fn register(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError> {
+        if regions.iter().any(|region| region.info().elastic) {
+            return Err(TransportError::Unusable(
+                "verbs pins memory, so it cannot take an elastic region".into(),
+            ));
+        }
+        let ports = Port::usable(&self.library, &self.options, self.listen)?;
+        let port = Locality::of(regions).nearest(ports, self.listen);
+        tracing::debug!(port = port.describe(), "registering the cache");
+        let registered = Arc::new(Registered::new(&self.library, port, &self.options, regions)?);
+        Ok(Arc::new(VerbsEndpoint(self.drivers.start(registered)?)))
+    }
+
+    async fn drain(&self) {
+        self.drivers.ended().await;
+    }
+}
