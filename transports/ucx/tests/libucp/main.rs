@@ -1,0 +1,74 @@
+//! Real UCX. It reads its settings from the environment, so each module runs in a process of its
+//! own: `host` with none, `cma` and `tcp` with `UCX_TLS`, and `rc` in the guest of `tests/softroce`.
+
+mod host;
+
+use std::time::Duration;
+
+use kvferry_engine::testing::conformance::{Pair, Subject, contiguous};
+use kvferry_ucx::Ucx;
+use serde_json::json;
+
+fn assert_path(subject: &Subject, expected: &str) {
+    subject.run(async {
+        let pair = Pair::start(subject, &[8192, 0]).await;
+        assert_eq!(pair.link.connection.path().as_deref(), Some(expected));
+        pair.read_and_check(&contiguous(0, 0, 8192), "beside an empty region").await;
+        pair.close().await;
+    });
+}
+
+mod cma {
+    use super::*;
+
+    fn subject() -> Subject {
+        Subject::new(Ucx).large_bytes(32 << 20)
+    }
+
+    kvferry_engine::conformance!(subject());
+
+    #[test]
+    fn the_path_names_the_lane() {
+        assert_path(&subject(), "cma/memory");
+    }
+}
+
+mod tcp {
+    use kvferry_engine::transport::TransportError;
+
+    use super::*;
+
+    fn subject() -> Subject {
+        Subject::new(Ucx).options(json!({ "allow_emulation": true })).large_bytes(16 << 20)
+    }
+
+    kvferry_engine::conformance!(subject());
+
+    #[test]
+    fn the_path_owns_up_to_emulation_and_keeps_to_the_engines_interface() {
+        assert_path(&subject(), "emulated over tcp/lo");
+    }
+
+    #[test]
+    fn a_ucx_with_only_tcp_is_unusable_unless_emulation_is_allowed() {
+        let Err(TransportError::Unusable(reason)) = Subject::new(Ucx).start() else {
+            panic!("it must leave the pulls to the tcp transport");
+        };
+        assert!(reason.contains("only tcp") && reason.contains("allow_emulation"), "{reason}");
+    }
+}
+
+mod rc {
+    use super::*;
+
+    fn subject() -> Subject {
+        Subject::new(Ucx).large_bytes(2 << 20).patience(Duration::from_secs(240))
+    }
+
+    kvferry_engine::conformance!(subject());
+
+    #[test]
+    fn the_path_names_the_lane() {
+        assert_path(&subject(), "rc_verbs/rxe0:1");
+    }
+}
