@@ -1,1 +1,37 @@
 //! KV connectors for serving engines: transfer, offload and their composer.
+//!
+//! A host builds one [`Connector`] in each process, by hand or from a [`StackConfig`]. Its
+//! scheduler starts the [`SchedulerSide`], each rank starts a [`WorkerSide`], and the host carries
+//! [`Message`]s between them with each step.
+#![forbid(unsafe_code)]
+
+mod config;
+mod connector;
+mod instance;
+mod multi;
+mod offload;
+mod registry;
+mod request;
+mod single_group;
+mod stats;
+mod step;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod transfer;
+
+pub use config::{ConnectorConfig, StackConfig};
+pub use connector::{Connector, SchedulerSide, WorkerSide};
+pub use instance::{GroupShape, Instance};
+pub use multi::MultiConnector;
+pub use offload::OffloadConnector;
+pub use registry::{BuildContext, ConnectorRegistry};
+pub use request::{
+    Allocation, Arrival, Blocks, Finish, Finished, Params, Progress, Request, RequestId, Source,
+    Supply,
+};
+pub use single_group::{SingleGroup, SingleGroupConnector, SingleGroupScheduler};
+pub use stats::{Stat, StatKind, metric};
+pub use step::{Completion, Message, Outcome, Output, Tally};
+pub use transfer::{
+    REMOTE_DECODE_KEY, REMOTE_PREFILL_KEY, TICKET_KEY, TransferConnector, TransferRole,
+};

@@ -1,0 +1,166 @@
+//! A stack's settings, in kvferry's own shape or in that of vLLM's `--kv-transfer-config`.
+
+use std::time::Duration;
+
+use kvferry_engine::config::from_value;
+use kvferry_engine::{EngineConfig, Error};
+use serde::{Deserialize, Deserializer, Serialize, de};
+use serde_json::Value;
+
+use crate::{Params, TransferRole};
+
+/// Stacks within stacks. Real ones have two levels, and each is a level of recursion.
+const MAX_DEPTH: usize = 16;
+
+/// A whole stack, and the engine under its transfers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct StackConfig {
+    /// The settings of every transfer's engines. Its keys stand at the top level.
+    #[serde(flatten)]
+    pub engine: EngineConfig,
+    /// The role of connectors that state none.
+    pub role: TransferRole,
+    /// The connectors, the cheapest to load from first. None stands for one transfer.
+    pub connectors: Vec<ConnectorConfig>,
+}
+
+/// One connector of a stack.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct ConnectorConfig {
+    /// The name under which it is registered.
+    pub kind: String,
+    /// Labels its statistics; by default its kind, numbered if that is taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// Its role and its children's; by default its parent's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<TransferRole>,
+    /// The keys that its kind defines.
+    #[serde(flatten)]
+    pub options: Params,
+    /// Its children, if it is a composer.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub connectors: Vec<ConnectorConfig>,
+}
+
+impl StackConfig {
+    /// Reads parsed TOML or JSON of either shape.
+    ///
+    /// # Errors
+    /// Names the wrong key or value. Kinds and their options are checked when the stack is built.
+    pub fn from_value(value: &Value) -> Result<Self, Error> {
+        let mut keys = table(value, "the config")?;
+        if !keys.contains_key("kv_connector") {
+            let role = take(&mut keys, "role")?.unwrap_or_default();
+            let connectors = take_children(&mut keys, 0)?;
+            return Ok(Self {
+                engine: engine_with(&EngineConfig::default(), keys)?,
+                role,
+                connectors,
+            });
+        }
+        let mut root = ConnectorConfig::read(value, 0)?;
+        let role = root.role.take().unwrap_or_default();
+        let is_whole_stack = match canonical(&root.kind).as_str() {
+            "kvferry" => true,
+            "multi" => !root.connectors.is_empty(),
+            "transfer" => root.connectors.is_empty(),
+            _ => false,
+        };
+        if !is_whole_stack {
+            return Ok(Self { engine: EngineConfig::default(), role, connectors: vec![root] });
+        }
+        let engine = engine_with(&EngineConfig::default(), root.options)?;
+        Ok(Self { engine, role, connectors: root.connectors })
+    }
+}
+
+impl ConnectorConfig {
+    /// A connector of `kind`, with no options.
+    pub fn new(kind: impl Into<String>) -> Self {
+        let (name, role, options, connectors) = Default::default();
+        Self { kind: kind.into(), name, role, options, connectors }
+    }
+
+    /// The same with one more option.
+    #[must_use]
+    pub fn option(mut self, key: impl Into<String>, value: impl Into<Value>) -> Self {
+        self.options.insert(key.into(), value.into());
+        self
+    }
+
+    fn read(value: &Value, depth: usize) -> Result<Self, Error> {
+        let mut keys = table(value, "a connector")?;
+        let (kind, role, mut options) = if let Some(kind) = take(&mut keys, "kv_connector")? {
+            // The other keys beside it are vLLM's own business.
+            let options = take(&mut keys, "kv_connector_extra_config")?.unwrap_or_default();
+            (kind, take(&mut keys, "kv_role")?, options)
+        } else if let Some(kind) = take(&mut keys, "kind")? {
+            (kind, take(&mut keys, "role")?, keys)
+        } else {
+            return Err(Error::config("a connector needs a `kind`, such as offload or transfer"));
+        };
+        let name = take(&mut options, "name")?;
+        let connectors = take_children(&mut options, depth)?;
+        Ok(Self { kind, name, role, options, connectors })
+    }
+}
+
+impl<'de> Deserialize<'de> for StackConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::from_value(&Value::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}
+
+impl<'de> Deserialize<'de> for ConnectorConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::read(&Value::deserialize(deserializer)?, 0).map_err(de::Error::custom)
+    }
+}
+
+/// A kind as the registry keeps it: `OffloadConnector` and `offload` are one.
+pub(crate) fn canonical(kind: &str) -> String {
+    let kind = kind.trim().to_lowercase();
+    match kind.strip_suffix("connector").unwrap_or(&kind) {
+        "offloading" => "offload".into(),
+        kind => kind.into(),
+    }
+}
+
+/// `base`, with each of `keys` in place of its own.
+pub(crate) fn engine_with(base: &EngineConfig, mut keys: Params) -> Result<EngineConfig, Error> {
+    let lease = take::<f64>(&mut keys, "kv_lease_duration")?.map(|seconds| {
+        Duration::try_from_secs_f64(seconds)
+            .map_err(|_| Error::config(format!("`kv_lease_duration`: {seconds} is not seconds")))
+    });
+    let mut merged = table(&serde_json::to_value(base).map_err(Error::config)?, "the config")?;
+    merged.extend(keys);
+    let mut engine: EngineConfig = from_value(&merged.into())?;
+    engine.secret.clone_from(&base.secret);
+    engine.lease = lease.transpose()?.unwrap_or(engine.lease);
+    Ok(engine)
+}
+
+fn table(value: &Value, what: &str) -> Result<Params, Error> {
+    let wrong = || Error::config(format!("{what} must be a table of keys and values"));
+    value.as_object().cloned().ok_or_else(wrong)
+}
+
+/// Removes and reads a key. Null is as good as absent, since that is how vLLM writes an unset one.
+fn take<T: de::DeserializeOwned>(keys: &mut Params, key: &str) -> Result<Option<T>, Error> {
+    let value = keys.remove(key).unwrap_or_default();
+    from_value(&value).map_err(|error| Error::config(format!("`{key}`: {error}")))
+}
+
+fn take_children(keys: &mut Params, depth: usize) -> Result<Vec<ConnectorConfig>, Error> {
+    if depth > MAX_DEPTH {
+        return Err(Error::config(format!("connectors nest deeper than {MAX_DEPTH} levels")));
+    }
+    let children: Vec<Value> = take(keys, "connectors")?.unwrap_or_default();
+    let read = |(index, child)| {
+        ConnectorConfig::read(child, depth + 1)
+            .map_err(|error| Error::config(format!("`connectors[{index}]`: {error}")))
+    };
+    children.iter().enumerate().map(read).collect()
+}

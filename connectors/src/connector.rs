@@ -1,0 +1,131 @@
+//! The traits that a host calls and a connector implements.
+
+use std::sync::Arc;
+
+use kvferry_engine::Error;
+use kvferry_engine::memory::{Cache, DeviceEvent};
+
+use crate::{
+    Allocation, Arrival, Completion, Finish, Finished, Instance, Message, Output, Params, Progress,
+    Request, Source, Stat, Supply,
+};
+
+/// A configured connector that has started nothing yet.
+///
+/// The scheduler and each rank build the same one, and start their own side of it. Dropping a side
+/// shuts it down.
+pub trait Connector: Send + Sync {
+    /// Labels its statistics and the tokens that it supplies.
+    fn name(&self) -> &str;
+
+    /// Whether it registers the cache's pages, so that an allocator must not remap them.
+    fn pins_memory(&self) -> bool {
+        true
+    }
+
+    /// Starts the side that lives in the scheduler.
+    ///
+    /// # Errors
+    /// It cannot serve this instance, or cannot start.
+    fn scheduler(&self, instance: &Instance) -> Result<Box<dyn SchedulerSide>, Error>;
+
+    /// Starts the side that lives in one rank.
+    ///
+    /// # Errors
+    /// It cannot serve this instance, or cannot start.
+    fn worker(&self, instance: &Instance, rank: u32) -> Result<Box<dyn WorkerSide>, Error>;
+}
+
+/// Decides what is loaded and saved. It sees block ids, never memory, and no call waits.
+///
+/// No method has a default: a connector that ignores a call says so in its own code.
+pub trait SchedulerSide: Send {
+    /// A request has joined the queue. `params` come from its client and may be anything.
+    fn arrived(&mut self, request: &dyn Request, params: &Params) -> Arrival;
+
+    /// How many tokens it can add to the host's own prefix hit, which `have` gives per group.
+    /// `None` means that it does not know yet: ask again later.
+    ///
+    /// The answer stands until the next call about this request.
+    fn lookup(&mut self, request: &dyn Request, have: &[u32]) -> Option<Supply>;
+
+    /// The request has its blocks. The host calls this even if it wants no tokens, so that what
+    /// was kept for the request is let go.
+    ///
+    /// If it wants any, each rank reports one load, and the result says whose tokens they are.
+    fn allocated(&mut self, request: &dyn Request, allocation: Allocation<'_>) -> Vec<Source>;
+
+    /// A running request has lost its blocks. The step being built may already reuse them.
+    fn preempted(&mut self, request: &str);
+
+    /// The step being built computes some of a request's tokens.
+    fn computed(&mut self, request: &dyn Request, progress: Progress<'_>);
+
+    /// The request is over, at whatever stage. The result says when its blocks may be freed.
+    ///
+    /// Calling it again before the completion adds no second one.
+    fn finished(&mut self, request: &dyn Request, finish: Finish<'_>) -> Finished;
+
+    /// What every rank must be given with this step. The host keeps running steps, empty if need
+    /// be, while it waits for any completion.
+    ///
+    /// # Errors
+    /// The connector has failed for good.
+    fn build_step(&mut self) -> Result<Message, Error>;
+
+    /// Takes one rank's report, before any completion that came with it.
+    ///
+    /// # Errors
+    /// The report is not from this connector's worker side.
+    fn absorb(&mut self, report: &Message) -> Result<(), Error>;
+
+    /// Every rank has given this completion. One that it does not wait for is ignored.
+    fn completed(&mut self, completion: &Completion);
+
+    /// Forgets every stored prefix, as when the weights change.
+    fn reset(&mut self);
+
+    /// What it has counted since it started.
+    fn stats(&self) -> Vec<Stat>;
+}
+
+/// Moves one rank's bytes. A step is `begin_step`, `start_loads`, the forward pass, `start_saves`;
+/// loads may also start after the forward pass.
+///
+/// No method has a default: a connector that ignores a call says so in its own code.
+pub trait WorkerSide: Send {
+    /// Takes the rank's cache. The result is a report for the scheduler side, best delivered
+    /// before the first step.
+    ///
+    /// # Errors
+    /// The cache does not suit the connector, or one is registered already.
+    fn register(&mut self, cache: Cache) -> Result<Message, Error>;
+
+    /// Lets go of the cache, if it has one. Loads and saves that this ends still complete once.
+    ///
+    /// # Errors
+    /// The connector has failed for good.
+    fn deregister(&mut self) -> Result<(), Error>;
+
+    /// Takes a step's metadata, before that step writes the cache. It may wait for local copies
+    /// out of blocks that the step reuses, but never for the network.
+    ///
+    /// # Errors
+    /// The metadata is not from this connector's scheduler side, or the connector has failed.
+    fn begin_step(&mut self, metadata: &Message) -> Result<(), Error>;
+
+    /// Starts the step's loads, which write nothing until `after` has completed.
+    fn start_loads(&mut self, after: Option<Arc<dyn DeviceEvent>>);
+
+    /// Starts the step's saves, which read nothing until `after` has completed.
+    fn start_saves(&mut self, after: Option<Arc<dyn DeviceEvent>>);
+
+    /// What has ended since the last call. It never waits, and may be called between steps.
+    ///
+    /// # Errors
+    /// The connector has failed for good, and may still touch the cache.
+    fn poll(&mut self) -> Result<Output, Error>;
+
+    /// What it has counted since it started.
+    fn stats(&self) -> Vec<Stat>;
+}

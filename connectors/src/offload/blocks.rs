@@ -1,0 +1,155 @@
+//! Which blocks a hit needs, and which ones a request can give.
+
+use std::ops::Range;
+
+use kvferry_engine::Digest;
+use kvferry_engine::layout::GroupKind;
+
+use super::store::Recency;
+use crate::instance::{common_multiple, hit, round_down};
+use crate::{Instance, Supply};
+
+/// Names a block's contents.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    /// The hash that covers the block's last token.
+    pub hash: Digest,
+    pub group: usize,
+    /// Its index in the block table, which tells apart the blocks under one hash.
+    pub position: u32,
+}
+
+/// A request's blocks, as far as its hashes reach.
+#[derive(Clone, Copy)]
+pub(super) struct Chain<'a> {
+    instance: &'a Instance,
+    hashes: &'a [Digest],
+    /// A hit ends where a block of every group does, and a hash.
+    hit_tokens: u32,
+}
+
+/// How far a request has got, as that bears on what its blocks hold.
+#[derive(Clone, Copy)]
+pub(super) struct Computed {
+    /// Where it began to compute. Only one window's worth before that was loaded.
+    pub first: u32,
+    /// The latest step's first token. The host has kept only one window's worth before that.
+    pub step_start: u32,
+    /// Tokens whose KV is final.
+    pub end: u32,
+    /// Whether the recurrent state is that of exactly those tokens.
+    pub state_settled: bool,
+}
+
+impl<'a> Chain<'a> {
+    pub fn new(instance: &'a Instance, hashes: &'a [Digest]) -> Self {
+        let blocks = instance.groups.iter().map(|group| group.tokens_per_block);
+        Self { instance, hashes, hit_tokens: common_multiple(blocks.chain([instance.hash_tokens])) }
+    }
+
+    /// How many of the first `tokens` lie under a hash.
+    pub fn hashed(&self, tokens: u32) -> u32 {
+        let hashes = (tokens / self.instance.hash_tokens).min(self.hashes.len() as u32);
+        hashes * self.instance.hash_tokens
+    }
+
+    pub fn recency(&self, key: &Key, used_at: u64) -> Recency {
+        Recency::new(used_at, self.end_token(key.group, key.position))
+    }
+
+    fn end_token(&self, group: usize, position: u32) -> u32 {
+        (position + 1).saturating_mul(self.instance.groups[group].tokens_per_block)
+    }
+
+    pub fn key(&self, group: usize, position: u32) -> Option<Key> {
+        let index = (self.end_token(group, position) - 1) / self.instance.hash_tokens;
+        Some(Key { hash: *self.hashes.get(index as usize)?, group, position })
+    }
+
+    /// The blocks that restore `tokens` of a group, or `None` if whole blocks cannot.
+    pub fn needed(&self, group: usize, tokens: Range<u32>) -> Option<Range<u32>> {
+        let shape = self.instance.groups[group];
+        let start = match shape.kind {
+            _ if tokens.is_empty() => return Some(0..0),
+            GroupKind::Full => tokens.start,
+            GroupKind::Window { tokens: window } => {
+                tokens.start.max(tokens.end.saturating_sub(window))
+            }
+            _ if tokens.end.is_multiple_of(shape.tokens_per_block) => tokens.end - 1,
+            _ => return None,
+        };
+        Some(start / shape.tokens_per_block..tokens.end.div_ceil(shape.tokens_per_block))
+    }
+
+    /// The longest hit on a request of `tokens`, beyond what the host has.
+    pub fn longest_hit(&self, tokens: u32, have: &[u32], stored: impl Fn(&Key) -> bool) -> Supply {
+        let start = self.instance.start(have);
+        let limit = self.instance.loadable(tokens);
+        let is_missing = |group, position| !self.key(group, position).is_some_and(|k| stored(&k));
+        let groups = self.instance.groups.iter().enumerate();
+
+        let mut prefix_end = self.hashed(limit);
+        for (group, shape) in groups.clone().filter(|(_, shape)| shape.is_full()) {
+            let mut blocks = self.needed(group, hit(have, group)..prefix_end).into_iter().flatten();
+            if let Some(gap) = blocks.find(|&position| is_missing(group, position)) {
+                prefix_end = gap * shape.tokens_per_block;
+            }
+        }
+        prefix_end = round_down(prefix_end, self.hit_tokens);
+
+        // A gap in a window rules out every end whose window has it, so the search jumps past it.
+        let gap_before = |end: u32| {
+            groups.clone().filter(|(_, shape)| !shape.is_full()).find_map(|(group, shape)| {
+                let from = Some(hit(have, group)).filter(|&have| have <= end).unwrap_or(0);
+                let mut blocks = self.needed(group, from..end).into_iter().flatten();
+                Some(blocks.find(|&position| is_missing(group, position))? * shape.tokens_per_block)
+            })
+        };
+        let mut end = prefix_end;
+        while let Some(gap) = (end > start).then(|| gap_before(end)).flatten() {
+            end = round_down(gap, self.hit_tokens);
+        }
+
+        // Whoever brings the windows and states must be left a token to supply.
+        let has_full = self.instance.groups.iter().any(|shape| shape.is_full());
+        let spare = if has_full { round_down(limit.saturating_sub(1), self.hit_tokens) } else { 0 };
+        Supply::new(end.saturating_sub(start))
+            .with_prefix(prefix_end.min(spare).saturating_sub(start))
+    }
+
+    /// The blocks of a group that end after token `from`, are whole, and could be part of a hit.
+    pub fn savable(
+        &self,
+        group: usize,
+        from: u32,
+        computed: Computed,
+    ) -> impl Iterator<Item = u32> + use<> {
+        let shape = self.instance.groups[group];
+        let (size, hit_tokens) = (shape.tokens_per_block, self.hit_tokens);
+        (from / size..self.hashed(computed.end) / size).filter(move |position| {
+            let (start, end) = (u64::from(position * size), u64::from((position + 1) * size));
+            let next_hit = end.next_multiple_of(hit_tokens.into());
+            match shape.kind {
+                GroupKind::Full => true,
+                GroupKind::Window { tokens } => {
+                    let window = u64::from(tokens);
+                    let whole = start + window > computed.first.into();
+                    let kept = end + window > computed.step_start.into();
+                    whole && kept && end + window > next_hit
+                }
+                _ => computed.state_settled && end == u64::from(computed.end) && end == next_hit,
+            }
+        })
+    }
+
+    /// How many computed tokens let the host take a block from its running request, if any do.
+    pub fn freed_at(&self, group: usize, position: u32) -> Option<u32> {
+        match self.instance.groups[group].kind {
+            GroupKind::Full => None,
+            GroupKind::Window { tokens } => {
+                Some(self.end_token(group, position).saturating_add(tokens) - 1)
+            }
+            _ => Some(0),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Connectors by name.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use kvferry_engine::config::{self, ByteSize};
+use kvferry_engine::transport::TransportRegistry;
+use kvferry_engine::{EngineConfig, Error};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::config::{canonical, engine_with};
+use crate::{
+    Connector, ConnectorConfig, MultiConnector, OffloadConnector, StackConfig, TransferConnector,
+    TransferRole,
+};
+
+type Built = Result<Box<dyn Connector>, Error>;
+type Factory = dyn Fn(&BuildContext<'_>) -> Built + Send + Sync;
+
+/// The kinds of connector that a config can name.
+#[derive(Clone)]
+pub struct ConnectorRegistry {
+    transports: TransportRegistry,
+    factories: BTreeMap<String, Arc<Factory>>,
+}
+
+/// What a connector is built from.
+pub struct BuildContext<'a> {
+    /// The name for its statistics, which no other in the stack has.
+    pub name: String,
+    /// Its entry in the config.
+    pub config: &'a ConnectorConfig,
+    /// Its role, stated or inherited.
+    pub role: TransferRole,
+    /// The stack's engine settings.
+    pub engine: &'a EngineConfig,
+    /// The transports that those settings can name.
+    pub transports: &'a TransportRegistry,
+    registry: &'a ConnectorRegistry,
+    names: &'a RefCell<BTreeSet<String>>,
+}
+
+impl ConnectorRegistry {
+    /// The built-in kinds, whose transfers choose among `transports`.
+    pub fn new(transports: TransportRegistry) -> Self {
+        Self { transports, factories: BTreeMap::new() }
+            .with("transfer", transfer)
+            .with("offload", offload)
+            .with("multi", multi)
+    }
+
+    /// Adds a kind, or replaces the one of that name. Letter case and a trailing `Connector` do
+    /// not count.
+    #[must_use]
+    pub fn with(
+        mut self,
+        kind: &str,
+        factory: impl Fn(&BuildContext<'_>) -> Built + Send + Sync + 'static,
+    ) -> Self {
+        self.factories.insert(canonical(kind), Arc::new(factory));
+        self
+    }
+
+    /// Builds a stack, and starts nothing.
+    ///
+    /// # Errors
+    /// Names the connector, and its unknown kind or wrong option.
+    pub fn build(&self, stack: &StackConfig) -> Built {
+        let root = match &stack.connectors[..] {
+            [only] => only.clone(),
+            all => ConnectorConfig { connectors: all.into(), ..ConnectorConfig::new("kvferry") },
+        };
+        let context = BuildContext {
+            name: String::new(),
+            config: &root,
+            role: stack.role,
+            engine: &stack.engine,
+            transports: &self.transports,
+            registry: self,
+            names: &RefCell::default(),
+        };
+        context.build(&root)
+    }
+}
+
+impl BuildContext<'_> {
+    /// The options of a connector that has no children, as a type of its own.
+    ///
+    /// # Errors
+    /// Names the wrong key or value.
+    pub fn parse_options<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        self.refuse_children()?;
+        config::from_value(&self.config.options.clone().into())
+    }
+
+    /// Builds the children of a composer. Its options are engine settings for them.
+    ///
+    /// # Errors
+    /// Names the child, and its unknown kind or wrong option.
+    pub fn build_children(&self) -> Result<Vec<Box<dyn Connector>>, Error> {
+        let engine = &engine_with(self.engine, self.config.options.clone())?;
+        let context = BuildContext { name: String::new(), engine, ..*self };
+        self.config.connectors.iter().map(|child| context.build(child)).collect()
+    }
+
+    fn build(&self, config: &ConnectorConfig) -> Built {
+        let kind = match canonical(&config.kind) {
+            kind if kind != "kvferry" => kind,
+            _ if config.connectors.is_empty() => "transfer".into(),
+            _ => "multi".into(),
+        };
+        let factory = self.registry.factories.get(&kind).ok_or_else(|| {
+            let known: Vec<_> = self.registry.factories.keys().map(String::as_str).collect();
+            Error::config(config::unknown("connector", &config.kind, &known))
+        })?;
+        let name = self.unique_name(config.name.as_deref().unwrap_or(&kind));
+        let context =
+            BuildContext { name, config, role: config.role.unwrap_or(self.role), ..*self };
+        factory(&context).map_err(|error| match config.connectors[..] {
+            [] => Error::new(error.kind(), format!("connector `{}`: {error}", context.name)),
+            _ => error,
+        })
+    }
+
+    fn unique_name(&self, wished: &str) -> String {
+        let mut name = wished.to_owned();
+        let mut number = 1;
+        while !self.names.borrow_mut().insert(name.clone()) {
+            number += 1;
+            name = format!("{wished}{number}");
+        }
+        name
+    }
+
+    fn refuse_children(&self) -> Result<(), Error> {
+        if self.config.connectors.is_empty() {
+            return Ok(());
+        }
+        let name = &self.name;
+        Err(Error::config(format!("connector `{name}` takes no `connectors`; put them in a multi")))
+    }
+}
+
+fn transfer(context: &BuildContext<'_>) -> Built {
+    context.refuse_children()?;
+    let engine = engine_with(context.engine, context.config.options.clone())?;
+    engine.transports.iter().try_for_each(|name| context.transports.get(name).map(drop))?;
+    let connector = TransferConnector::new(engine, context.transports.clone(), context.role);
+    Ok(Box::new(connector.named(&context.name)))
+}
+
+fn offload(context: &BuildContext<'_>) -> Built {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        #[serde(alias = "cpu_bytes_to_use")]
+        size: ByteSize,
+    }
+    let Options { size } = context.parse_options()?;
+    Ok(Box::new(OffloadConnector::new(size).named(&context.name)))
+}
+
+fn multi(context: &BuildContext<'_>) -> Built {
+    Ok(Box::new(MultiConnector::new(context.build_children()?)))
+}

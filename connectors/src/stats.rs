@@ -1,0 +1,126 @@
+//! What connectors count.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Outcome, Source};
+
+/// How a statistic moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StatKind {
+    /// It only grows.
+    Counter,
+    /// It is the present amount.
+    Gauge,
+}
+
+/// One number of one connector.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stat {
+    /// The connector's name. A composer passes its children's on as they are.
+    pub connector: String,
+    /// The metric's name.
+    pub name: String,
+    /// Its other labels.
+    pub labels: Vec<(String, String)>,
+    /// Its value.
+    pub value: u64,
+    /// How it moves.
+    pub kind: StatKind,
+}
+
+impl Stat {
+    /// The total of one connector's metric, over all labels.
+    pub fn sum(stats: &[Self], connector: &str, name: &str) -> u64 {
+        let matching = stats.iter().filter(|stat| stat.connector == connector && stat.name == name);
+        matching.map(|stat| stat.value).sum()
+    }
+}
+
+/// The names of the built-in connectors' metrics.
+pub mod metric {
+    /// Tokens of loads that succeeded on every rank.
+    pub const LOADED_TOKENS: &str = "kvferry_connector_loaded_tokens_total";
+    /// Loads that the connector took part in and that failed.
+    pub const FAILED_LOADS: &str = "kvferry_connector_failed_loads_total";
+    /// Bytes that a rank loaded.
+    pub const LOADED_BYTES: &str = "kvferry_connector_loaded_bytes_total";
+    /// Requests that the scheduler side still keeps anything for.
+    pub const REQUESTS: &str = "kvferry_connector_requests";
+    /// Requests that computed locally because of their ticket, by `reason`.
+    pub const UNUSABLE_TICKETS: &str = "kvferry_connector_unusable_tickets_total";
+    /// Tickets returned to clients.
+    pub const OFFERS: &str = "kvferry_connector_offers_total";
+    /// Requests that asked for a ticket, completed and got none.
+    pub const REFUSED_OFFERS: &str = "kvferry_connector_refused_offers_total";
+    /// Blocks that every rank stored.
+    pub const SAVED_BLOCKS: &str = "kvferry_connector_saved_blocks_total";
+    /// Bytes that a rank stored.
+    pub const SAVED_BYTES: &str = "kvferry_connector_saved_bytes_total";
+    /// Saves that failed on a rank.
+    pub const FAILED_SAVES: &str = "kvferry_connector_failed_saves_total";
+    /// Stored blocks that made room for others.
+    pub const EVICTED_BLOCKS: &str = "kvferry_connector_evicted_blocks_total";
+    /// Bytes of the budget that hold blocks.
+    pub const STORED_BYTES: &str = "kvferry_connector_stored_bytes";
+    /// Stored blocks that are being saved, being loaded or promised to a request.
+    pub const PINNED_BLOCKS: &str = "kvferry_connector_pinned_blocks";
+}
+
+/// One side's numbers, kept here and passed on to the `metrics` crate.
+#[derive(Debug)]
+pub(crate) struct Meter {
+    connector: String,
+    values: BTreeMap<(&'static str, Option<&'static str>), (StatKind, u64)>,
+}
+
+impl Meter {
+    pub fn new(connector: &str) -> Self {
+        Self { connector: connector.into(), values: BTreeMap::new() }
+    }
+
+    pub fn add(&mut self, name: &'static str, amount: u64) {
+        if amount > 0 {
+            self.values.entry((name, None)).or_insert((StatKind::Counter, 0)).1 += amount;
+            metrics::counter!(name, "connector" => self.connector.clone()).increment(amount);
+        }
+    }
+
+    pub fn count_reason(&mut self, name: &'static str, reason: &'static str) {
+        self.values.entry((name, Some(reason))).or_insert((StatKind::Counter, 0)).1 += 1;
+        metrics::counter!(name, "connector" => self.connector.clone(), "reason" => reason)
+            .increment(1);
+    }
+
+    pub fn set(&mut self, name: &'static str, value: u64) {
+        let gauge = (StatKind::Gauge, value);
+        if self.values.insert((name, None), gauge) != Some(gauge) {
+            metrics::gauge!(name, "connector" => self.connector.clone()).set(value as f64);
+        }
+    }
+
+    pub fn count_load(&mut self, tokens: u32, outcome: &Outcome) {
+        match outcome {
+            Outcome::Loaded => self.add(metric::LOADED_TOKENS, tokens.into()),
+            _ => self.add(metric::FAILED_LOADS, 1),
+        }
+    }
+
+    /// This connector as the only source of `tokens`.
+    pub fn sources(&self, tokens: u32) -> Vec<Source> {
+        Source::sole(&self.connector, tokens)
+    }
+
+    pub fn stat(&self, name: &str, kind: StatKind, value: u64) -> Stat {
+        Stat { connector: self.connector.clone(), name: name.into(), labels: vec![], value, kind }
+    }
+
+    pub fn stats(&self) -> Vec<Stat> {
+        let stats = self.values.iter().map(|(&(name, reason), &(kind, value))| Stat {
+            labels: Vec::from_iter(reason.map(|reason| ("reason".into(), reason.into()))),
+            ..self.stat(name, kind, value)
+        });
+        stats.collect()
+    }
+}

@@ -1,0 +1,158 @@
+//! Random traffic through a prefill host and a decode host.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fastrand::Rng;
+use kvferry_engine::layout::GroupKind;
+
+use super::{Host, Prompt, Setup};
+use crate::{Connector, Outcome, Params};
+
+const REQUESTS: u32 = 40;
+
+/// What a simulation exercised, so that a test can tell that it was not idle.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The tokens that decode loaded, by connector.
+    pub loaded_tokens: BTreeMap<String, u32>,
+    /// Decode's loads that failed or were cancelled.
+    pub failed_loads: u32,
+}
+
+/// Sends requests with shared prefixes through both connectors, with aborts, preemptions, local
+/// hits, rejections, resets and sleeps, on caches of a random shape.
+///
+/// The seed fixes the hosts and the requests. The connectors' threads run freely, so the step at
+/// which a completion arrives can differ between runs.
+///
+/// # Panics
+/// A byte was wrong, a completion was not due, or something stayed held.
+pub fn simulate(seed: u64, prefill: &dyn Connector, decode: &dyn Connector) -> Summary {
+    let mut random = Rng::with_seed(seed);
+    let kinds = kinds(&mut random);
+    let [prefill, decode] = [prefill, decode].map(|connector| {
+        let setup = setup(&mut random, &kinds);
+        println!("seed {seed}: {setup:?}");
+        Host::start(connector, setup).expect("it starts")
+    });
+    let mut traffic = Traffic { random, prefill, decode, groups: kinds.len(), prefilling: vec![] };
+    for index in 0..REQUESTS {
+        traffic.arrive(format!("request{index}"));
+        (0..traffic.random.u32(..8)).for_each(|_| traffic.step());
+    }
+    let Traffic { mut prefill, mut decode, mut prefilling, .. } = traffic;
+    prefill.step_until(|prefill| {
+        for (id, tokens, params) in take_prefilled(prefill, &mut prefilling) {
+            decode.submit(Prompt::new(id, tokens).params(params));
+        }
+        decode.step();
+        prefill.live().is_empty() && prefilling.is_empty()
+    });
+    decode.settle();
+    prefill.settle();
+
+    let mut summary = Summary::default();
+    for served in (0..REQUESTS).map(|index| decode.served(&format!("request{index}"))) {
+        for source in &served.sources {
+            *summary.loaded_tokens.entry(source.connector.clone()).or_default() += source.tokens;
+        }
+        let failures = served.outcomes.iter().filter(|o| matches!(o, Outcome::LoadFailed(_)));
+        summary.failed_loads += failures.count() as u32;
+    }
+    summary
+}
+
+fn kinds(random: &mut Rng) -> Vec<GroupKind> {
+    let (full, state) = (GroupKind::Full, GroupKind::State);
+    let window = GroupKind::Window { tokens: random.u32(1..40) };
+    let choices: [&[_]; 7] = [
+        &[full],
+        &[full, full],
+        &[full, window],
+        &[state, full],
+        &[window, full, state],
+        &[window],
+        &[state],
+    ];
+    choices[random.usize(..choices.len())].into()
+}
+
+fn setup(random: &mut Rng, kinds: &[GroupKind]) -> Setup {
+    let groups: Vec<_> = kinds.iter().map(|&kind| (kind, 4 << random.u32(..3))).collect();
+    let mut setup = Setup::new(1 << random.u32(..2), &groups);
+    setup.instance.hash_tokens = 4 << random.u32(..4);
+    setup.instance.elastic = random.u8(..6) == 0;
+    setup.pool_blocks = random.u32(120..300);
+    setup.chunk_tokens = 16 << random.u32(..3);
+    setup.lookahead_tokens = random.u32(..4);
+    setup.device_lag = Duration::from_micros(random.u64(..500));
+    setup
+}
+
+struct Traffic {
+    random: Rng,
+    prefill: Host,
+    decode: Host,
+    groups: usize,
+    prefilling: Vec<(String, Vec<u32>)>,
+}
+
+impl Traffic {
+    /// A stretch of one of a few texts, with an ending of its own.
+    fn arrive(&mut self, id: String) {
+        let text = self.random.u32(..3) * 1000;
+        let mut tokens: Vec<_> = (text..text + self.random.u32(1..90)).collect();
+        tokens.extend((0..self.random.u32(..20)).map(|_| self.random.u32(..)));
+        if self.random.u8(..5) == 0 {
+            self.dispatch(id, tokens, Params::new());
+        } else {
+            self.prefill.submit(Prompt::new(&id, tokens.clone()).for_remote_decode());
+            self.prefilling.push((id, tokens));
+        }
+    }
+
+    fn dispatch(&mut self, id: String, tokens: Vec<u32>, params: Params) {
+        let random = &mut self.random;
+        if random.u8(..12) == 0 {
+            self.decode.submit(Prompt::new(&id, [0]).params(params));
+            return self.decode.abort(&id);
+        }
+        let blocks = (tokens.len() as u32 - 1) / 16;
+        let have = match random.u8(..4) {
+            0 => vec![random.u32(..=blocks) * 16; self.groups],
+            1 => (0..self.groups).map(|_| random.u32(..=blocks) * 16).collect(),
+            _ => Vec::new(),
+        };
+        let limit = if random.u8(..10) == 0 { random.u32(..64) } else { u32::MAX };
+        let prompt = Prompt::new(id, tokens).params(params).having(have).loading_at_most(limit);
+        self.decode.submit(prompt.generating(random.u32(..20)));
+    }
+
+    fn step(&mut self) {
+        for host in [&mut self.prefill, &mut self.decode] {
+            let victim = self.random.choice(host.live()).unwrap_or_default();
+            match self.random.u16(..200) {
+                0..10 => host.abort(&victim),
+                10..30 => host.preempt(&victim),
+                30 => host.reset(),
+                31 => host.sleep_and_wake(),
+                _ => {}
+            }
+            host.step();
+        }
+        for (id, tokens, params) in take_prefilled(&self.prefill, &mut self.prefilling) {
+            self.dispatch(id, tokens, params);
+        }
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
+
+fn take_prefilled(
+    prefill: &Host,
+    prefilling: &mut Vec<(String, Vec<u32>)>,
+) -> Vec<(String, Vec<u32>, Params)> {
+    let done = prefilling.extract_if(.., |(id, _)| prefill.served(id).params.is_some());
+    done.map(|(id, tokens)| (id.clone(), tokens, prefill.served(&id).handoff())).collect()
+}

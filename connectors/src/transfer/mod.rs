@@ -1,0 +1,144 @@
+//! Prefill/decode transfer over the engine.
+
+mod consumer;
+mod producer;
+mod scheduler;
+mod worker;
+
+use std::net::SocketAddr;
+
+use kvferry_engine::layout::Wanted;
+use kvferry_engine::transport::TransportRegistry;
+use kvferry_engine::{Claim, Engine, EngineConfig, Error, Role};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::stats::Meter;
+use crate::{Connector, Instance, RequestId, SchedulerSide, Stat, StatKind, WorkerSide};
+use scheduler::TransferScheduler;
+use worker::TransferWorker;
+
+/// The transfer param that carries a ticket from prefill to decode.
+pub const TICKET_KEY: &str = "kvferry_ticket";
+/// The transfer param by which a router asks prefill for a ticket.
+pub const REMOTE_DECODE_KEY: &str = "do_remote_decode";
+/// The transfer param that tells decode to expect a ticket.
+pub const REMOTE_PREFILL_KEY: &str = "do_remote_prefill";
+
+/// Which ends of a handoff an instance takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TransferRole {
+    /// It offers what it has prefilled.
+    #[serde(alias = "kv_producer")]
+    Producer,
+    /// It pulls what another instance has prefilled.
+    #[serde(alias = "kv_consumer")]
+    Consumer,
+    /// It does either, as each request asks.
+    #[default]
+    #[serde(alias = "kv_both")]
+    Both,
+}
+
+/// Hands a prompt's KV from the instance that prefilled it to the one that decodes it.
+///
+/// A request with [`REMOTE_DECODE_KEY`] set is offered when it completes, and returns a ticket under
+/// [`TICKET_KEY`]. A request that arrives with a ticket claims it, and pulls what the host lacks.
+pub struct TransferConnector {
+    name: String,
+    config: EngineConfig,
+    transports: TransportRegistry,
+    role: TransferRole,
+    /// Where the scheduler side that was last started from here listens.
+    scheduler: Mutex<Option<SocketAddr>>,
+}
+
+impl TransferConnector {
+    /// A connector each side of which starts an engine with `config`.
+    ///
+    /// A producer's ranks must find their scheduler: give it a fixed port, or start the scheduler
+    /// side first and the ranks from the same connector.
+    pub fn new(config: EngineConfig, transports: TransportRegistry, role: TransferRole) -> Self {
+        Self { name: "transfer".into(), config, transports, role, scheduler: Mutex::new(None) }
+    }
+
+    /// The same under another name.
+    #[must_use]
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    fn start(&self, config: EngineConfig, role: Role) -> Result<Engine, Error> {
+        Engine::builder(config).role(role).transports(self.transports.clone()).start()
+    }
+
+    fn rank_config(&self) -> Result<EngineConfig, Error> {
+        let mut config = self.config.clone();
+        if !config.scheduler.as_ref().unwrap_or(&config.listen).ends_with(":0") {
+            return Ok(config);
+        }
+        let advice = "the ranks cannot find a scheduler on a free port; give `listen` a fixed one";
+        match (*self.scheduler.lock(), self.role) {
+            (_, TransferRole::Consumer) => {}
+            (Some(address), _) => config.scheduler = Some(address.to_string()),
+            (None, TransferRole::Producer) => return Err(Error::config(advice)),
+            (None, TransferRole::Both) => tracing::warn!("this instance can only pull: {advice}"),
+        }
+        Ok(config)
+    }
+}
+
+impl Connector for TransferConnector {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn pins_memory(&self) -> bool {
+        let named = &self.config.transports;
+        if named.is_empty() {
+            return self.transports.iter().any(|transport| transport.pins_memory());
+        }
+        named.iter().filter_map(|name| self.transports.get(name).ok()).any(|t| t.pins_memory())
+    }
+
+    fn scheduler(&self, instance: &Instance) -> Result<Box<dyn SchedulerSide>, Error> {
+        instance.check()?;
+        let engine = self.start(self.config.clone(), Role::Scheduler { ranks: instance.ranks })?;
+        *self.scheduler.lock() = Some(engine.address());
+        Ok(Box::new(TransferScheduler::new(&self.name, engine, instance.clone(), self.role)))
+    }
+
+    fn worker(&self, instance: &Instance, rank: u32) -> Result<Box<dyn WorkerSide>, Error> {
+        instance.check_rank(rank)?;
+        let engine = self.start(self.rank_config()?, Role::Rank { rank, ranks: instance.ranks })?;
+        Ok(Box::new(TransferWorker::new(&self.name, engine, instance.clone(), self.role)))
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Step {
+    loads: Vec<Load>,
+    /// Requests that ended while loading.
+    cancels: Vec<RequestId>,
+    /// Requests whose hold has ended. Only the scheduler's engine is sure to learn of that, as a
+    /// rank may have missed the offer, so it is what makes every rank report once.
+    released: Vec<RequestId>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Load {
+    request: RequestId,
+    /// None if the host asked for tokens that were not on offer.
+    claim: Option<Claim>,
+    wanted: Vec<Wanted>,
+}
+
+/// A side's own numbers, and those of its engine.
+fn stats(meter: &Meter, engine: &Engine) -> Vec<Stat> {
+    let counters = engine.counters().into_iter().map(|sample| Stat {
+        labels: sample.labels.into_iter().map(|(key, value)| (key.into(), value)).collect(),
+        ..meter.stat(sample.name, StatKind::Counter, sample.value)
+    });
+    meter.stats().into_iter().chain(counters).collect()
+}

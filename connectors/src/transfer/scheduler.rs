@@ -1,0 +1,122 @@
+//! The scheduler side: routes the host's calls and the engine's events to the two roles.
+
+use std::mem;
+
+use kvferry_engine::{Engine, Error, Event};
+
+use super::consumer::Consumer;
+use super::producer::Producer;
+use super::{Step, TransferRole};
+use crate::stats::{Meter, metric};
+use crate::{
+    Allocation, Arrival, Blocks, Completion, Finish, Finished, Instance, Message, Outcome, Params,
+    Progress, Request, SchedulerSide, Source, Stat, Supply,
+};
+
+/// What the two roles work with.
+pub(super) struct Shared {
+    pub engine: Engine,
+    pub instance: Instance,
+    pub role: TransferRole,
+    pub meter: Meter,
+    pub step: Step,
+}
+
+pub(super) struct TransferScheduler {
+    shared: Shared,
+    producer: Producer,
+    consumer: Consumer,
+}
+
+impl TransferScheduler {
+    pub fn new(name: &str, engine: Engine, instance: Instance, role: TransferRole) -> Self {
+        let (meter, step) = (Meter::new(name), Step::default());
+        let shared = Shared { engine, instance, role, meter, step };
+        Self { shared, producer: Producer::default(), consumer: Consumer::default() }
+    }
+
+    fn take_events(&mut self) {
+        while let Some(event) = self.shared.engine.poll() {
+            match event {
+                Event::Released { request, hold, .. } => {
+                    self.producer.released(&mut self.shared, request, hold);
+                }
+                Event::Claimed { request, claim, .. } => {
+                    self.consumer.answered(&request, claim, Ok(()));
+                }
+                Event::ClaimFailed { request, claim, error, .. } => {
+                    self.consumer.answered(&request, claim, Err(error));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn update_gauges(&mut self) {
+        let requests = self.producer.requests() + self.consumer.requests();
+        self.shared.meter.set(metric::REQUESTS, requests as u64);
+    }
+}
+
+impl SchedulerSide for TransferScheduler {
+    fn arrived(&mut self, request: &dyn Request, params: &Params) -> Arrival {
+        let arrival = self.producer.arrived(&self.shared, request, params);
+        self.consumer.arrived(&self.shared, request, params);
+        arrival
+    }
+
+    fn lookup(&mut self, request: &dyn Request, have: &[u32]) -> Option<Supply> {
+        self.take_events();
+        self.consumer.lookup(&mut self.shared, request, have)
+    }
+
+    fn allocated(&mut self, request: &dyn Request, allocation: Allocation<'_>) -> Vec<Source> {
+        self.consumer.allocated(&mut self.shared, request.id(), allocation);
+        self.shared.meter.sources(allocation.tokens)
+    }
+
+    /// A running request has used its ticket, and is offered only when it completes.
+    fn preempted(&mut self, _: &str) {}
+
+    fn computed(&mut self, _: &dyn Request, _: Progress<'_>) {}
+
+    fn finished(&mut self, request: &dyn Request, finish: Finish<'_>) -> Finished {
+        let finished = if self.consumer.finished(&mut self.shared, request.id()) {
+            self.producer.forget(request.id());
+            Finished::new(Blocks::AfterLoad)
+        } else {
+            self.producer.finished(&mut self.shared, request, finish)
+        };
+        self.update_gauges();
+        finished
+    }
+
+    fn build_step(&mut self) -> Result<Message, Error> {
+        self.take_events();
+        if let Some(error) = self.shared.engine.failure() {
+            return Err(error);
+        }
+        self.update_gauges();
+        Message::encode(&mem::take(&mut self.shared.step))
+    }
+
+    /// The ranks report nothing: the engine has a link of its own to them.
+    fn absorb(&mut self, report: &Message) -> Result<(), Error> {
+        report.decode()
+    }
+
+    fn completed(&mut self, completion: &Completion) {
+        match completion.outcome {
+            Outcome::Saved => self.producer.forget(&completion.request),
+            _ => self.consumer.completed(&mut self.shared, completion),
+        }
+        self.update_gauges();
+    }
+
+    /// It stores no prefixes.
+    fn reset(&mut self) {}
+
+    fn stats(&self) -> Vec<Stat> {
+        super::stats(&self.shared.meter, &self.shared.engine)
+    }
+}

@@ -1,0 +1,121 @@
+//! One rank's side: pulls, and reports what the scheduler has released.
+
+use std::collections::HashMap;
+use std::mem;
+use std::sync::Arc;
+
+use kvferry_engine::memory::{Cache, DeviceEvent};
+use kvferry_engine::{Engine, Error, ErrorKind, Event, Pull, PullId};
+
+use super::{Load, Step, TransferRole};
+use crate::stats::{Meter, metric};
+use crate::{Completion, Instance, Message, Outcome, Output, RequestId, Stat, WorkerSide};
+
+pub(super) struct TransferWorker {
+    engine: Engine,
+    instance: Instance,
+    role: TransferRole,
+    meter: Meter,
+    registered: bool,
+    unstarted: Vec<Load>,
+    pulls: HashMap<RequestId, PullId>,
+    completions: Vec<Completion>,
+}
+
+impl TransferWorker {
+    pub fn new(name: &str, engine: Engine, instance: Instance, role: TransferRole) -> Self {
+        let (unstarted, pulls, completions) = Default::default();
+        let meter = Meter::new(name);
+        Self { engine, instance, role, meter, registered: false, unstarted, pulls, completions }
+    }
+
+    fn pull(&self, load: Load, after: Option<Arc<dyn DeviceEvent>>) -> Result<PullId, Error> {
+        let unclaimed = || Error::invalid("the host asked for tokens that no ticket covers");
+        let mut pull = Pull::new(&load.claim.ok_or_else(unclaimed)?, load.wanted);
+        if let Some(event) = after {
+            pull = pull.after(event);
+        }
+        self.engine.pull(pull)
+    }
+
+    fn cancel(&mut self, request: RequestId) {
+        if let Some(&pull) = self.pulls.get(&request) {
+            self.engine.cancel(pull);
+        } else if let Some(index) = self.unstarted.iter().position(|load| load.request == request) {
+            self.unstarted.remove(index);
+            self.fail(request, Error::new(ErrorKind::Cancelled, "the request was aborted"));
+        }
+    }
+
+    fn fail(&mut self, request: RequestId, error: Error) {
+        if error.kind() != ErrorKind::Cancelled {
+            tracing::warn!(%request, %error, "a load failed");
+        }
+        self.completions.push(Completion::new(request, Outcome::LoadFailed(error)));
+    }
+}
+
+impl WorkerSide for TransferWorker {
+    fn register(&mut self, cache: Cache) -> Result<Message, Error> {
+        self.instance.check_layout(cache.layout())?;
+        self.engine.register(cache)?;
+        self.registered = true;
+        Ok(Message::default())
+    }
+
+    fn deregister(&mut self) -> Result<(), Error> {
+        if mem::take(&mut self.registered) { self.engine.deregister() } else { Ok(()) }
+    }
+
+    fn begin_step(&mut self, metadata: &Message) -> Result<(), Error> {
+        let Step { loads, cancels, released } = metadata.decode()?;
+        self.unstarted.extend(loads);
+        cancels.into_iter().for_each(|request| self.cancel(request));
+        let saved = released.into_iter().map(|request| Completion::new(request, Outcome::Saved));
+        self.completions.extend(saved);
+        Ok(())
+    }
+
+    fn start_loads(&mut self, after: Option<Arc<dyn DeviceEvent>>) {
+        for load in mem::take(&mut self.unstarted) {
+            let request = load.request.clone();
+            match self.pull(load, after.clone()) {
+                Ok(pull) => drop(self.pulls.insert(request, pull)),
+                Err(error) => self.fail(request, error),
+            }
+        }
+    }
+
+    fn start_saves(&mut self, after: Option<Arc<dyn DeviceEvent>>) {
+        if let Some(event) = after.filter(|_| self.role != TransferRole::Consumer) {
+            self.engine.offers_wait_for(event);
+        }
+    }
+
+    fn poll(&mut self) -> Result<Output, Error> {
+        while let Some(event) = self.engine.poll() {
+            match event {
+                Event::Pulled { request, bytes, .. } => {
+                    self.pulls.remove(&request);
+                    self.meter.add(metric::LOADED_BYTES, bytes);
+                    self.completions.push(Completion::new(request, Outcome::Loaded));
+                }
+                Event::Failed { request, error, .. } => {
+                    self.pulls.remove(&request);
+                    self.fail(request, error);
+                }
+                _ => {}
+            }
+        }
+        match self.engine.failure() {
+            Some(error) => Err(error),
+            None => {
+                Ok(Output { completions: mem::take(&mut self.completions), ..Output::default() })
+            }
+        }
+    }
+
+    fn stats(&self) -> Vec<Stat> {
+        super::stats(&self.meter, &self.engine)
+    }
+}

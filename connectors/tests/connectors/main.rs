@@ -1,0 +1,12 @@
+//! The connectors, driven as a host drives them.
+
+mod config;
+mod conformance;
+mod multi;
+mod offload;
+mod once;
+mod scripted;
+mod simulation;
+mod single_group;
+mod support;
+mod transfer;

@@ -1,0 +1,249 @@
+//! The prefix cache in host memory.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use kvferry_connectors::testing::{Host, Prompt, Setup, Stage};
+use kvferry_connectors::{
+    Allocation, Finish, Instance, Outcome, Params, SchedulerSide, WorkerSide, metric,
+};
+use kvferry_engine::layout::{Group, GroupKind, Layout, Part, Span, Strides};
+use kvferry_engine::memory::{Cache, Region};
+
+use crate::support::{offload, start};
+
+/// A block of [`Setup::dense`].
+const BLOCK_BYTES: u64 = 16 * 16;
+
+/// Serves `tokens` until they are stored, and says how many came from the store.
+fn hit(host: &mut Host, tokens: impl IntoIterator<Item = u32>) -> u32 {
+    let loaded = host.serve(Prompt::new("request", tokens)).loaded_tokens();
+    host.settle();
+    loaded
+}
+
+fn then_other(shared: Range<u32>, ending: u32) -> impl Iterator<Item = u32> {
+    shared.chain(ending * 1000..ending * 1000 + 40)
+}
+
+#[test]
+fn a_hit_is_the_whole_blocks_of_the_longest_shared_prefix() {
+    let mut host = start(offload(1 << 40), Setup::dense(2));
+    assert_eq!(hit(&mut host, 0..100), 0);
+    assert_eq!(hit(&mut host, then_other(0..50, 1)), 48);
+    assert_eq!(hit(&mut host, 0..96), 96);
+    assert_eq!(hit(&mut host, 1..100), 0);
+    assert_eq!(host.stat("offload", metric::LOADED_TOKENS), 48 + 96);
+    assert_eq!(host.stat("offload", metric::LOADED_BYTES), 9 * BLOCK_BYTES);
+    assert_eq!(host.stat("offload", metric::STORED_BYTES), (6 + 2 + 6) * BLOCK_BYTES);
+}
+
+#[test]
+fn hashes_may_be_coarser_or_finer_than_blocks() {
+    for (hash_tokens, expected) in [(64, 64), (4, 80), (24, 48)] {
+        let mut setup = Setup::dense(1);
+        setup.instance.hash_tokens = hash_tokens;
+        let mut host = start(offload(1 << 20), setup);
+        hit(&mut host, 0..200);
+        assert_eq!(hit(&mut host, then_other(0..95, 1)), expected, "{hash_tokens}");
+    }
+}
+
+#[test]
+fn generated_tokens_are_stored_for_the_next_turn() {
+    let mut host = start(offload(1 << 20), Setup::hybrid(1));
+    host.serve(Prompt::new("turn", 0..20).generating(50));
+    host.settle();
+    assert_eq!(hit(&mut host, then_other(0..70, 1)), 64);
+}
+
+#[test]
+fn the_least_recently_used_prefix_is_evicted_from_its_end() {
+    let mut host = start(offload(8 * BLOCK_BYTES), Setup::dense(2));
+    let text = |number: u32| number * 100..number * 100 + 64;
+    assert_eq!([0, 1, 0].map(|number| hit(&mut host, text(number))), [0, 0, 64]);
+    hit(&mut host, 900..932);
+    assert_eq!(host.stat("offload", metric::EVICTED_BLOCKS), 2);
+    assert_eq!([0, 1].map(|number| hit(&mut host, text(number))), [64, 32]);
+    assert_eq!(host.stat("offload", metric::STORED_BYTES), 8 * BLOCK_BYTES);
+}
+
+#[test]
+fn a_prompt_larger_than_the_store_keeps_its_head() {
+    let mut host = start(offload(4 * BLOCK_BYTES), Setup::dense(1));
+    assert_eq!([(); 2].map(|()| hit(&mut host, 0..200)), [0, 64]);
+}
+
+#[test]
+fn blocks_promised_to_a_waiting_request_are_not_evicted() {
+    let mut setup = Setup::dense(1);
+    setup.pool_blocks = 12;
+    let mut host = start(offload(4 * BLOCK_BYTES), setup);
+    hit(&mut host, 0..64);
+    host.submit(Prompt::new("a running", 500..508).generating(140));
+    host.submit(Prompt::new("b waiting", 0..64));
+    host.step_until(|host| host.served("a running").computed_tokens > 100);
+    assert_eq!(host.stage("b waiting"), Stage::Waiting);
+    host.settle();
+    assert_eq!(host.served("b waiting").loaded_tokens(), 64);
+}
+
+#[test]
+fn a_window_is_saved_before_its_blocks_are_reused_and_only_its_last_blocks_are_loaded() {
+    let mut setup = Setup::new(1, &[(GroupKind::Full, 16), (GroupKind::Window { tokens: 32 }, 16)]);
+    (setup.chunk_tokens, setup.device_lag) = (64, Duration::from_millis(5));
+    let mut host = start(offload(1 << 20), setup);
+    hit(&mut host, 0..400);
+    assert_eq!(hit(&mut host, then_other(0..120, 1)), 112);
+    assert_eq!(host.stat("offload", metric::LOADED_BYTES), (7 + 2) * BLOCK_BYTES);
+}
+
+#[test]
+fn a_recurrent_hit_ends_where_a_state_was_kept_and_before_the_last_token() {
+    let mut setup = Setup::hybrid(2);
+    (setup.chunk_tokens, setup.device_lag) = (64, Duration::from_millis(5));
+    let mut host = start(offload(1 << 20), setup);
+    hit(&mut host, 0..192);
+    assert_eq!(hit(&mut host, then_other(0..120, 1)), 64);
+    assert_eq!(hit(&mut host, 0..192), 128);
+    assert_eq!(hit(&mut host, 0..193), 192);
+}
+
+#[test]
+fn an_elastic_cache_is_read_only_while_the_request_is_held() {
+    let mut setup = Setup::dense(1);
+    setup.instance.elastic = true;
+    let mut host = start(offload(1 << 20), setup);
+    host.submit(Prompt::new("a", 0..64).generating(10));
+    host.step_until(|host| host.served("a").computed_tokens > 70);
+    assert_eq!(host.stat("offload", metric::STORED_BYTES), 0);
+    host.settle();
+    assert_eq!(hit(&mut host, 0..70), 64);
+}
+
+#[test]
+fn a_reset_forgets_every_prefix_and_a_sleep_forgets_none() {
+    let mut host = start(offload(1 << 20), Setup::dense(1));
+    hit(&mut host, 0..64);
+    host.sleep_and_wake();
+    assert_eq!(hit(&mut host, 0..64), 64);
+    host.reset();
+    assert_eq!(host.stat("offload", metric::STORED_BYTES), 0);
+    assert_eq!(hit(&mut host, 0..64), 0);
+}
+
+#[test]
+fn a_budget_that_holds_nothing_is_refused_with_the_least_that_would() {
+    let error = Host::start(&*offload(500), Setup::hybrid(2)).err().unwrap();
+    assert!(error.to_string().contains("must be at least 768B"), "{error}");
+}
+
+/// LMCache#3278.
+#[test]
+fn a_chunk_that_two_requests_share_outlives_the_first_and_is_freed_once() {
+    let mut setup = Setup::new(1, &[(GroupKind::Full, 256)]);
+    (setup.pool_blocks, setup.chunk_tokens) = (3, 256);
+    let mut host = start(offload(256 * 16), setup);
+    hit(&mut host, 0..256);
+    // There are blocks for one at a time, and the first has a chunk of its own to store.
+    host.submit(Prompt::new("a", (0..256).chain(1000..1300)));
+    host.submit(Prompt::new("b", (0..256).chain(2000..2010)));
+    host.settle();
+    assert_eq!(["a", "b"].map(|id| host.served(id).loaded_tokens()), [256, 256]);
+    assert_eq!(host.stat("offload", metric::EVICTED_BLOCKS), 0);
+    hit(&mut host, 5000..5256);
+    assert_eq!(host.stat("offload", metric::EVICTED_BLOCKS), 1);
+    assert_eq!(host.stat("offload", metric::STORED_BYTES), 256 * 16);
+}
+
+/// The two sides of an offload, over caches of four blocks of 16 one-byte tokens.
+struct Sides {
+    scheduler: Box<dyn SchedulerSide>,
+    workers: Vec<Box<dyn WorkerSide>>,
+}
+
+impl Sides {
+    fn new(regions: &[Region]) -> Self {
+        let strides = Strides { block: 16, token: 1, ..Strides::default() };
+        let part = Part::new("kv", "u8", Span::whole(1), Span::whole(1), strides);
+        let layout = Layout::new("test", vec![Group::new(GroupKind::Full, 16, 4, vec![part])]);
+        let mut instance = Instance::of(&layout, regions.len() as u32);
+        instance.hash_tokens = 1;
+        let connector = offload(1 << 20);
+        let (mut scheduler, mut workers) = (connector.scheduler(&instance).unwrap(), Vec::new());
+        for (rank, region) in (0..).zip(regions) {
+            let mut worker = connector.worker(&instance, rank).unwrap();
+            let cache = Cache::new(layout.clone(), vec![region.clone()]).unwrap();
+            scheduler.absorb(&worker.register(cache).unwrap()).unwrap();
+            workers.push(worker);
+        }
+        Self { scheduler, workers }
+    }
+
+    fn arrive(&mut self, id: &str) -> (Prompt, u32) {
+        let request = Prompt::new(id, 0..16);
+        let _ = self.scheduler.arrived(&request, &Params::new());
+        let supply = self.scheduler.lookup(&request, &[0]).unwrap();
+        (request, supply.tokens)
+    }
+
+    fn save_block_0(&mut self) {
+        let (request, _) = self.arrive("first");
+        let _ = self.scheduler.finished(&request, Finish::completed(&[vec![0]], 16));
+        self.step();
+    }
+
+    fn step(&mut self) {
+        let metadata = self.scheduler.build_step().unwrap();
+        for worker in &mut self.workers {
+            worker.begin_step(&metadata).unwrap();
+            worker.start_loads(None);
+            worker.start_saves(None);
+        }
+    }
+
+    fn hear(&mut self, rank: usize) -> Outcome {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while Instant::now() < deadline {
+            let mut output = self.workers[rank].poll().unwrap();
+            self.scheduler.absorb(&output.report).unwrap();
+            match output.completions.pop() {
+                Some(completion) => return completion.outcome,
+                None => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
+        panic!("rank {rank} gave no completion");
+    }
+}
+
+#[test]
+fn a_block_is_a_hit_only_once_every_rank_has_stored_it() {
+    for second_rank_fails in [false, true] {
+        let mut sides = Sides::new(&[(); 2].map(|()| Region::allocate(64).unwrap()));
+        if second_rank_fails {
+            sides.workers[1].deregister().unwrap();
+        }
+        sides.save_block_0();
+        assert_eq!((sides.hear(0), sides.arrive("early").1), (Outcome::Saved, 0));
+        let expected = if second_rank_fails { 0 } else { 16 };
+        assert_eq!((sides.hear(1), sides.arrive("late").1), (Outcome::Saved, expected));
+    }
+}
+
+#[test]
+fn a_cache_on_a_device_is_saved_and_loaded() {
+    kvferry_cuda_standin::install();
+    let region = kvferry_cuda::Device::open(0).unwrap().allocate(64).unwrap();
+    region.write(0, b"sixteen bytes...").unwrap();
+    let mut sides = Sides::new(std::slice::from_ref(&region));
+    sides.save_block_0();
+    assert_eq!(sides.hear(0), Outcome::Saved);
+
+    let (request, tokens) = sides.arrive("second");
+    sides.scheduler.allocated(&request, Allocation::new(&[vec![2]], tokens));
+    sides.step();
+    assert_eq!(sides.hear(0), Outcome::Loaded);
+    let mut loaded = [0; 16];
+    region.read(32, &mut loaded).unwrap();
+    assert_eq!(&loaded, b"sixteen bytes...");
+}

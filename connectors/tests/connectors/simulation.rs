@@ -1,0 +1,56 @@
+//! Random stacks under random traffic. `KVFERRY_SEEDS=100..200` runs other seeds.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use kvferry_connectors::testing::simulate;
+use kvferry_connectors::{Connector, MultiConnector};
+use kvferry_engine::transport::TransportError;
+use kvferry_mock::{Mock, Script};
+
+use crate::support::{offload, transfer};
+
+/// One transfer and up to two stores, some of them tiny, in any order and nesting.
+fn stack(random: &mut Rng, mock: &Mock) -> Box<dyn Connector> {
+    let stores = (0..random.u8(..3)).map(|_| offload(1024 << random.u8(..8)));
+    let mut children: Vec<_> = stores.chain([transfer(mock)]).collect();
+    random.shuffle(&mut children);
+    while children.len() > 1 || random.u8(..4) == 0 {
+        let start = random.usize(..children.len());
+        let nested = children.drain(start..random.usize(start + 1..=children.len())).collect();
+        children.insert(start, Box::new(MultiConnector::new(nested)));
+    }
+    children.remove(0)
+}
+
+fn faulty(random: &mut Rng) -> Mock {
+    let mock = Mock::new();
+    for _ in 0..100 {
+        let script = Script::new().copy(random.u64(..200));
+        mock.next_read(match random.u8(..12) {
+            0 => script.fail(TransportError::Failed("cut".into())),
+            1..4 => script.sleep(std::time::Duration::from_millis(2)).ignoring_cancel(),
+            _ => script,
+        });
+    }
+    mock
+}
+
+#[test]
+fn random_stacks_keep_bytes_right_complete_once_and_hold_nothing() {
+    let seeds = std::env::var("KVFERRY_SEEDS").unwrap_or("0..24".into());
+    let (first, end) = seeds.split_once("..").expect("KVFERRY_SEEDS is FIRST..END");
+    let (mut loaded, mut failed) = (BTreeMap::<_, u32>::new(), 0);
+    for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
+        let mut random = Rng::with_seed(!seed);
+        let mock = faulty(&mut random);
+        let summary = simulate(seed, &*stack(&mut random, &mock), &*stack(&mut random, &mock));
+        summary
+            .loaded_tokens
+            .into_iter()
+            .for_each(|(name, n)| *loaded.entry(name).or_default() += n);
+        failed += summary.failed_loads;
+    }
+    println!("loaded {loaded:?}, and {failed} loads failed");
+    assert!(loaded.len() == 2 && failed > 0);
+}
