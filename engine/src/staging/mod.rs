@@ -17,6 +17,8 @@ mod config;
 mod connection;
 mod copier;
 mod endpoint;
+#[cfg(feature = "testing")]
+mod factory;
 mod leases;
 mod packing;
 mod pool;

@@ -163,9 +163,8 @@ impl Copier {
         // SAFETY: the caller's contract.
         match batching.map(|batching| unsafe { batching.start(&pieces, stream) }) {
             Some(Err(error @ CudaError::Call { code: NOT_SUPPORTED, .. })) => {
-                if !self.batches_refused.swap(true, Ordering::Relaxed) {
-                    tracing::warn!(%error, "from now on each GPU copy takes a driver call");
-                }
+                self.batches_refused.store(true, Ordering::Relaxed);
+                tracing::warn!(%error, "from now on each GPU copy takes a driver call");
             }
             Some(result) => return result,
             None => {}

@@ -1,9 +1,14 @@
 //! The real cudarc code, against the stand-in driver.
 #![allow(unsafe_code)]
 
+mod conformance;
 mod copies;
 mod device;
 mod loading;
+mod ordering;
+mod remapping;
+mod rig;
+mod staging;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
