@@ -14,7 +14,7 @@ mod sys;
 mod thread;
 mod wire;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use kvferry_engine::memory::Region;
@@ -56,6 +56,13 @@ impl TransportFactory for Ucx {
 
     fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {
         let Options { allow_emulation, library } = context.parse_options()?;
+        if !context.named && !has_gpu_or_rdma() {
+            return Err(TransportError::Unusable(
+                "this machine has neither a GPU nor an RDMA card, so UCX is loaded only if \
+                 `transports` names it"
+                    .into(),
+            ));
+        }
         let library = Library::load(&library).map_err(TransportError::Unusable)?;
         let lanes = sys::Context::new(&library, &settings::always())?.lanes()?;
         if !allow_emulation && !lanes.iter().any(Lane::reads_peers) {
@@ -76,6 +83,11 @@ impl TransportFactory for Ucx {
             running: watch::Sender::new(()),
         }))
     }
+}
+
+/// Without one, UCX can do nothing that `shm` and `tcp` do not, and loading it changes the process.
+fn has_gpu_or_rdma() -> bool {
+    ["/dev/nvidiactl", "/dev/dxg", "/dev/infiniband"].iter().any(|path| Path::new(path).exists())
 }
 
 struct UcxTransport {
