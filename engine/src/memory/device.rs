@@ -50,6 +50,15 @@ pub trait DeviceMemory: Debug + Send + Sync {
     /// The driver could not pin that much.
     fn allocate_pinned(&self, bytes: u64) -> Result<Region, MemoryError>;
 
+    /// The same, and if the driver allows, [shared](Region::allocate_shared), which takes a file
+    /// descriptor.
+    ///
+    /// # Errors
+    /// The driver could not pin that much.
+    fn allocate_pinned_shared(&self, bytes: u64) -> Result<Region, MemoryError> {
+        self.allocate_pinned(bytes)
+    }
+
     /// Starts the copies on a stream of its own. The event completes after the last one.
     ///
     /// # Safety

@@ -38,7 +38,7 @@ impl Stage {
         let (slots, slot_bytes) = (options.slots, options.slot_size.0);
         let half_bytes = slots as u64 * slot_bytes;
         let memory = match cache.iter().find_map(Region::device) {
-            Some(device) => device.allocate_pinned(2 * half_bytes),
+            Some(device) => device.allocate_pinned_shared(2 * half_bytes),
             None => Region::allocate_shared(2 * half_bytes),
         }
         .map_err(|error| {

@@ -103,6 +103,19 @@ impl Device {
         Ok(Arc::new(unsafe { Event::record(self.context, stream) }?))
     }
 
+    fn pin(&self, region: Region) -> Result<Region, MemoryError> {
+        let bytes = region.info().len;
+        let (start, len) = (host_pointer(&region), bytes.max(1) as usize);
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
+        // SAFETY: the range is mapped, and stays so until `Pin` has unregistered it.
+        self.context.run(|| unsafe { call!(cuMemHostRegister_v2(start, len, flags)) }).map_err(
+            |error| {
+                MemoryError::Device(format!("cannot pin {bytes} bytes of host memory: {error}"))
+            },
+        )?;
+        Ok(region.guarded(Pin { context: self.context, region: region.clone() }))
+    }
+
     /// Queues `work` on a stream, an idle one if there is one. After an error none of it runs.
     fn enqueue(
         &self,
@@ -125,18 +138,12 @@ impl DeviceMemory for Device {
         self.ordinal
     }
 
-    /// The memory is shared as well as pinned, so that a peer on this host can map it.
     fn allocate_pinned(&self, bytes: u64) -> Result<Region, MemoryError> {
-        let region = Region::allocate_shared(bytes)?;
-        let (start, len) = (host_pointer(&region), bytes.max(1) as usize);
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
-        // SAFETY: the range is mapped, and stays so until `Pin` has unregistered it.
-        self.context.run(|| unsafe { call!(cuMemHostRegister_v2(start, len, flags)) }).map_err(
-            |error| {
-                MemoryError::Device(format!("cannot pin {bytes} bytes of host memory: {error}"))
-            },
-        )?;
-        Ok(region.guarded(Pin { context: self.context, region: region.clone() }))
+        self.pin(Region::allocate(bytes)?)
+    }
+
+    fn allocate_pinned_shared(&self, bytes: u64) -> Result<Region, MemoryError> {
+        self.pin(Region::allocate_shared(bytes)?)
     }
 
     unsafe fn copy(&self, copies: &[DeviceCopy]) -> Result<Arc<dyn DeviceEvent>, MemoryError> {

@@ -82,12 +82,13 @@ fn the_calling_threads_current_device_is_left_as_it_was() {
 }
 
 #[test]
-fn pinned_memory_can_be_shared_and_is_unpinned_after_its_last_use() {
+fn pinned_memory_takes_a_descriptor_only_if_shared_and_is_unpinned_after_its_last_use() {
     let (gpu, device) = new_gpu();
-    let pinned = device.allocate_pinned(8192).unwrap();
-    assert_eq!((pinned.info().place, pinned.shared_file().is_some()), (Place::Host, true));
-    assert_eq!(gpu.pinned_bytes(), 8192);
-    drop(pinned);
+    let private = device.allocate_pinned(8192).unwrap();
+    let shared = device.allocate_pinned_shared(4096).unwrap();
+    assert!(private.shared_file().is_none() && shared.shared_file().is_some());
+    assert_eq!((private.info().place, gpu.pinned_bytes()), (Place::Host, 8192 + 4096));
+    drop((private, shared));
     eventually(|| gpu.pinned_bytes() == 0);
 }
 
