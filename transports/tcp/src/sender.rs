@@ -64,24 +64,26 @@ impl Sender {
 
 impl Answer {
     fn send(&mut self, socket: &mut TcpStream, scratch: &mut Scratch) -> io::Result<()> {
-        if let Ok((grant, payload)) = &self.source {
-            // The kernel has copied what it took when the call returns, so the bytes on their way
-            // are the hold's, whatever becomes of the blocks.
-            let mut sent = Ok(0);
-            let live = grant.while_live(&mut || {
-                sent = scratch.send(socket, payload, self.sent, Status::Served as u8);
-            });
-            self.sent += sent? as u64;
-            if live.is_err() {
-                self.source = Err(Status::GrantEnded);
-            }
-        } else if let Err(status) = self.source {
-            self.sent += match self.bytes - self.sent {
-                0 => socket.write(&[status as u8])?,
-                left => pad(socket, left)?,
-            } as u64;
+        if self.sent < self.bytes {
+            self.sent += self.send_payload(socket, scratch)? as u64;
+        }
+        // Never in the same call as payload: a grant can turn out to have ended during a copy.
+        if self.sent == self.bytes {
+            let status = self.source.as_ref().map_or_else(|status| *status, |_| Status::Served);
+            self.sent += socket.write(&[status as u8])? as u64;
         }
         Ok(())
+    }
+
+    fn send_payload(&mut self, socket: &mut TcpStream, scratch: &mut Scratch) -> io::Result<usize> {
+        let Ok((grant, payload)) = &self.source else { return pad(socket, self.bytes - self.sent) };
+        // The kernel has copied what it took when the call returns, so the bytes on their way are
+        // the hold's, whatever becomes of the blocks.
+        let mut sent = Ok(0);
+        if grant.while_live(&mut || sent = scratch.send(socket, payload, self.sent)).is_err() {
+            self.source = Err(Status::GrantEnded);
+        }
+        sent
     }
 }
 

@@ -47,21 +47,18 @@ impl Scratch {
         Self { vectors: Vec::new(), packed: Vec::new(), pack: vec![0; PACK_BYTES].into() }
     }
 
-    /// Sends some of what follows the first `sent` bytes of `payload`, and then `status`.
-    pub fn send(
-        &mut self,
-        socket: &TcpStream,
-        payload: &Payload,
-        sent: u64,
-        mut status: u8,
-    ) -> io::Result<usize> {
-        self.lay_out(payload, sent, &mut status);
+    /// Sends some of what follows the first `sent` bytes of `payload`.
+    pub fn send(&mut self, socket: &TcpStream, payload: &Payload, sent: u64) -> io::Result<usize> {
+        // The payload's last packet waits for the status, which is sent next.
+        let more = if self.lay_out(payload, sent) { libc::MSG_MORE } else { 0 };
         for stretch in &self.packed {
             // SAFETY: the payload's stretches are live memory, and `lay_out` found room in the pack.
             unsafe { copy(stretch.block, stretch.pack, stretch.len) };
         }
-        // SAFETY: every vector is in the payload, the pack or `status`, which are all borrowed.
-        moved(unsafe { libc::sendmsg(socket.as_raw_fd(), &self.message(), libc::MSG_NOSIGNAL) })
+        // SAFETY: every vector is in the payload or the pack, which are both borrowed.
+        moved(unsafe {
+            libc::sendmsg(socket.as_raw_fd(), &self.message(), libc::MSG_NOSIGNAL | more)
+        })
     }
 
     /// Receives some of what follows the first `received` bytes of `payload`, and then `status`.
@@ -72,8 +69,10 @@ impl Scratch {
         received: u64,
         status: &mut u8,
     ) -> io::Result<usize> {
-        self.lay_out(payload, received, status);
-        // SAFETY: as in `send`; regions are writable, and lend out no references.
+        if self.lay_out(payload, received) {
+            self.push(std::ptr::from_mut(status).expose_provenance(), 1);
+        }
+        // SAFETY: as in `send`, or in `status`; regions are writable, and lend out no references.
         let bytes = moved(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut self.message(), 0) })?;
         for stretch in self.packed.iter().take_while(|stretch| stretch.position < bytes) {
             // SAFETY: as in `send`.
@@ -89,13 +88,13 @@ impl Scratch {
         moved(unsafe { libc::recv(socket.as_raw_fd(), into, len, libc::MSG_TRUNC) })
     }
 
-    /// Fills in the vectors for one turn. The status is among them if the payload ends within it.
-    fn lay_out(&mut self, payload: &Payload, skip: u64, status: &mut u8) {
+    /// Fills in the vectors for one turn. Says whether the payload ends within it.
+    fn lay_out(&mut self, payload: &Payload, skip: u64) -> bool {
         self.vectors.clear();
         self.packed.clear();
         let pack_start = self.pack.as_mut_ptr().expose_provenance();
         let (mut position, mut pack) = (0, pack_start);
-        let ended = payload.walk(skip, |block, whole| {
+        payload.walk(skip, |block, whole| {
             let len = whole.min(TURN_BYTES - position);
             let short = len < SHORT_BYTES;
             let pack_is_full = short && pack + len > pack_start + PACK_BYTES;
@@ -111,10 +110,7 @@ impl Scratch {
             }
             position += len;
             len == whole
-        });
-        if ended {
-            self.push(std::ptr::from_mut(status).expose_provenance(), 1);
-        }
+        })
     }
 
     fn push(&mut self, address: usize, len: usize) {

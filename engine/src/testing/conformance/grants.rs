@@ -14,16 +14,18 @@ pub struct TestGrants(Mutex<HashMap<GrantId, Arc<TestGrant>>>);
 
 struct TestGrant {
     held_lens: Vec<u64>,
-    copies_left: Mutex<u64>,
+    /// `None` once it has ended.
+    copies_left: Mutex<Option<u64>>,
 }
 
 impl TestGrants {
-    /// Opens a grant on the first `held_lens` bytes of each region. It ends by itself after
-    /// `copies` calls of [`Grant::while_live`].
+    /// Opens a grant on the first `held_lens` bytes of each region. After `copies` calls of
+    /// [`Grant::while_live`] it ends during the next, which copies and then reports the end.
     pub fn open(&self, held_lens: &[u64], copies: u64) -> GrantId {
         let mut grants = self.0.lock();
         let id = GrantId(grants.len() as u64 + 1);
-        let grant = TestGrant { held_lens: held_lens.into(), copies_left: Mutex::new(copies) };
+        let grant =
+            TestGrant { held_lens: held_lens.into(), copies_left: Mutex::new(Some(copies)) };
         grants.insert(id, Arc::new(grant));
         id
     }
@@ -43,9 +45,10 @@ impl Grant for TestGrant {
 
     fn while_live(&self, copy: &mut dyn FnMut()) -> Result<(), TransportError> {
         let mut copies_left = self.copies_left.lock();
-        *copies_left = copies_left.checked_sub(1).ok_or(TransportError::GrantEnded)?;
+        *copies_left = copies_left.ok_or(TransportError::GrantEnded)?.checked_sub(1);
+        let lasts = copies_left.is_some();
         drop(copies_left);
         copy();
-        Ok(())
+        lasts.then_some(()).ok_or(TransportError::GrantEnded)
     }
 }

@@ -5,7 +5,11 @@
 //! what only that transport does.
 
 mod grants;
+#[doc(hidden)]
+pub mod handoffs;
+mod node;
 mod pair;
+mod pause;
 #[doc(hidden)]
 pub mod reads;
 mod transfers;
@@ -20,6 +24,9 @@ pub use transfers::{contiguous, random_transfer};
 
 use crate::memory::Region;
 use crate::transport::{Context, Transport, TransportError, TransportFactory};
+
+/// Long enough for a writer that was not stopped to show itself.
+const CANARY_WAIT: Duration = Duration::from_millis(200);
 
 /// Makes one `#[test]` of each case of the conformance suite.
 ///
@@ -43,6 +50,15 @@ macro_rules! conformance {
             a_read_whose_service_goes_is_fenced_and_the_next_connection_works
             a_connect_may_be_dropped_at_any_point
             garbage_on_the_control_link_is_survived_by_both_ends
+        );
+        $crate::conformance!(@cases $subject, handoffs:
+            a_handoff_between_unequal_tp_sizes_delivers_each_head
+            a_spent_or_expired_ticket_fails_by_name_and_loads_nothing
+            a_pull_whose_hold_is_withdrawn_in_mid_read_fails
+            a_pull_whose_lease_ends_in_mid_read_fails
+            nothing_is_written_after_the_event_of_a_cancelled_pull
+            either_side_can_deregister_under_a_pull_and_register_anew
+            a_producer_that_goes_fails_its_pull_and_no_other
         );
     };
     (@cases $subject:expr, $module:ident: $($case:ident)*) => {$(

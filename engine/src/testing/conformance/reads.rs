@@ -9,14 +9,12 @@ use std::time::Duration;
 use futures_util::future::{join, join_all, poll_immediate};
 use tokio::time::{sleep, timeout};
 
-use super::{Link, Pair, Subject, contiguous, eventually, random_transfer};
+use super::{CANARY_WAIT, Link, Pair, Subject, contiguous, eventually, random_transfer};
 use crate::memory;
 use crate::transfer::{Axis, Ends, Shape, Transfer};
 use crate::transport::{Caller, GrantId, Read, TransportError, async_trait};
 
 const MIB: u64 = 1 << 20;
-/// Long enough for a writer that was not stopped to show itself.
-const CANARY_WAIT: Duration = Duration::from_millis(200);
 
 pub async fn an_unknown_option_is_refused_by_name(subject: &Subject) {
     let mut subject = subject.clone();
@@ -189,11 +187,11 @@ pub async fn only_a_one_sided_read_outlives_its_grant(subject: &Subject) {
     let mut pair = Pair::start(subject, &[bytes]).await;
     let is_one_sided = !pair.producer.transport.capabilities().serves_under_grant;
     let (grants, whole) = (pair.producer.grants.clone(), pair.link.grant);
-    for (what, grant, has_ended) in [
-        ("an unknown grant", GrantId(u64::MAX), true),
-        ("an ended grant", grants.open(&[bytes], 0), true),
-        ("a grant that ends in mid-read", grants.open(&[bytes], 1), true),
-        ("a grant on fewer bytes", grants.open(&[bytes - 1], u64::MAX), false),
+    for (what, grant, bytes, has_ended) in [
+        ("an unknown grant", GrantId(u64::MAX), bytes, true),
+        ("a grant that ends during the only copy", grants.open(&[bytes], 0), 8, true),
+        ("a grant that ends in mid-read", grants.open(&[bytes], 1), bytes, true),
+        ("a grant on fewer bytes", grants.open(&[bytes - 1], u64::MAX), bytes, false),
     ] {
         pair.link.grant = grant;
         match pair.link.read(&contiguous(0, 0, bytes)).await {
