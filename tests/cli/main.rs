@@ -1,4 +1,10 @@
 //! Drives the real `kvferry` executable.
 
+mod bench;
 mod command;
+mod config;
+mod doctor;
 mod plan;
+mod processes;
+mod replay;
+mod status;

@@ -1,0 +1,117 @@
+//! `kvferry bench`: times pulls between processes or hosts, and checks the bytes.
+
+mod measure;
+mod source;
+mod workload;
+
+use std::io::Write;
+
+use anyhow::bail;
+
+use self::measure::{Rounds, measure};
+use self::source::{Local, Remote, Source};
+use self::workload::{Scenario, Workload};
+use super::handoff::{Instance, Memory, Prompt, check_room};
+use super::options::{EngineArgs, beside};
+use super::output::{Report, spinner};
+use super::process::Launcher;
+use crate::Error;
+use crate::model::{HandoffArgs, ModelArgs};
+
+const EXAMPLES: &str = "\
+Examples:
+  kvferry bench --workload chat --transport shm
+  kvferry bench --workload long --memory shared --json
+  kvferry bench --model path/to/config.json --prefill-tp 2 --decode-tp 4 --tokens 4096
+
+Between two hosts, with the same KVFERRY_SECRET on both:
+  kvferry bench --workload chat --listen 10.0.0.5:5600
+  kvferry bench --workload chat --connect 10.0.0.5:5600";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    /// What to move [default: chat, unless --model is given]
+    #[arg(long, value_name = "NAME", ignore_case = true)]
+    workload: Option<Workload>,
+    #[command(flatten)]
+    engine: EngineArgs,
+    /// Where the caches lie
+    #[arg(long, value_name = "KIND", default_value = "host", ignore_case = true)]
+    memory: Memory,
+    /// Blocks in each rank's pool [default: the workload's, or twice the request]
+    #[arg(long, value_name = "N")]
+    pool_blocks: Option<u32>,
+    #[command(flatten)]
+    rounds: Rounds,
+    /// Be the prefill side only, and serve on this HOST:PORT until stopped
+    #[arg(long, value_name = "ADDR", conflicts_with = "connect")]
+    listen: Option<String>,
+    /// Be the decode side only, and pull from `bench --listen` at this HOST:PORT
+    #[arg(long, value_name = "ADDR")]
+    connect: Option<String>,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten, next_help_heading = "In place of a workload")]
+    model: ModelArgs,
+    #[command(flatten)]
+    handoff: HandoffArgs,
+}
+
+impl Args {
+    fn scenario(&self) -> Result<Scenario, Error> {
+        let has_model_flags =
+            self.model.model.is_some() || self.model.kv_dtype.is_some() || !self.handoff.is_empty();
+        let mut scenario = match (self.workload, has_model_flags) {
+            (workload, false) => Scenario::of_workload(workload.unwrap_or(Workload::Chat))?,
+            (None, true) => Scenario::of_model(&self.model.load()?, &self.handoff)?,
+            (Some(_), true) => {
+                return Err(Error::config(
+                    "a workload fixes the model, the ranks and the tokens; \
+                     give either --workload, or --model and its flags",
+                ));
+            }
+        };
+        if let Some(blocks) = self.pool_blocks {
+            scenario.set_pool_blocks(blocks)?;
+        }
+        (scenario.prefill.memory, scenario.decode.memory) = (self.memory, self.memory);
+        if self.connect.is_none() {
+            scenario.decode.first_device = scenario.prefill.ranks;
+        }
+        let sides = [(&scenario.prefill, &self.connect), (&scenario.decode, &self.listen)];
+        let here = sides.into_iter().filter(|(_, elsewhere)| elsewhere.is_none());
+        let bytes = here.map(|(pools, _)| pools.host_bytes()).fold(0, u64::saturating_add);
+        check_room(bytes, "lower --pool-blocks or --tokens")?;
+        Ok(scenario)
+    }
+}
+
+pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyhow::Result<()> {
+    let (mut config, scenario) = (args.engine.load()?, args.scenario()?);
+    let starting = spinner("allocating the pools");
+    if let Some(address) = args.listen {
+        config.engine.listen = address;
+        let prefill = Instance::start(launcher, "prefill", &config, scenario.prefill.clone())?;
+        drop(starting);
+        return source::listen(prefill, &scenario, args.json, out);
+    }
+
+    let config = beside(&config);
+    let mut source: Box<dyn Source> = match &args.connect {
+        Some(address) => Box::new(Remote::find(&config, address, &scenario)?),
+        None => Box::new(Local {
+            prefill: Instance::start(launcher, "prefill", &config, scenario.prefill.clone())?,
+            prompt: Prompt { seed: 0, tokens: scenario.tokens },
+        }),
+    };
+    let mut decode = Instance::start(launcher, "decode", &config, scenario.decode.clone())?;
+    drop(starting);
+    let measurement = measure(&scenario, source.as_mut(), &mut decode, &args.rounds)?;
+    measurement.print(args.json, out)?;
+    match measurement.mismatch {
+        Some(mismatch) => bail!("wrong bytes: {mismatch}"),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,131 @@
+//! `kvferry doctor`: what works on this machine, with this config, and towards that peer.
+
+mod machine;
+mod peer;
+mod self_test;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use self::machine::Machine;
+use self::peer::Peer;
+use self::self_test::SelfTest;
+use super::handoff::Memory;
+use super::options::{beside, load_config, trial_config};
+use super::output::{Report, table};
+use super::process::Launcher;
+use crate::model::ModelArgs;
+use crate::{Config, Engine, EngineConfig, Error, Role, TransportReport, input};
+
+const EXAMPLES: &str = "\
+Examples:
+  kvferry doctor
+  kvferry doctor --config kvferry.toml
+  kvferry doctor --peer 10.0.0.5:5600 --model llama-3.1-70b
+  kvferry doctor --self-test        (on a machine with a GPU)
+  kvferry doctor --self-test host";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    /// Check a config, and print it with the defaults filled in
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Shake hands with the instance at this HOST:PORT
+    #[arg(long, value_name = "ADDR")]
+    peer: Option<String>,
+    /// Hand a cache between two processes over each usable transport. On GPU memory, UCX must
+    /// choose cuda_ipc [default: cuda]
+    #[arg(long, value_name = "MEMORY", ignore_case = true)]
+    #[arg(num_args = 0..=1, default_missing_value = "cuda")]
+    self_test: Option<Memory>,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten, next_help_heading = "With --peer, the cache that it must match")]
+    model: ModelArgs,
+}
+
+#[derive(Serialize)]
+struct Findings {
+    version: &'static str,
+    transports: Vec<TransportReport>,
+    machine: Machine,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    config: Option<Config>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peer: Option<Peer>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    self_test: Option<SelfTest>,
+}
+
+pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyhow::Result<()> {
+    let config = load_config(args.config.as_deref())?;
+    if args.peer.is_none() && (args.model.model.is_some() || args.model.kv_dtype.is_some()) {
+        anyhow::bail!(Error::config("--model and --kv-dtype describe a peer's cache; add --peer"));
+    }
+    let model = args.model.model.is_some().then(|| args.model.load()).transpose()?;
+    let in_file = |cause: Error| match &args.config {
+        Some(path) => input::in_file(path, cause),
+        None => cause,
+    };
+    let transports = survey(&config).map_err(in_file)?;
+    let accepted = args.config.is_some().then(|| check(&config).map_err(in_file));
+
+    // What follows runs on memory of its own, beside any instance that uses this config.
+    let own = match args.config {
+        Some(_) => Config { stable_pool: true, ..beside(&config) },
+        None => trial_config(),
+    };
+    let findings = Findings {
+        version: env!("CARGO_PKG_VERSION"),
+        machine: Machine::examine(),
+        peer: args.peer.map(|address| Peer::meet(&own, address, model.as_ref())),
+        self_test: args.self_test.map(|memory| SelfTest::run(launcher, &own, &transports, memory)),
+        config: args.config.is_some().then_some(config),
+        transports,
+    };
+    findings.print(args.json, out)?;
+
+    accepted.transpose()?;
+    findings.peer.as_ref().map(Peer::verdict).transpose()?;
+    findings.self_test.as_ref().map(SelfTest::verdict).transpose()?;
+    Ok(())
+}
+
+/// Starts every transport, whether or not the config names it, with the config's options.
+fn survey(config: &Config) -> Result<Vec<TransportReport>, Error> {
+    let registry = crate::transports();
+    let mut engine = EngineConfig::default();
+    engine.transports = registry.iter().map(|factory| factory.name().to_owned()).collect();
+    engine.transport.clone_from(&config.engine.transport);
+    Ok(Engine::builder(engine).transports(registry).start()?.transports())
+}
+
+/// Refuses all that an instance would refuse, short of taking its ports.
+fn check(config: &Config) -> Result<(), Error> {
+    config.check()?;
+    beside(config).start(Role::Solo).map(drop)
+}
+
+impl Report for Findings {
+    fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
+        writeln!(out, "kvferry {}\n\nTransports, fastest first", self.version)?;
+        let rows = self.transports.iter().map(|transport| {
+            let usable = if transport.usable { "usable" } else { "unusable" };
+            [transport.name.clone(), usable.to_owned(), transport.reason.clone()]
+        });
+        table(out, rows)?;
+        writeln!(out, "\nMachine")?;
+        self.machine.describe(out)?;
+        if let Some(config) = &self.config {
+            writeln!(out, "\nConfig, with the defaults filled in")?;
+            let text = toml::to_string(config).map_err(io::Error::other)?;
+            table(out, text.lines().map(|line| [line.to_owned()]))?;
+        }
+        self.peer.iter().try_for_each(|peer| peer.describe(out))?;
+        self.self_test.iter().try_for_each(|test| test.describe(out))
+    }
+}

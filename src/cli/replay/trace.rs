@@ -1,0 +1,128 @@
+//! Request traces in Mooncake's format: a JSON object a line.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::connectors::Request;
+use crate::pattern::Content;
+use crate::{Digest, Error, config, input};
+
+/// About a million requests.
+const TRACE_BYTES: u64 = 256 << 20;
+/// Several times the longest context of any model.
+const PROMPT_TOKENS: u32 = 1 << 26;
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with `input_length` and `hash_ids`")]
+struct Line {
+    /// Milliseconds.
+    #[serde(default)]
+    timestamp: f64,
+    input_length: u32,
+    hash_ids: Vec<serde_json::Number>,
+}
+
+/// One request of a trace. It has no tokens; its chunks' hashes stand for them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Prompt {
+    pub id: String,
+    pub arrival: Duration,
+    pub tokens: u32,
+    chunk_tokens: u32,
+    /// One per chunk, the partial last one included. Each covers all chunks before it.
+    hashes: Vec<u64>,
+}
+
+impl Prompt {
+    /// Its KV, which is the same in all prompts as far as they share a prefix.
+    pub fn content(&self) -> Content {
+        Content::chunked(self.chunk_tokens, self.hashes.clone())
+    }
+
+    fn whole_chunks(&self) -> &[u64] {
+        &self.hashes[..(self.tokens / self.chunk_tokens) as usize]
+    }
+}
+
+impl Request for Prompt {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn tokens(&self) -> u32 {
+        self.tokens
+    }
+
+    fn digest(&self, tokens: u32) -> Option<Digest> {
+        let hash = self.hashes.get((tokens.checked_sub(1)? / self.chunk_tokens) as usize)?;
+        (tokens <= self.tokens).then(|| Digest::of(format!("{hash} {tokens}").as_bytes()))
+    }
+
+    fn block_hashes(&self, first: usize) -> Vec<Digest> {
+        self.whole_chunks().iter().skip(first).map(|hash| Digest::of(&hash.to_le_bytes())).collect()
+    }
+
+    fn family(&self) -> Option<String> {
+        None
+    }
+}
+
+/// The first `limit` requests of the trace at `path`. An error names the line.
+pub fn read(path: &Path, chunk_tokens: u32, limit: usize) -> Result<Vec<Prompt>, Error> {
+    let text = input::read_text(path, TRACE_BYTES)?;
+    // Files that were joined keep each one's byte-order mark.
+    let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}')).zip(1..);
+    let prompts = lines.filter(|(line, _)| !line.trim().is_empty()).take(limit);
+    let prompts = prompts.map(|(line, number): (_, usize)| {
+        parse(line, format!("line-{number}"), chunk_tokens)
+            .map_err(|cause| input::in_file(path, format!("line {number}: {cause}")))
+    });
+    let prompts = prompts.collect::<Result<Vec<_>, _>>()?;
+    if prompts.is_empty() {
+        return Err(input::in_file(path, "the trace has no requests"));
+    }
+    Ok(prompts)
+}
+
+/// For each prompt, the tokens in whole chunks that none before it had.
+pub fn new_tokens(prompts: &[Prompt]) -> impl Iterator<Item = u32> {
+    let mut seen = HashSet::new();
+    prompts.iter().map(move |prompt| {
+        let new = prompt.whole_chunks().iter().filter(|hash| seen.insert(**hash));
+        new.count() as u32 * prompt.chunk_tokens
+    })
+}
+
+fn parse(line: &str, id: String, chunk_tokens: u32) -> Result<Prompt, String> {
+    let value = serde_json::from_str(line).map_err(|cause| {
+        let (column, cause) = (cause.column(), cause.to_string());
+        let cause = cause.split(" at line ").next().unwrap_or_default();
+        format!("{cause} at column {column}; each line is one JSON object")
+    })?;
+    let Line { timestamp, input_length: tokens, hash_ids } =
+        config::from_value(&value).map_err(|cause| cause.to_string())?;
+    let arrival = Duration::try_from_secs_f64(timestamp / 1e3)
+        .map_err(|_| format!("`timestamp` is {timestamp}; it counts milliseconds from 0"))?;
+    if !(1..=PROMPT_TOKENS).contains(&tokens) {
+        return Err(format!("`input_length` is {tokens}; it must be 1 to {PROMPT_TOKENS}"));
+    }
+    let chunks = tokens.div_ceil(chunk_tokens) as usize;
+    if !((tokens / chunk_tokens) as usize..=chunks).contains(&hash_ids.len()) {
+        return Err(format!(
+            "{tokens} tokens make {chunks} chunks of {chunk_tokens}, but `hash_ids` has {}; \
+             --chunk-tokens sets another size",
+            hash_ids.len()
+        ));
+    }
+    // A partial last chunk that has no hash is shared with nobody.
+    let names = hash_ids.iter().map(ToString::to_string).chain([id.clone()]).take(chunks);
+    let hashes = names.scan(0u64, |hash, name| {
+        let Digest(bytes) = Digest::of(format!("{hash} {name}").as_bytes());
+        *hash = u64::from_le_bytes(*bytes.first_chunk()?);
+        Some(*hash)
+    });
+    Ok(Prompt { hashes: hashes.collect(), id, arrival, tokens, chunk_tokens })
+}

@@ -1,0 +1,129 @@
+//! `kvferry status`: a running engine's peers, holds and pulls.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::options::load_config;
+use super::output::{Report, count, printable, table};
+use crate::{Config, Engine, EngineConfig, Error, Role, Status};
+
+/// Rows of one table that people are shown. They are the oldest, which are the ones that matter.
+const ROWS: usize = 20;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  kvferry status 127.0.0.1:5600
+  KVFERRY_SECRET=... kvferry status 10.0.0.5:5600 --json")]
+pub(super) struct Args {
+    /// The HOST:PORT that the instance listens on
+    #[arg(value_name = "ADDR")]
+    address: String,
+    /// A config to take the secret and timeouts from
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Instance {
+    #[serde(flatten)]
+    front: Status,
+    /// Empty for an engine that is its own only rank.
+    ranks: Vec<Status>,
+}
+
+/// An engine that only asks others about themselves.
+pub(super) fn observer(config: &Config) -> Result<Engine, Error> {
+    let mut observer = Config { engine: config.engine.clone(), ..Config::default() };
+    observer.engine.listen = EngineConfig::default().listen;
+    (observer.engine.advertise, observer.engine.scheduler) = (None, None);
+    observer.engine.transports = vec!["tcp".into()];
+    observer.start(Role::Solo)
+}
+
+pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
+    let inspection = observer(&load_config(args.config.as_deref())?)?.inspect(&args.address)?;
+    let mut front = inspection.status;
+    let ranks = inspection.ranks.into_iter().map(|rank| rank.status);
+    let ranks: Vec<_> = ranks.filter(|rank| rank.address != front.address).collect();
+    // Consumers talk to ranks, so a scheduler cannot say by itself who keeps its holds.
+    for share in ranks.iter().flat_map(|rank| &rank.holds) {
+        if let Some(hold) = front.holds.iter_mut().find(|hold| hold.request == share.request) {
+            hold.claims = hold.claims.max(share.claims);
+            hold.grants = hold.grants.saturating_add(share.grants);
+        }
+    }
+    Ok(Instance { front, ranks }.print(args.json, out)?)
+}
+
+impl Report for Instance {
+    fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
+        describe_engine(&self.front, out)?;
+        self.ranks.iter().try_for_each(|rank| {
+            writeln!(out)?;
+            describe_engine(rank, out)
+        })
+    }
+}
+
+fn describe_engine(status: &Status, out: &mut dyn Write) -> io::Result<()> {
+    let role = match status.role {
+        Role::Scheduler { ranks } => format!("scheduler of {}", count(ranks.into(), "rank")),
+        Role::Rank { rank, ranks } => format!("rank {rank} of {ranks}"),
+        _ => "scheduler and only rank".to_owned(),
+    };
+    let totals = [
+        count(status.hold_count as u64, "hold"),
+        count(status.pull_count as u64, "pull"),
+        count(status.claim_count as u64, "claim"),
+        count(status.early_messages as u64, "early message"),
+        count(status.peers.len() as u64, "peer"),
+    ];
+    writeln!(out, "{}, {role}: {}", status.address, totals.join(", "))?;
+
+    // A rank's holds are its scheduler's, so only the grants that are open on it are news.
+    let is_rank = matches!(status.role, Role::Rank { .. });
+    let holds = status.holds.iter().filter(|hold| !is_rank || hold.grants > 0).map(|hold| {
+        let state = match (hold.claims, hold.grants) {
+            (0, 0) => "no consumer has claimed it",
+            (_, 0) => "claimed",
+            _ => "being read",
+        };
+        let numbers = [hold.tokens.to_string(), hold.claims.to_string(), hold.grants.to_string()];
+        let [tokens, claims, grants] = numbers;
+        [printable(&hold.request), age(hold.age), tokens, claims, grants, state.to_owned()]
+    });
+    section(out, ["HOLD", "AGE", "TOKENS", "CLAIMS", "GRANTS", "STATE"], holds)?;
+    let pulls = status.pulls.iter().map(|pull| {
+        [printable(&pull.request), age(pull.age), printable(&pull.producer), printable(&pull.stage)]
+    });
+    section(out, ["PULL", "AGE", "PRODUCER", "STAGE"], pulls)?;
+    let peers = status.peers.iter().map(|peer| {
+        [printable(&peer.address), if peer.inbound { "inbound" } else { "outbound" }.to_owned()]
+    });
+    section(out, ["PEER", "LINK"], peers)
+}
+
+fn section<const N: usize>(
+    out: &mut dyn Write,
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let mut rows = rows.peekable();
+    if rows.peek().is_some() {
+        table(out, [header.map(String::from)].into_iter().chain(rows.by_ref().take(ROWS)))?;
+    }
+    if rows.peek().is_some() {
+        writeln!(out, "  ... --json lists more")?;
+    }
+    Ok(())
+}
+
+fn age(age: Duration) -> String {
+    format!("{:.1} s", age.as_secs_f64())
+}

@@ -1,0 +1,95 @@
+//! `kvferry demo` and `kvferry bench`.
+
+use crate::command::{Files, Listener, Outcome, SHORT, assert_mentions, kvferry};
+
+#[test]
+fn the_demo_needs_no_set_up_and_says_nothing_else_in_a_pipe() {
+    let output = kvferry(&["demo"]).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+    let summary = String::from_utf8(output.stdout).unwrap();
+    assert_mentions(&summary, &["TP2 -> decode TP4", "8 processes", "58.72 MB", "verified"]);
+    assert!(output.status.success());
+}
+
+#[test]
+fn each_transport_and_kind_of_host_memory_is_named_and_verified() {
+    for (transport, memory) in [("shm", "host"), ("shm", "shared"), ("TCP", "Host")] {
+        let mut command = kvferry(&["bench", "--transport", transport, "--memory", memory]);
+        let result = command.args(SHORT).args(["--rounds", "3", "--check-all", "--json"]).json();
+        assert_eq!(result["transport"], transport.to_lowercase());
+        assert_eq!(result["bytes"], 112 * 16_384);
+        assert_eq!((&result["verified"], &result["checked_pulls"]), (&true.into(), &5.into()));
+        let number = |key: &str| result[key].as_f64().unwrap();
+        assert!(number("min_ms") <= number("median_ms") && number("median_ms") <= number("max_ms"));
+        assert!((number("gb_per_s") * number("median_ms") * 1e6 - number("bytes")).abs() < 1.0);
+    }
+}
+
+#[test]
+fn one_rank_of_a_wider_decode_pulls_only_its_heads() {
+    for (workload, bytes) in [("split", 3584 * 8192), ("shreds", 57_344 * 256)] {
+        let args = ["bench", "--workload", workload, "--pool-blocks=128", "--rounds=1", "--json"];
+        let result = kvferry(&args).json();
+        assert_eq!((&result["bytes"], &result["verified"]), (&bytes.into(), &true.into()));
+    }
+}
+
+#[test]
+fn any_model_moves_between_unlike_instances() {
+    let args = "bench --model qwen3-0.6b --prefill-tp 2 --prefill-pp 2 --decode-tp 4 \
+                --decode-layout lbnh --decode-block-size 32 --tokens 38 --rounds 1 --json";
+    let result = kvferry(&Vec::from_iter(args.split_whitespace())).json();
+    assert_eq!((&result["bytes"], &result["verified"]), (&(38 * 114_688).into(), &true.into()));
+}
+
+#[test]
+fn a_listener_serves_one_run_after_another() {
+    let listener = Listener::start(&SHORT);
+    for transport in ["tcp", "shm"] {
+        let mut command = kvferry(&["bench", "--connect", &listener.address, "--rounds=2"]);
+        let result = command.args(SHORT).args(["--transport", transport, "--json"]).json();
+        assert_eq!((&result["transport"], &result["verified"]), (&transport.into(), &true.into()));
+    }
+    let other = ["bench", "--connect", &listener.address, "--workload=split", "--pool-blocks=128"];
+    assert_mentions(&kvferry(&other).is_refused(), &["short", "split", "same flags"]);
+}
+
+#[test]
+fn a_listener_with_a_secret_serves_only_those_who_have_it() {
+    let files = Files::new();
+    let secret = "correct horse battery staple, twice over";
+    files.write("secret", format!("{secret}\n"));
+    let config = files.write("kvferry.toml", "secret_file = 'secret'");
+    let listener = Listener::start(&[&SHORT[..], &["--config", &config]].concat());
+    let connect = |secret| {
+        let mut command = kvferry(&["bench", "--connect", &listener.address, "--rounds=1"]);
+        command.args(SHORT).env("KVFERRY_SECRET", secret);
+        command
+    };
+    assert_mentions(&connect("another secret that is just as long").is_refused(), &["secret"]);
+    assert_mentions(&connect(secret).succeeds(), &["verified"]);
+}
+
+#[test]
+fn wrong_flags_are_refused_with_what_would_be_right() {
+    for (args, parts) in [
+        ("--workload chatty", &["chat"][..]),
+        ("--transport tpc", &["tpc", "shm", "tcp"]),
+        ("--workload chat --tokens 5", &["either --workload"]),
+        ("--prefill-tp 2", &["--model"]),
+        ("--workload chat --pool-blocks 100", &["needs 128"]),
+        ("--model llama-3.1-70b --pool-blocks 4000000000", &["of memory", "--pool-blocks"]),
+        ("--rounds 0", &["--rounds"]),
+        ("--workload short --pool-blocks 8 --listen nowhere", &["nowhere"]),
+    ] {
+        assert_mentions(&kvferry(&["bench"]).args(args.split(' ')).is_refused(), parts);
+    }
+}
+
+#[test]
+fn gpu_memory_works_on_the_stand_in_driver() {
+    let mut command = kvferry(&["bench", "--memory", "cuda", "--transport", "tcp", "--rounds=1"]);
+    command.env("LD_LIBRARY_PATH", kvferry_cuda_standin::library_dir());
+    let result = command.args(SHORT).arg("--json").json();
+    assert_eq!((&result["memory"], &result["verified"]), (&"cuda".into(), &true.into()));
+}

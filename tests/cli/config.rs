@@ -1,0 +1,99 @@
+//! Config files, through `kvferry doctor --config`.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::command::{Files, Outcome, assert_mentions, kvferry};
+
+const STACK: &str = r#"
+role = "consumer"
+transports = ["shm", "tcp"]
+lease = "45s"
+stable_pool = true
+
+[[connectors]]
+kind = "offload"
+size = "4GiB"
+
+[[connectors]]
+kind = "transfer"
+"#;
+
+fn doctor(files: &Files, text: impl AsRef<[u8]>) -> Command {
+    kvferry(&["doctor", "--config", &files.write("my config", text)])
+}
+
+fn filled_in(text: impl AsRef<[u8]>) -> Value {
+    doctor(&Files::new(), text).arg("--json").json()["config"].take()
+}
+
+#[test]
+fn a_printed_config_has_the_defaults_and_reads_back_the_same() {
+    let config = filled_in(STACK);
+    assert_eq!((&config["lease"], &config["peer_timeout"]), (&"45s".into(), &"10s".into()));
+    assert_eq!(filled_in(config.to_string()), config);
+    let text = doctor(&Files::new(), STACK).succeeds();
+    assert_eq!(filled_in(text.split_once("filled in\n").unwrap().1), config);
+}
+
+#[test]
+fn the_shape_of_vllm_gives_the_same_config() {
+    let vllm = json!({
+        "kv_connector": "KvFerryConnector",
+        "kv_role": "kv_consumer",
+        "kv_connector_extra_config": {
+            "transports": ["shm", "tcp"], "lease": "45s", "stable_pool": true,
+            "connectors": [{ "kind": "offload", "size": "4GiB" }, { "kind": "transfer" }],
+        },
+    });
+    assert_eq!(filled_in(vllm.to_string()), filled_in(STACK));
+}
+
+#[test]
+fn a_config_as_windows_saves_it_is_the_same_config() {
+    let windows = format!("\u{feff}{}", STACK.replace('\n', "\r\n\r\n"));
+    let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let clean = filled_in(STACK);
+    assert_eq!((filled_in(windows), filled_in(utf16)), (clean.clone(), clean));
+    let shouted = STACK.replace("tcp", "TCP");
+    doctor(&Files::new(), shouted.replace("offload", "OFFLOAD")).succeeds();
+}
+
+#[test]
+fn a_wrong_config_is_refused_with_the_file_the_cause_and_the_nearest_key() {
+    let files = Files::new();
+    for (text, parts) in [
+        ("transprots = ['tcp']", &["transprots", "did you mean `transports`"][..]),
+        ("metrics_lisen = ':1'", &["did you mean `metrics_listen`"]),
+        ("metrics_listen = '9400'", &["metrics_listen", "127.0.0.1:9400"]),
+        ("transports = ['tpc']", &["tpc", "tcp"]),
+        ("[transport.tcp]\nstraems = 2", &["did you mean `streams`"]),
+        ("lease = '0s'", &["lease"]),
+        ("lease = 30", &["lease"]),
+        ("listen = '0.0.0.0:5600'", &["secret"]),
+        ("[[connectors]]\nkind = 'offload'\nsize = '4 gallons'", &["gallons"]),
+        ("lease = '1s'\nlisten = ", &["TOML", "line 2"]),
+        ("{\"lease\": \"1s\",}", &["JSON", "line 1"]),
+    ] {
+        let refusal = doctor(&files, text).is_refused();
+        assert_mentions(&refusal, parts);
+        assert_mentions(&refusal, &["my config"]);
+    }
+    assert_mentions(&kvferry(&["doctor", "--config", "absent.toml"]).is_refused(), &["absent"]);
+}
+
+#[test]
+fn oversized_and_deeply_nested_configs_are_refused_in_a_few_words() {
+    let files = Files::new();
+    for text in [
+        format!("a = {}", "[".repeat(100_000)),
+        format!("{} = 1", ["a"; 100_000].join(".")),
+        format!("[{}]", ["a"; 100_000].join(".")),
+        "{\"a\":".repeat(100_000),
+        "#".repeat(17 << 20),
+    ] {
+        let refusal = doctor(&files, text).is_refused();
+        assert!(refusal.len() < 1000, "{} bytes", refusal.len());
+    }
+}

@@ -1,0 +1,46 @@
+//! `kvferry doctor`.
+
+use crate::command::{Files, Listener, Outcome, SHORT, assert_mentions, kvferry};
+
+#[test]
+fn every_transport_is_listed_with_a_reason_on_one_screen() {
+    let report = kvferry(&["doctor", "--json"]).json();
+    let transports = report["transports"].as_array().unwrap();
+    let names: Vec<_> = transports.iter().map(|found| found["name"].as_str().unwrap()).collect();
+    assert_eq!(names, Vec::from_iter(kvferry::transports().iter().map(|known| known.name())));
+    for transport in transports {
+        assert!(transport["usable"].is_boolean() && transport["reason"] != "", "{transport}");
+    }
+    assert_eq!(transports.last().unwrap()["usable"], true, "tcp works everywhere");
+
+    let text = kvferry(&["doctor"]).succeeds();
+    assert_mentions(&text, &["GPUs", "memlock", "Yama", "allocator"]);
+    assert!(text.lines().count() <= 24, "{text}");
+}
+
+#[test]
+fn a_peer_is_shown_with_its_transport_and_any_mismatch() {
+    let listener = Listener::start(&SHORT);
+    let doctor = || kvferry(&["doctor", "--peer", &listener.address]);
+    let peer = &doctor().arg("--json").json()["peer"];
+    assert_eq!((&peer["ranks"][0]["transport"], peer["error"].is_null()), (&"shm".into(), true));
+
+    let files = Files::new();
+    let config = files.write("tcp.toml", "transports = ['tcp']");
+    let same = ["--config", &config, "--model", "qwen2.5-7b", "--kv-dtype", "fp8"];
+    assert_mentions(&doctor().args(same).succeeds(), &["read over tcp", "would work"]);
+    let other_type = ["--model", "qwen2.5-7b", "--kv-dtype", "bf16"];
+    assert_mentions(&doctor().args(other_type).is_refused(), &["fp8", "bf16"]);
+    let mut stranger = doctor();
+    stranger.env("KVFERRY_SECRET", "a secret that the peer does not have");
+    assert_mentions(&stranger.is_refused(), &["secret"]);
+}
+
+#[test]
+fn the_host_self_test_moves_bytes_over_each_usable_transport() {
+    let report = kvferry(&["doctor", "--self-test", "host", "--json"]).json();
+    let handoffs = report["self_test"]["handoffs"].as_array().unwrap();
+    for name in ["shm", "tcp"] {
+        assert!(handoffs.iter().any(|trial| trial["transport"] == name && trial["passed"] == true));
+    }
+}

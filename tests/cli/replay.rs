@@ -1,0 +1,115 @@
+//! `kvferry replay`, on traces that the tests write.
+
+use std::collections::HashSet;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::command::{Files, Outcome, assert_mentions, kvferry};
+
+/// Conversations that grow turn by turn from one system prompt.
+struct Trace {
+    text: String,
+    tokens: u64,
+    /// Those in whole chunks that an earlier request had.
+    repeated: u64,
+}
+
+fn conversations(requests: usize) -> Trace {
+    let (mut random, mut seen) = (fastrand::Rng::with_seed(5), HashSet::new());
+    let mut trace = Trace { text: String::new(), tokens: 0, repeated: 0 };
+    let (mut histories, mut new_ids) = (vec![vec![0u64]; 4], 1..);
+    for turn in 0..requests {
+        let history = &mut histories[random.usize(..4)];
+        history.extend(new_ids.by_ref().take(random.usize(..2)));
+        let tail = [0, 1, 38, 511][random.usize(..4)];
+        let tokens = history.len() as u64 * 512 + tail;
+        let ids = [history.clone(), new_ids.by_ref().take((tail > 0).into()).collect()].concat();
+        trace.repeated += 512 * history.iter().filter(|id| !seen.insert(**id)).count() as u64;
+        trace.tokens += tokens;
+        let line = json!({ "timestamp": turn, "input_length": tokens, "hash_ids": ids });
+        trace.text += &format!("{line}\n");
+    }
+    trace
+}
+
+fn replay(files: &Files, trace: impl AsRef<[u8]>, args: &[&str]) -> Command {
+    let trace = files.write("my trace.jsonl", trace);
+    let mut command = kvferry(&["replay", &trace, "--model", &files.tiny_model()]);
+    command.args(args);
+    command
+}
+
+/// The tokens by source of a replay that must be flawless.
+fn tokens(command: &mut Command) -> [u64; 3] {
+    let result = command.arg("--json").json();
+    assert_eq!((&result["failed"], &result["blocks_held_at_end"]), (&0.into(), &0.into()));
+    let count = |value: &Value| value.as_u64().unwrap();
+    let tokens = ["offload", "transfer", "computed"].map(|source| count(&result["tokens"][source]));
+    assert_eq!(tokens.iter().sum::<u64>(), count(&result["input_tokens"]));
+    tokens
+}
+
+#[test]
+fn a_store_that_never_evicts_supplies_every_whole_chunk_seen_before() {
+    let (files, trace) = (Files::new(), conversations(30));
+    let result = replay(&files, &trace.text, &["--offload", "1TiB", "--json"]).json();
+    let transfer = trace.tokens - trace.repeated;
+    let tokens = json!({ "offload": trace.repeated, "transfer": transfer, "computed": 0 });
+    assert_eq!((&result["tokens"], &result["requests"]), (&tokens, &30.into()));
+    assert_eq!((&result["failed"], &result["blocks_held_at_end"]), (&0.into(), &0.into()));
+    assert_eq!(result["checked_bytes"], trace.tokens * 128);
+}
+
+#[test]
+fn what_a_small_store_lacks_is_transferred() {
+    let (files, trace) = (Files::new(), conversations(30));
+    let small = ["--offload", "256KiB", "--transport", "tcp"];
+    let [offload, _, computed] = tokens(&mut replay(&files, &trace.text, &small));
+    assert!((1..trace.repeated).contains(&offload) && computed == 0, "{offload}, {computed}");
+    assert_eq!(tokens(&mut replay(&files, &trace.text, &[])), [0, trace.tokens, 0]);
+}
+
+#[test]
+fn a_stack_without_transfer_computes_the_rest() {
+    let (files, trace) = (Files::new(), conversations(20));
+    let config = files.write("stack.toml", "[[connectors]]\nkind = 'offload'\nsize = '64MiB'");
+    let counts = tokens(&mut replay(&files, &trace.text, &["--config", &config]));
+    assert_eq!(counts, [trace.repeated, 0, trace.tokens - trace.repeated]);
+}
+
+#[test]
+fn overlapping_requests_leave_nothing_held() {
+    let (files, trace) = (Files::new(), conversations(40));
+    let args = ["--offload", "512KiB", "--concurrency", "8", "--speed", "10"];
+    let [offload, transfer, _] = tokens(&mut replay(&files, &trace.text, &args));
+    assert_eq!(offload + transfer, trace.tokens);
+}
+
+#[test]
+fn a_trace_as_windows_saves_it_gives_the_same_counts() {
+    let (files, trace) = (Files::new(), conversations(6));
+    let windows = format!("\u{feff}{}", trace.text.replace('\n', "\r\n  \r\n"));
+    let args = ["--offload", "1gib", "--requests", "5"];
+    let clean = tokens(&mut replay(&files, &trace.text, &args));
+    assert_eq!(tokens(&mut replay(&files, windows, &args)), clean);
+}
+
+#[test]
+fn a_malformed_line_is_named_by_its_number() {
+    let (files, good) = (Files::new(), conversations(2).text);
+    for (line, cause) in [
+        (r#"{"input_length": 600, "hash_ids": [0, 1"#, "column"),
+        (r#"{"input_length": 600}"#, "hash_ids"),
+        (r#"{"input_length": -1, "hash_ids": []}"#, "input_length"),
+        (r#"{"input_length": 0, "hash_ids": []}"#, "input_length"),
+        (r#"{"input_length": 600, "hash_ids": [0, 1, 2]}"#, "--chunk-tokens"),
+        (r#"{"input_length": 6, "hash_ids": [0], "timestamp": -5}"#, "timestamp"),
+        ("7", "an object"),
+        (&"[".repeat(100_000), "recursion"),
+    ] {
+        let refusal = replay(&files, format!("{good}\n{line}\n{good}"), &[]).is_refused();
+        assert_mentions(&refusal, &["my trace.jsonl: line 4: ", cause]);
+    }
+    assert_mentions(&replay(&files, "\n", &[]).is_refused(), &["no requests"]);
+}
