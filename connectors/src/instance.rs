@@ -53,6 +53,10 @@ pub struct Instance {
     pub withhold_tokens: u32,
     /// Whether freed blocks may be unmapped. They are then read only while their request is held.
     pub elastic: bool,
+    /// Whether a step may write reused blocks before [`begin_step`](crate::WorkerSide::begin_step),
+    /// as vLLM does to zero them. A save out of a freed block then counts only if every rank
+    /// reported it before that step was built.
+    pub zeroes_before_step: bool,
 }
 
 impl Instance {
@@ -60,7 +64,14 @@ impl Instance {
     pub fn new(ranks: u32, groups: Vec<GroupShape>) -> Self {
         let hash_tokens = groups.iter().map(|group| group.tokens_per_block).min().unwrap_or(1);
         let withhold_tokens = groups.iter().any(|group| group.kind == GroupKind::State).into();
-        Self { ranks, groups, hash_tokens, withhold_tokens, elastic: false }
+        Self {
+            ranks,
+            groups,
+            hash_tokens,
+            withhold_tokens,
+            elastic: false,
+            zeroes_before_step: false,
+        }
     }
 
     /// An instance of `ranks`, one of which has this layout.

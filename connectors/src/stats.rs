@@ -58,7 +58,7 @@ pub mod metric {
     pub const SAVED_BLOCKS: &str = "kvferry_connector_saved_blocks_total";
     /// Bytes that a rank stored.
     pub const SAVED_BYTES: &str = "kvferry_connector_saved_bytes_total";
-    /// Saves that failed on a rank.
+    /// Saves that failed on a rank, or were given up.
     pub const FAILED_SAVES: &str = "kvferry_connector_failed_saves_total";
     /// Stored blocks that made room for others.
     pub const EVICTED_BLOCKS: &str = "kvferry_connector_evicted_blocks_total";

@@ -5,6 +5,7 @@ use std::ops::Range;
 use kvferry_engine::Digest;
 use kvferry_engine::layout::GroupKind;
 
+use super::saves::Stay;
 use super::store::Recency;
 use crate::instance::{common_multiple, hit, round_down};
 use crate::{Instance, Supply};
@@ -142,14 +143,13 @@ impl<'a> Chain<'a> {
         })
     }
 
-    /// How many computed tokens let the host take a block from its running request, if any do.
-    pub fn freed_at(&self, group: usize, position: u32) -> Option<u32> {
-        match self.instance.groups[group].kind {
-            GroupKind::Full => None,
+    pub fn stay(&self, key: &Key) -> Stay {
+        match self.instance.groups[key.group].kind {
+            GroupKind::Full => Stay::Whole,
             GroupKind::Window { tokens } => {
-                Some(self.end_token(group, position).saturating_add(tokens) - 1)
+                Stay::UntilToken(self.end_token(key.group, key.position).saturating_add(tokens) - 1)
             }
-            _ => Some(0),
+            _ => Stay::OneStep,
         }
     }
 }

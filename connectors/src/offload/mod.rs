@@ -5,6 +5,7 @@
 
 mod blocks;
 mod copier;
+mod saves;
 mod scheduler;
 mod store;
 mod worker;

@@ -1,5 +1,6 @@
 //! Answers lookups from the index, and plans each step's copies.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::mem;
 use std::ops::Range;
@@ -8,8 +9,9 @@ use kvferry_engine::layout::{BlockId, Wanted};
 use kvferry_engine::{Digest, Error};
 
 use super::blocks::{Chain, Computed, Key};
+use super::saves::{Saves, Stay};
 use super::store::Store;
-use super::{Move, Report, Save, SaveId, Slot, Step};
+use super::{Move, Report, Slot, Step};
 use crate::stats::{Meter, metric};
 use crate::step::foreign_message;
 use crate::{
@@ -28,12 +30,10 @@ pub(super) struct OffloadScheduler {
     block_bytes: Vec<Option<Vec<u64>>>,
     store: Store,
     requests: HashMap<RequestId, Tracked>,
-    saves: HashMap<SaveId, PendingSave>,
-    /// Numbers saves and uses.
+    saves: Saves,
+    /// Numbers the uses of blocks.
     clock: u64,
     step: Step,
-    /// Saves whose blocks the host may free once the step being built has run.
-    next_fences: Vec<SaveId>,
     meter: Meter,
 }
 
@@ -53,34 +53,15 @@ struct Tracked {
     computed: Option<Range<u32>>,
     /// Tokens whose blocks have been considered for saving.
     considered: u32,
-    /// Unfinished saves out of blocks that it still has, and when the host may free the first.
-    saves: Vec<(SaveId, Option<u32>)>,
     finished: bool,
-}
-
-struct PendingSave {
-    request: RequestId,
-    slots: Vec<Slot>,
-    ranks_left: u32,
-    written: bool,
 }
 
 impl OffloadScheduler {
     pub fn new(name: &str, instance: Instance, budget_bytes: u64) -> Self {
         let (block_bytes, meter) = (vec![None; instance.ranks as usize], Meter::new(name));
-        let (store, requests, saves, clock, step, next_fences) = Default::default();
-        Self {
-            instance,
-            budget_bytes,
-            block_bytes,
-            store,
-            requests,
-            saves,
-            clock,
-            step,
-            next_fences,
-            meter,
-        }
+        let saves = Saves::new(&instance);
+        let (store, requests, clock, step) = Default::default();
+        Self { instance, budget_bytes, block_bytes, store, requests, saves, clock, step, meter }
     }
 
     /// Works on a known request's state beside the rest of `self`.
@@ -187,56 +168,24 @@ impl OffloadScheduler {
                 let Some(key) = chain.key(group, position) else { continue };
                 let recency = chain.recency(&key, tracked.used_at);
                 let block = tables.get(group).and_then(|table| table.get(position as usize));
-                if !self.store.touch(&key, recency) && block.copied() != shape.null_block {
-                    missing.extend(block.map(|&block| (recency, key, block)));
+                let stay = if tracked.finished { Stay::Whole } else { chain.stay(&key) };
+                // Such a host takes these back before any rank can say that it has them.
+                let doomed = self.instance.zeroes_before_step
+                    && matches!(stay, Stay::UntilToken(token) if token <= computed.end);
+                if !self.store.touch(&key, recency) && !doomed && block.copied() != shape.null_block
+                {
+                    missing.extend(block.map(|&block| (Reverse(recency), key, block, stay)));
                 }
             }
         }
         tracked.considered = chain.hashed(computed.end);
 
         // Early tokens first, so that a prefix which does not fit is stored whole as far as it does.
-        missing.sort_by(|a, b| b.0.cmp(&a.0));
-        let (mut lasting, mut fleeting, mut freed_at) = (Vec::new(), Vec::new(), None);
-        for (recency, key, block) in missing {
-            let Some(slot) = self.store.reserve(key, recency) else { break };
-            let freed = chain.freed_at(key.group, key.position).filter(|_| !tracked.finished);
-            freed_at = freed_at.into_iter().chain(freed).min();
-            let moves = if freed.is_some() { &mut fleeting } else { &mut lasting };
-            moves.push(Move { group: key.group, block, slot });
-        }
-        for (moves, freed_at) in [(fleeting, freed_at), (lasting, None)] {
-            if !moves.is_empty() {
-                tracked.saves.push((self.issue_save(id, moves, freed_at.is_some()), freed_at));
-            }
-        }
-    }
-
-    fn issue_save(&mut self, request: &RequestId, moves: Vec<Move>, fleeting: bool) -> SaveId {
-        let (id, ranks_left) = (self.tick(), self.instance.ranks);
-        let slots = moves.iter().map(|moved| moved.slot).collect();
-        let pending = PendingSave { request: request.clone(), slots, ranks_left, written: true };
-        self.saves.insert(id, pending);
-        self.step.slab_bytes = self.store.slab_bytes();
-        self.step.saves.push(Save { id, request: request.clone(), moves, fleeting });
-        id
-    }
-
-    fn save_ended(&mut self, id: SaveId, written: bool) {
-        let Some(mut save) = self.saves.remove(&id) else { return };
-        save.written &= written;
-        save.ranks_left -= 1;
-        if save.ranks_left > 0 {
-            self.saves.insert(id, save);
-            return;
-        }
-        save.slots.iter().for_each(|&slot| self.store.commit(slot, save.written));
-        match save.written {
-            true => self.meter.add(metric::SAVED_BLOCKS, save.slots.len() as u64),
-            false => self.meter.add(metric::FAILED_SAVES, 1),
-        }
-        if let Some(tracked) = self.requests.get_mut(&save.request) {
-            tracked.saves.retain(|&(other, _)| other != id);
-        }
+        missing.sort_by_key(|&(recency, ..)| recency);
+        let reserved = missing.into_iter().map_while(|(Reverse(recency), key, block, stay)| {
+            Some((stay, Move { group: key.group, block, slot: self.store.reserve(key, recency)? }))
+        });
+        self.saves.issue(id, reserved.collect());
     }
 
     fn rank_registered(&mut self, rank: u32, block_bytes: Vec<u64>) -> Result<(), Error> {
@@ -313,8 +262,8 @@ impl SchedulerSide for OffloadScheduler {
     }
 
     fn preempted(&mut self, request: &str) {
+        self.saves.preempted(request);
         if let Some(tracked) = self.requests.get_mut(request) {
-            self.step.fences.extend(tracked.saves.drain(..).map(|(id, _)| id));
             (tracked.computed, tracked.considered) = (None, 0);
         }
     }
@@ -332,11 +281,7 @@ impl SchedulerSide for OffloadScheduler {
                     this.save(id, tracked, computed, &(progress.blocks)());
                 }
             }
-            for (save, freed_at) in &mut tracked.saves {
-                if freed_at.take_if(|at| *at <= end).is_some() {
-                    this.next_fences.push(*save);
-                }
-            }
+            this.saves.advanced(id, end);
         });
     }
 
@@ -365,7 +310,7 @@ impl SchedulerSide for OffloadScheduler {
                 };
                 this.save(id, tracked, computed, finish.blocks);
             }
-            if tracked.saves.is_empty() {
+            if !this.saves.reads_from(id) {
                 return Blocks::Free;
             }
             this.step.finished.push(id.clone());
@@ -380,16 +325,17 @@ impl SchedulerSide for OffloadScheduler {
     }
 
     fn build_step(&mut self) -> Result<Message, Error> {
+        let mut step = mem::take(&mut self.step);
+        self.saves.fill_step(&mut step, &mut self.store);
         self.update_gauges();
-        let next = Step { fences: mem::take(&mut self.next_fences), ..Step::default() };
-        let mut step = mem::replace(&mut self.step, next);
-        step.fences.retain(|id| self.saves.contains_key(id));
         Message::encode(&step)
     }
 
     fn absorb(&mut self, report: &Message) -> Result<(), Error> {
         let Report { rank, block_bytes, saves } = report.decode()?;
-        saves.into_iter().for_each(|(id, written)| self.save_ended(id, written));
+        for (id, written) in saves {
+            self.saves.reported(id, written, &mut self.store, &mut self.meter);
+        }
         self.update_gauges();
         block_bytes.map_or(Ok(()), |bytes| self.rank_registered(rank, bytes))
     }

@@ -160,7 +160,8 @@ impl Store {
         }
     }
 
-    fn forget(&mut self, slot: Slot) {
+    /// Makes a block no hit any more. If it is in use, it keeps its slot until it is let go.
+    pub fn forget(&mut self, slot: Slot) {
         let Some(entry) = self.entries.get(&slot) else { return };
         if self.index.get(&entry.key) == Some(&slot) {
             self.index.remove(&entry.key);

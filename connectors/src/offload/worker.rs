@@ -28,6 +28,8 @@ pub(super) struct OffloadWorker {
     unstarted_saves: Vec<Save>,
     /// Saves that have not ended, started or not.
     saves: HashMap<SaveId, RequestId>,
+    /// How many of those each request has.
+    save_counts: HashMap<RequestId, usize>,
     /// Finished requests that complete with their last save.
     held: Vec<RequestId>,
     ended_saves: Vec<(SaveId, bool)>,
@@ -54,6 +56,7 @@ impl OffloadWorker {
             unstarted_loads: Vec::new(),
             unstarted_saves: Vec::new(),
             saves: HashMap::new(),
+            save_counts: HashMap::new(),
             held: Vec::new(),
             ended_saves: Vec::new(),
             completions: Vec::new(),
@@ -109,7 +112,11 @@ impl OffloadWorker {
             }
             Task::Save(id) => {
                 self.meter.add(metric::SAVED_BYTES, bytes);
-                self.saves.remove(&id);
+                if let Some(request) = self.saves.remove(&id)
+                    && let Some(count @ 2..) = self.save_counts.remove(&request)
+                {
+                    self.save_counts.insert(request, count - 1);
+                }
                 self.ended_saves.push((id, result.is_ok()));
             }
         }
@@ -162,7 +169,10 @@ impl WorkerSide for OffloadWorker {
     fn begin_step(&mut self, metadata: &Message) -> Result<(), Error> {
         let Step { slab_bytes, loads, saves, fences, finished } = metadata.decode()?;
         self.slab_bytes = self.slab_bytes.max(slab_bytes);
-        self.saves.extend(saves.iter().map(|save| (save.id, save.request.clone())));
+        for Save { id, request, .. } in &saves {
+            self.saves.insert(*id, request.clone());
+            *self.save_counts.entry(request.clone()).or_default() += 1;
+        }
         self.unstarted_loads.extend(loads);
         self.unstarted_saves.extend(saves);
         self.held.extend(finished);
@@ -190,8 +200,7 @@ impl WorkerSide for OffloadWorker {
         while let Some(done) = self.copier.poll() {
             self.job_ended(done);
         }
-        let saved =
-            self.held.extract_if(.., |held| !self.saves.values().any(|other| other == held));
+        let saved = self.held.extract_if(.., |held| !self.save_counts.contains_key(held));
         self.completions.extend(saved.map(|request| Completion::new(request, Outcome::Saved)));
         let report = match mem::take(&mut self.ended_saves) {
             saves if saves.is_empty() => Report::default(),

@@ -122,6 +122,10 @@ impl Host {
             });
         }
         let metadata = self.scheduler.build_step().expect("build_step").as_bytes().to_vec().into();
+        if self.setup.instance.zeroes_before_step {
+            self.pool.scrub();
+            self.check_device(self.pool.stream.position());
+        }
         self.workers.iter_mut().for_each(|w| w.begin_step(&metadata).expect("begin_step"));
         self.pool.scrub();
         admitted.iter().for_each(|id| self.fill_local_hit(&self.jobs[id]));

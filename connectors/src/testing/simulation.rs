@@ -84,6 +84,7 @@ fn setup(random: &mut Rng, kinds: &[GroupKind]) -> Setup {
     let mut setup = Setup::new(1 << random.u32(..2), &groups);
     setup.instance.hash_tokens = 4 << random.u32(..4);
     setup.instance.elastic = random.u8(..6) == 0;
+    setup.instance.zeroes_before_step = random.u8(..3) == 0;
     setup.pool_blocks = random.u32(120..300);
     setup.chunk_tokens = 16 << random.u32(..3);
     setup.lookahead_tokens = random.u32(..4);

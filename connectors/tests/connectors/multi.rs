@@ -12,7 +12,7 @@ fn shares(sources: &[Source]) -> Vec<(&str, u32)> {
     sources.iter().map(|source| (&*source.connector, source.tokens)).collect()
 }
 
-/// vllm#36547, where no KV moved and the answers stayed right.
+/// vllm-project/vllm#36547, where no KV moved and the answers stayed right.
 #[test]
 fn a_38_token_prompt_through_offload_and_transfer_counts_38_transferred_tokens() {
     let windowed = Setup::new(2, &[(GroupKind::Full, 16), (GroupKind::Window { tokens: 20 }, 16)]);
@@ -114,7 +114,7 @@ fn a_stack_of_nothing_computes_everything() {
     host.settle();
 }
 
-/// LMCache#2933.
+/// LMCache/LMCache#2933.
 #[test]
 fn warm_requests_leave_no_page_behind() {
     let mut setup = Setup::new(1, &[(GroupKind::Full, 1024)]);

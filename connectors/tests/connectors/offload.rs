@@ -110,6 +110,23 @@ fn a_recurrent_hit_ends_where_a_state_was_kept_and_before_the_last_token() {
 }
 
 #[test]
+fn a_host_that_zeroes_blocks_before_the_fence_gets_none_of_them_back() {
+    let mut setup = Setup::hybrid(2);
+    setup.instance.zeroes_before_step = true;
+    (setup.chunk_tokens, setup.device_lag) = (64, Duration::from_millis(5));
+    let mut host = start(offload(1 << 20), setup);
+    host.submit(Prompt::new("preempted", 0..192));
+    host.step();
+    host.preempt("preempted");
+    host.settle();
+    // The host checks the bytes of whichever of the earlier windows were saved in time.
+    for end in [70, 140] {
+        hit(&mut host, then_other(0..end, end));
+    }
+    assert_eq!(hit(&mut host, 0..193), 192);
+}
+
+#[test]
 fn an_elastic_cache_is_read_only_while_the_request_is_held() {
     let mut setup = Setup::dense(1);
     setup.instance.elastic = true;
@@ -138,7 +155,7 @@ fn a_budget_that_holds_nothing_is_refused_with_the_least_that_would() {
     assert!(error.to_string().contains("must be at least 768B"), "{error}");
 }
 
-/// LMCache#3278.
+/// LMCache/LMCache#3278.
 #[test]
 fn a_chunk_that_two_requests_share_outlives_the_first_and_is_freed_once() {
     let mut setup = Setup::new(1, &[(GroupKind::Full, 256)]);

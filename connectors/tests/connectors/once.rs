@@ -8,7 +8,7 @@ use kvferry_mock::{Gate, Script};
 use crate::scripted::{Scripted, Stack};
 use crate::support::Pair;
 
-/// vllm#51786.
+/// vllm-project/vllm#51786.
 #[test]
 fn two_loading_children_complete_once_when_the_slower_has() {
     for first in [Outcome::Loaded, Outcome::LoadFailed(Error::invalid("cut"))] {
@@ -35,7 +35,7 @@ fn a_child_that_reports_twice_or_for_a_stranger_completes_nothing() {
     assert_eq!(completions, [(7, Outcome::Loaded)]);
 }
 
-/// vllm#53049.
+/// vllm-project/vllm#53049.
 #[test]
 fn a_slow_child_keeps_an_ended_requests_blocks_until_it_writes_no_more() {
     let (mut pair, gate) = (Pair::stacked(Setup::dense(1)), Gate::new());
@@ -53,7 +53,7 @@ fn a_slow_child_keeps_an_ended_requests_blocks_until_it_writes_no_more() {
     assert_eq!(pair.decode.served("a").outcomes.len(), 1);
 }
 
-/// vllm#18246.
+/// vllm-project/vllm#18246.
 #[test]
 fn two_saving_children_free_once_when_the_slower_has() {
     let (a, b) = (Scripted::saving(), Scripted::saving());
@@ -67,7 +67,7 @@ fn two_saving_children_free_once_when_the_slower_has() {
     assert_eq!(completions, [(5, Outcome::Saved)]);
 }
 
-/// vllm#33377.
+/// vllm-project/vllm#33377.
 #[test]
 fn an_abort_during_a_save_with_a_step_in_flight_frees_once() {
     let (a, b) = (Scripted::saving(), Scripted::default());
@@ -97,7 +97,7 @@ fn an_abort_while_loading_gets_one_completion_in_all_even_if_another_child_saves
     assert_eq!(completions, [(4, Outcome::Loaded)]);
 }
 
-/// vllm#43226. The host panics at any completion for a request that it does not hold.
+/// vllm-project/vllm#43226. The host panics at any completion for a request that it does not hold.
 #[test]
 fn aborting_256_requests_at_random_points_completes_only_those_that_are_held() {
     let mut setup = Setup::dense(2);

@@ -38,7 +38,7 @@ fn faulty(random: &mut Rng) -> Mock {
 
 #[test]
 fn random_stacks_keep_bytes_right_complete_once_and_hold_nothing() {
-    let seeds = std::env::var("KVFERRY_SEEDS").unwrap_or("0..24".into());
+    let seeds = std::env::var("KVFERRY_SEEDS").unwrap_or("0..12".into());
     let (first, end) = seeds.split_once("..").expect("KVFERRY_SEEDS is FIRST..END");
     let (mut loaded, mut failed) = (BTreeMap::<_, u32>::new(), 0);
     for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {

@@ -183,7 +183,7 @@ fn pulling_one_sample_of_a_family_frees_all_of_them_and_no_other() {
     pair.settle();
 }
 
-/// vllm#56614 and vllm#48195.
+/// vllm-project/vllm#56614 and vllm-project/vllm#48195.
 #[test]
 fn each_group_is_loaded_from_its_own_local_hit() {
     let window = GroupKind::Window { tokens: 128 };
@@ -199,7 +199,7 @@ fn each_group_is_loaded_from_its_own_local_hit() {
     }
 }
 
-/// vllm#55053: after 8 tokens, lookahead has made the table longer than the prompt.
+/// vllm-project/vllm#55053: after 8 tokens, lookahead has made the table longer than the prompt.
 #[test]
 fn a_prompt_is_not_offered_until_its_last_token_is_computed() {
     let mut setup = Setup::new(1, &[(GroupKind::Full, 1)]);
