@@ -5,6 +5,7 @@ mod conformance;
 mod copies;
 mod device;
 mod loading;
+mod offload;
 mod ordering;
 mod remapping;
 mod rig;
