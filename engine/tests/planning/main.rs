@@ -1,6 +1,7 @@
 //! Layouts and plans, checked against an oracle that shares no code with the planner.
 
 mod elastic;
+mod engines;
 mod fixture;
 mod geometry;
 mod held;
