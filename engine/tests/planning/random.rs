@@ -48,7 +48,7 @@ pub fn handoff(rng: &mut Rng) -> Handoff {
 }
 
 fn model(rng: &mut Rng, tp: [u32; 2]) -> Vec<Tensor> {
-    let divides = |heads: &u32| tp.iter().all(|tp| heads % tp == 0 || tp % heads == 0);
+    let divides = |&heads: &u32| tp.iter().all(|&tp| heads.max(tp).is_multiple_of(heads.min(tp)));
     let head_counts: Vec<_> = [1, 2, 3, 4, 6, 12].into_iter().filter(divides).collect();
     let window = GroupKind::Window { tokens: rng.u32(1..20) };
     let names = &["a", "b", "c", "d"][..rng.usize(1..=4)];
