@@ -5,6 +5,10 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// Linux 6.1 has it; `libc` names it only for some targets.
+const MADV_COLLAPSE: libc::c_int = 25;
+
 /// Zeroed pages, unmapped on drop.
 #[derive(Debug)]
 pub(super) struct Mapping {
@@ -21,15 +25,57 @@ impl Mapping {
             None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1),
         };
         let access = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: the kernel picks the address, so no existing mapping is replaced.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, access, flags, fd, 0) };
+        // SAFETY: the address is only a hint, so no existing mapping is replaced.
+        let start = unsafe { libc::mmap(huge_page_boundary(len), len, access, flags, fd, 0) };
         if start == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
         // SAFETY: advice on the range just mapped. Where it is refused, pages are merely smaller.
         unsafe { libc::madvise(start, len, libc::MADV_HUGEPAGE) };
-        Ok(Self { address: start.expose_provenance() as u64, len })
+        let mapping = Self { address: start.expose_provenance() as u64, len };
+        // A larger one may be meant as sparse address space.
+        if file.is_some() && len as u64 <= physical_bytes() / 2 {
+            mapping.populate_with_huge_pages();
+        }
+        Ok(mapping)
     }
+
+    /// Most systems give a file in memory huge pages only when told to, one by one. Peers copy from
+    /// those half as fast again.
+    fn populate_with_huge_pages(&self) {
+        for index in 0..self.len / HUGE_PAGE_BYTES {
+            let address = self.address as usize + index * HUGE_PAGE_BYTES;
+            let page = std::ptr::with_exposed_provenance_mut::<u8>(address);
+            // SAFETY: the page lies in the new mapping, which is all zeros and stays so.
+            let result = unsafe {
+                page.write_volatile(0);
+                libc::madvise(page.cast(), HUGE_PAGE_BYTES, MADV_COLLAPSE)
+            };
+            if result != 0 && io::Error::last_os_error().raw_os_error() != Some(libc::EAGAIN) {
+                return;
+            }
+        }
+    }
+}
+
+/// An aligned address at which `len` bytes were free just now, or null.
+fn huge_page_boundary(len: usize) -> *mut libc::c_void {
+    let (len, flags) =
+        (len.saturating_add(HUGE_PAGE_BYTES), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: the kernel picks the address, and only that mapping is unmapped.
+    unsafe {
+        let start = libc::mmap(std::ptr::null_mut(), len, libc::PROT_NONE, flags, -1, 0);
+        if start == libc::MAP_FAILED || libc::munmap(start, len) != 0 {
+            return std::ptr::null_mut();
+        }
+        start.map_addr(|address| address.next_multiple_of(HUGE_PAGE_BYTES))
+    }
+}
+
+fn physical_bytes() -> u64 {
+    // SAFETY: `sysconf` takes an integer.
+    let get = |name| u64::try_from(unsafe { libc::sysconf(name) }).unwrap_or(0);
+    get(libc::_SC_PHYS_PAGES).saturating_mul(get(libc::_SC_PAGESIZE))
 }
 
 impl Drop for Mapping {

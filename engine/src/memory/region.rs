@@ -58,7 +58,8 @@ impl Region {
         Self::map(bytes, None).map_err(|cause| MemoryError::Allocation { bytes, cause })
     }
 
-    /// Allocates zeroed host memory that peers on this host map and copy from directly.
+    /// Allocates zeroed host memory that peers on this host map and copy from directly. Where
+    /// the kernel gives it huge pages, it is resident at once.
     ///
     /// # Errors
     /// The system refused.
