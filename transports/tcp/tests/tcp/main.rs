@@ -1,5 +1,6 @@
 //! The TCP transport, over real sockets on loopback.
 
+mod panics;
 mod peers;
 mod streams;
 

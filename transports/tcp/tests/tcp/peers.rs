@@ -7,7 +7,7 @@ use futures_util::future::{join, join_all};
 use kvferry_engine::testing::conformance::{Pair, Side, Subject, contiguous};
 use kvferry_engine::transfer::{Axis, Transfer};
 use kvferry_engine::transport::{
-    Caller, Connection, Grant, GrantId, Grants, Read, Service, TransportError, async_trait,
+    Caller, Connection, GrantId, Read, Service, TransportError, async_trait,
 };
 use kvferry_tcp::Tcp;
 use serde::{Deserialize, Serialize};
@@ -138,35 +138,6 @@ fn a_consumer_that_never_receives_holds_up_no_other() {
         stream.write_all(&requests).await.unwrap();
         stream.readable().await.unwrap();
         pair.read_and_check(&contiguous(0, 0, 16 * MIB), "beside a stuck peer").await;
-    });
-}
-
-#[test]
-fn a_panic_on_a_thread_that_is_not_restarted_fails_its_reads() {
-    struct Panicking;
-    impl Grants for Panicking {
-        fn get(&self, _: GrantId) -> Option<Arc<dyn Grant>> {
-            panic!("as the test intends")
-        }
-    }
-    struct Direct(Arc<dyn Service>);
-    #[async_trait]
-    impl Caller for Direct {
-        async fn call(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
-            self.0.answer(request).await
-        }
-    }
-    let subject = Subject::new(Tcp);
-    subject.run(async {
-        let pair = Pair::start(&subject, &[4096]).await;
-        let service = pair.producer.endpoint.serve(Arc::new(Panicking)).unwrap();
-        let (_, mut producer) = pair.producer.serve();
-        producer.service = Arc::new(Direct(service.clone()));
-        let connection = pair.consumer.endpoint.connect(producer).await.unwrap();
-        let (read, _fence) = Read::new(GrantId(1), contiguous(0, 0, 8));
-        assert!(matches!(connection.read(read).await, Err(TransportError::Failed(_))));
-        drop((connection, service));
-        pair.close().await;
     });
 }
 
