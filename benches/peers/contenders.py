@@ -1,0 +1,79 @@
+"""Everything that is timed, with its settings."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from workloads import WORKLOADS
+
+MEMORY, TCP, SHARED = "same host", "TCP", "shared pool"
+CORES = len(os.sched_getaffinity(0))
+# As many as kvferry takes by default.
+THREADS = min(CORES, 8)
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    system: str
+    """`kvferry`, `bare`, `nixl` or `mooncake`."""
+    path: str
+    arguments: tuple[str, ...] = ()
+    environment: dict[str, str] = field(default_factory=dict)
+    backend: dict[str, str] = field(default_factory=dict)
+    """Parameters of NIXL's UCX back end."""
+
+    @property
+    def is_peer(self) -> bool:
+        return self.system in ("nixl", "mooncake")
+
+    def settings(self) -> str:
+        pairs = [f"{key}={value}" for key, value in (self.environment | self.backend).items()]
+        return " ".join([*self.arguments, *pairs]) or "defaults"
+
+    def command(self, workload: str) -> list[str]:
+        """Prints one line of JSON that has `bytes`, `median_ms` and `verified`."""
+        shape = WORKLOADS[workload]
+        if self.system == "kvferry":
+            flags = ["--workload", workload, "--rounds", str(shape.pulls), "--json"]
+            return [os.environ["KVFERRY_BIN"], "bench", *flags, *self.arguments]
+        if self.system == "bare":
+            pool = [shape.layers, shape.page_bytes, shape.request_blocks, shape.pool_blocks]
+            numbers = [*pool, shape.runs_per_page, shape.run_bytes, shape.pulls]
+            return ["bare", *self.arguments, *map(str, numbers)]
+        return [sys.executable, "-B", str(Path(__file__).with_name("peer.py")), self.name, workload]
+
+
+_ONLY_TCP = {"UCX_TLS": "tcp"}
+_LONG_SEGMENTS = _ONLY_TCP | {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K"}
+# With error handling on, UCX leaves out process_vm_readv.
+_NO_ERROR_HANDLING = {"ucx_error_handling_mode": "none"}
+_POSTING_THREADS = {"num_threads": str(THREADS)}
+_MOONCAKE = {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
+
+CONTENDERS = {
+    contender.name: contender
+    for contender in [
+        Contender("kvferry-shm", "kvferry", MEMORY, ("--transport", "shm")),
+        Contender("nixl", "nixl", MEMORY),
+        Contender("nixl-tuned", "nixl", MEMORY, backend=_NO_ERROR_HANDLING),
+        Contender("nixl-threads", "nixl", MEMORY, backend=_NO_ERROR_HANDLING | _POSTING_THREADS),
+        Contender("bare-readv", "bare", MEMORY, ("process_vm_readv", str(THREADS))),
+        Contender("kvferry-tcp", "kvferry", TCP, ("--transport", "tcp")),
+        Contender("nixl-tcp", "nixl", TCP, environment=_ONLY_TCP),
+        Contender("nixl-tcp-tuned", "nixl", TCP, environment=_LONG_SEGMENTS),
+        Contender("mooncake", "mooncake", TCP, environment=_MOONCAKE),
+        Contender(
+            "mooncake-1-lane",
+            "mooncake",
+            TCP,
+            environment=_MOONCAKE | {"MC_TCP_LANES_PER_PEER": "1"},
+        ),
+        Contender("bare-tcp", "bare", TCP, ("tcp", str(THREADS))),
+        Contender(
+            "kvferry-shared", "kvferry", SHARED, ("--transport", "shm", "--memory", "shared")
+        ),
+        Contender("bare-memcpy", "bare", SHARED, ("memcpy", str(THREADS))),
+    ]
+}

@@ -1,0 +1,185 @@
+"""Times pulls between two processes with NIXL or Mooncake: `peer.py CONTENDER WORKLOAD`.
+
+Descriptor lists are built outside the timed part, although kvferry's planning is inside its own.
+"""
+
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+from contenders import CONTENDERS, Contender
+from workloads import WORKLOADS, Workload
+
+# These exist only in the environment that `benches/compare` installs.
+np: Any = import_module("numpy")
+
+WARM_UPS = 2
+# A slow peer is timed on fewer pulls.
+PATIENCE_S = 2.0
+FEWEST_PULLS = 3
+
+
+class Pool:
+    """Word `n` of a producer's pool holds `n`. numpy asks for huge pages."""
+
+    def __init__(self, shape: Workload, is_producer: bool) -> None:
+        self.shape = shape
+        words = shape.layers * shape.pool_blocks * page_bytes(shape, is_producer) // 8
+        self.words = np.arange(words, dtype=np.uint64) if is_producer else np.ones(words, np.uint64)
+        self.address: int = self.words.ctypes.data
+
+
+def page_bytes(shape: Workload, is_producer: bool) -> int:
+    return shape.page_bytes if is_producer else shape.runs_per_page * shape.run_bytes
+
+
+def offsets(shape: Workload, blocks: Any, is_producer: bool) -> Any:
+    """Where each run of these blocks starts."""
+    page = page_bytes(shape, is_producer)
+    pages = (np.arange(shape.layers)[:, None] * shape.pool_blocks + blocks).ravel() * page
+    return (pages[:, None] + np.arange(shape.runs_per_page) * (page // shape.runs_per_page)).ravel()
+
+
+class Nixl:
+    def __init__(self, contender: Contender, pool: Pool, is_producer: bool) -> None:
+        api = import_module("nixl_cu12._api")
+        # The consumer polls, and is faster without a thread that does so too.
+        config = api.nixl_agent_config(enable_prog_thread=is_producer, backends=[])
+        self.agent = api.nixl_agent("producer" if is_producer else "consumer", config)
+        self.agent.create_backend("UCX", contender.backend)
+        self.agent.register_memory([(pool.address, pool.words.nbytes, 0, "")], "DRAM")
+        self.pool = pool
+
+    def name(self) -> Any:
+        return self.agent.get_agent_metadata()
+
+    def connect(self, name: Any, address: int) -> None:
+        self.agent.add_remote_agent(name)
+        self.local = self._describe("", self.pool.address, is_producer=False)
+        self.remote = self._describe("producer", address, is_producer=True)
+
+    def _describe(self, agent: str, address: int, is_producer: bool) -> Any:
+        shape = self.pool.shape
+        starts = offsets(shape, np.arange(shape.pool_blocks), is_producer) + address
+        rows = np.stack([starts, np.full_like(starts, shape.run_bytes), np.zeros_like(starts)], 1)
+        return self.agent.prep_xfer_dlist(agent, rows.astype(np.uint64), "DRAM")
+
+    def prepare(self, source: Any, target: Any) -> Callable[[], None]:
+        shape = self.pool.shape
+        local, remote = (
+            (offsets(shape, blocks, False) // shape.run_bytes).astype(np.int32)
+            for blocks in (target, source)
+        )
+
+        def pull() -> None:
+            make = self.agent.make_prepped_xfer
+            handle = make("READ", self.local, local, self.remote, remote, b"done")
+            state = self.agent.transfer(handle)
+            while state == "PROC":
+                state = self.agent.check_xfer_state(handle)
+            expect("NIXL's read", state, "DONE")
+            handle.release()
+
+        return pull
+
+
+class Mooncake:
+    # A whole request overflows its TCP queue, and fails.
+    BATCH_RUNS = 1024
+
+    def __init__(self, pool: Pool) -> None:
+        self.engine = import_module("mooncake.engine").TransferEngine()
+        expect("starting", self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""), 0)
+        expect("registering", self.engine.register_memory(pool.address, pool.words.nbytes), 0)
+        self.pool = pool
+
+    def name(self) -> Any:
+        return f"127.0.0.1:{self.engine.get_rpc_port()}"
+
+    def connect(self, name: Any, address: int) -> None:
+        self.producer, self.producer_address = name, address
+
+    def prepare(self, source: Any, target: Any) -> Callable[[], None]:
+        shape, step = self.pool.shape, self.BATCH_RUNS
+        local = (offsets(shape, target, False) + self.pool.address).tolist()
+        remote = (offsets(shape, source, True) + self.producer_address).tolist()
+        lens = [shape.run_bytes] * len(local)
+        batches = [
+            [column[first : first + step] for column in (local, remote, lens)]
+            for first in range(0, len(local), step)
+        ]
+
+        def pull() -> None:
+            for batch in batches:
+                status = self.engine.batch_transfer_sync_read(self.producer, *batch)
+                expect("Mooncake's read", status, 0)
+
+        return pull
+
+
+def expect(what: str, found: object, wanted: object) -> None:
+    if found != wanted:
+        raise RuntimeError(f"{what} gave {found!r}")
+
+
+def start(contender: Contender, shape: Workload, is_producer: bool) -> Nixl | Mooncake:
+    quiet = {"NIXL_LOG_LEVEL": "ERROR", "MC_LOG_LEVEL": "ERROR"}
+    os.environ.update(contender.environment, MC_TCP_BIND_ADDRESS="127.0.0.1", **quiet)
+    pool = Pool(shape, is_producer)
+    return Nixl(contender, pool, is_producer) if contender.system == "nixl" else Mooncake(pool)
+
+
+def produce(contender: Contender, shape: Workload, pipe: Connection) -> None:
+    producer = start(contender, shape, is_producer=True)
+    pipe.send((producer.name(), producer.pool.address))
+    pipe.poll(None)
+    # Neither library's teardown is being measured.
+    os._exit(0)
+
+
+def holds(pool: Pool, source: Any, target: Any) -> bool:
+    words = np.arange(pool.shape.run_bytes // 8)
+    found, wanted = offsets(pool.shape, target, False) // 8, offsets(pool.shape, source, True) // 8
+    runs = zip(found, wanted, strict=True)
+    return all((pool.words[at : at + len(words)] == first + words).all() for at, first in runs)
+
+
+def main() -> None:
+    contender, shape = CONTENDERS[sys.argv[1]], WORKLOADS[sys.argv[2]]
+    pipe, far_end = multiprocessing.Pipe()
+    spawn = multiprocessing.get_context("spawn")
+    producer = spawn.Process(target=produce, args=(contender, shape, far_end), daemon=True)
+    producer.start()
+    far_end.close()
+    consumer = start(contender, shape, is_producer=False)
+    consumer.connect(*pipe.recv())
+
+    rng = np.random.default_rng(1)
+    times: list[float] = []
+    while len(times) < WARM_UPS + (shape.pulls if sum(times) < PATIENCE_S else FEWEST_PULLS):
+        source, target = (rng.permutation(shape.pool_blocks)[: shape.request_blocks] for _ in "st")
+        pull = consumer.prepare(source, target)
+        began = time.perf_counter()
+        pull()
+        times.append(time.perf_counter() - began)
+
+    result = {
+        "bytes": shape.payload_bytes,
+        "median_ms": statistics.median(times[WARM_UPS:]) * 1e3,
+        "verified": holds(consumer.pool, source, target),
+    }
+    print(json.dumps(result), flush=True)
+    pipe.close()
+    producer.join()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
