@@ -1,1 +1,40 @@
-//! The Python module of kvferry.
+//! `kvferry._native`: the Rust half of the Python package.
+//!
+//! Whatever can wait releases the GIL first, and no thread of an engine ever takes it.
+
+mod cache;
+mod engine;
+mod errors;
+mod logs;
+mod memory;
+mod parts;
+mod stack;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::cache::Cache;
+    #[pymodule_export]
+    use crate::engine::{Claim, Engine, Ticket, digest};
+    #[pymodule_export]
+    use crate::logs::Logs;
+    #[pymodule_export]
+    use crate::memory::CudaEvent;
+    #[pymodule_export]
+    use crate::stack::{SchedulerSide, Stack, WorkerSide};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Runs the `kvferry` command. `launcher` is the command line that starts another.
+    #[pyfunction]
+    fn run(py: Python<'_>, launcher: Vec<OsString>, args: Vec<OsString>) -> u8 {
+        py.detach(|| kvferry::cli::run_as(launcher, args))
+    }
+}

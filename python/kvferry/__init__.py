@@ -1,0 +1,68 @@
+"""Moves a language model's KV cache from prefill workers to decode workers."""
+
+from kvferry._engine import Engine
+from kvferry._errors import (
+    CancelledError,
+    ConfigError,
+    DeviceError,
+    DigestMismatchError,
+    EngineStoppedError,
+    Error,
+    ExpiredError,
+    ForeignTicketError,
+    IncompatibleError,
+    InvalidRequestError,
+    MalformedTicketError,
+    OverloadedError,
+    PeerLostError,
+    SpentTicketError,
+    StaleTicketError,
+    TicketError,
+    TransportError,
+    UntrustedError,
+    WithdrawnError,
+)
+from kvferry._events import Claimed, ClaimFailed, EngineFailed, Event, Failed, Pulled, Released
+from kvferry._layout import Attention, Group, State, Wanted
+from kvferry._native import VERSION, Cache, Claim, CudaEvent, Ticket, digest
+
+__version__ = VERSION
+
+__all__ = [
+    "Attention",
+    "Cache",
+    "CancelledError",
+    "Claim",
+    "ClaimFailed",
+    "Claimed",
+    "ConfigError",
+    "CudaEvent",
+    "DeviceError",
+    "DigestMismatchError",
+    "Engine",
+    "EngineFailed",
+    "EngineStoppedError",
+    "Error",
+    "Event",
+    "ExpiredError",
+    "Failed",
+    "ForeignTicketError",
+    "Group",
+    "IncompatibleError",
+    "InvalidRequestError",
+    "MalformedTicketError",
+    "OverloadedError",
+    "PeerLostError",
+    "Pulled",
+    "Released",
+    "SpentTicketError",
+    "StaleTicketError",
+    "State",
+    "Ticket",
+    "TicketError",
+    "TransportError",
+    "UntrustedError",
+    "Wanted",
+    "WithdrawnError",
+    "digest",
+]

@@ -1,0 +1,69 @@
+"""The engine, with what is best said in Python: its config, `with` and `await`."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from kvferry import _logs, _native
+from kvferry._events import Event
+
+
+class Engine(_native.Engine):
+    """One rank's kvferry, or a scheduler's. Any thread may call it.
+
+    `config` has the keys of a config file, or is the path of one. An engine is `solo`, which is
+    the scheduler and the only rank in one; or the `scheduler` of `ranks`; or one `rank` of them.
+
+    Offers, claims and pulls return at once, and end with an event. The calls that wait release
+    the GIL.
+    """
+
+    def __new__(
+        cls,
+        config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        *,
+        role: Literal["solo", "scheduler", "rank"] = "solo",
+        rank: int = 0,
+        ranks: int = 1,
+        secret: bytes | None = None,
+    ) -> Self:
+        if isinstance(config, str | os.PathLike):
+            source: str | Path = Path(config)
+        else:
+            source = json.dumps(dict(config or {}), default=os.fspath)
+        _logs.forward()
+        return super().__new__(cls, source, role, rank, ranks, secret)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def counter(self, name: str, **labels: str) -> int:
+        """The sum of the counters of that name that have these labels."""
+        return sum(
+            value
+            for found, found_labels, value in self.counters()
+            if found == name and labels.items() <= set(found_labels)
+        )
+
+    async def next_event(self) -> Event:
+        """Waits for the next event in asyncio, in one task at a time.
+
+        Shutting down does not end the wait. Cancel it, which loses no event.
+        """
+        import asyncio  # Slow to import, and most hosts never get here.
+
+        loop = asyncio.get_running_loop()
+        readable = asyncio.Event()
+        loop.add_reader(self.fileno(), readable.set)
+        try:
+            while (event := self.poll()) is None:
+                readable.clear()
+                await readable.wait()
+            return event
+        finally:
+            loop.remove_reader(self.fileno())

@@ -1,0 +1,62 @@
+"""What an engine tells its host."""
+
+from dataclasses import dataclass
+
+from kvferry._errors import Error
+
+
+@dataclass(frozen=True)
+class Released:
+    """An offer has ended. On the engine that made it, its blocks may now be reused."""
+
+    request: str
+    hold: str
+    cause: str
+    """Such as `read`, `given_up`, `sibling`, `expired` or `withdrawn`."""
+
+
+@dataclass(frozen=True)
+class Claimed:
+    """Every producer rank keeps the hold for this claim."""
+
+    request: str
+    claim: str
+
+
+@dataclass(frozen=True)
+class ClaimFailed:
+    """The claim was refused, or its hold was lost. Once a pull is issued, its own event decides."""
+
+    request: str
+    claim: str
+    error: Error
+
+
+@dataclass(frozen=True)
+class Pulled:
+    """A pull's blocks hold exactly the bytes that were offered."""
+
+    request: str
+    pull: int
+    bytes: int
+    transport: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A pull failed. Its blocks are undefined, and nothing writes them any more."""
+
+    request: str
+    pull: int
+    error: Error
+
+
+@dataclass(frozen=True)
+class EngineFailed:
+    """The engine cannot go on. The blocks of a pull that gets no event must not be reused."""
+
+    error: Error
+
+
+Event = Released | Claimed | ClaimFailed | Pulled | Failed | EngineFailed

@@ -1,0 +1,68 @@
+"""Describes a cache's arrays. The arithmetic on them is in Rust."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    kind: ClassVar[str]
+
+    name: str
+    """The same on every rank that holds some of this layer."""
+    array: Any = field(repr=False)
+    """A numpy array or a torch tensor. It is not copied, and must not be resized."""
+    _: KW_ONLY
+    replicas: int = 1
+    """How many consecutive ranks hold the same heads or channels: `tp_size` for MLA."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention(Layer):
+    """A layer's KV, as a view `[blocks, heads, tokens, content]` in any stride order.
+
+    If the token axis is shorter than the group's block, consecutive entries make up one block.
+    """
+
+    kind = "attention"
+
+    dtype: str | None = None
+    """What the two sides compare, where the array's own type does not say it (fp8 as uint8)."""
+    tokens_per_cell: int = 1
+    """How many tokens one entry of the token axis stands for, in a compressed cache."""
+    packing: str | None = None
+    """Names a page that is not laid out as its shape says. It moves whole, between equals."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class State(Layer):
+    """A recurrent state, as a view `[blocks, channels, ...]`. Ranks divide the channels.
+
+    Give each separately sharded projection of a conv state as a `State` of its own.
+    """
+
+    kind = "state"
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Layers that share a block table."""
+
+    layers: Sequence[Layer]
+    tokens_per_block: int
+    _: KW_ONLY
+    window: int | None = None
+    """How many trailing tokens the next step reads, if not all."""
+    recurrent: bool = False
+    """Whether the group keeps one state, in the block of the last token that it has absorbed."""
+    null_block: int | None = None
+    """The id that stands for "no block" in a table."""
+
+
+class Wanted(NamedTuple):
+    """What a pull wants of one group, and where it goes."""
+
+    tokens: range
+    blocks: Sequence[int]
+    """The request's block table, from token 0 on."""

@@ -1,0 +1,315 @@
+"""Translates vLLM's connector calls onto the two sides of a kvferry stack."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
+    SupportsHMA,
+)
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request, RequestStatus
+
+from kvferry import _logs
+from kvferry._native import Cache, CudaEvent
+from kvferry.vllm import layout
+from kvferry.vllm.metrics import PromMetrics, Stats
+from kvferry.vllm.request import Prompt, can_be_cut, cut
+from kvferry.vllm.settings import Settings, config_error
+
+_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+
+
+@dataclass
+class Step(KVConnectorMetadata):
+    message: bytes = b""
+    prefills: bool = False
+    """Whether the step computes KV that will be offered."""
+
+
+@dataclass
+class Reports(KVConnectorWorkerMetadata, KVConnectorHandshakeMetadata):
+    messages: list[bytes]
+
+    def aggregate(self, other: "Reports") -> "Reports":
+        return Reports(self.messages + other.messages)
+
+
+@dataclass
+class _Live:
+    """A request from its arrival until it finishes."""
+
+    request: Request
+    prompt: Prompt
+    offered: bool
+    """Whether a router asked for its KV."""
+    offerable: bool = True
+    local_tokens: int = 0
+    sources: dict[str, int] = field(default_factory=dict)
+
+
+class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
+    """vLLM makes one in the scheduler and one in each rank, and calls only that side's methods."""
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _log_as_vllm_does()
+        self._settings = Settings(self._kv_transfer_config)
+        self._instance = layout.Instance(vllm_config, kv_cache_config, self._settings)
+        if self._settings.stacked and self._replayed_groups():
+            raise config_error("a model that replays its window cannot offload yet")
+        stack = self._settings.stack(vllm_config)
+        if role == KVConnectorRole.SCHEDULER:
+            self._scheduler = stack.scheduler(self._instance)
+            self._live: dict[str, _Live] = {}
+        else:
+            self._tp_rank = parallel_state.get_tensor_model_parallel_rank()
+            stage = parallel_state.get_pp_group().rank_in_group
+            rank = stage * vllm_config.parallel_config.tensor_parallel_size + self._tp_rank
+            self._worker = stack.worker(self._instance, rank)
+            self._cache: Cache | None = None
+            self._registered = False
+            self._cuda_device: torch.device | None = None
+            self._step = Step()
+            self._reports: list[bytes] = []
+
+    # What vLLM asks of the connector as a whole.
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
+        if Settings(kv_transfer_config).pins_memory():
+            # RDMA registers the cache, and UCX's cuda_ipc maps it into the peer.
+            return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FABRIC
+        return KVCacheAccess.IN_PROCESS
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        # A state is loaded whole, whatever the attention hit. A window would need its own hit.
+        return all(group.window is None for group in self._instance.groups)
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *args: Any) -> PromMetrics:
+        return PromMetrics(*args)
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        side = self._scheduler if self.role == KVConnectorRole.SCHEDULER else self._worker
+        return Stats.of(self.role.name.lower(), side.stat_changes())
+
+    def shutdown(self) -> None:
+        (self._scheduler if self.role == KVConnectorRole.SCHEDULER else self._worker).shutdown()
+
+    # The scheduler's side.
+
+    def on_new_request(self, request: Request) -> None:
+        params = request.kv_transfer_params or {}
+        live = _Live(request, Prompt(request), offered=bool(params.get("do_remote_decode")))
+        self._live[request.request_id] = live
+        withheld = self._scheduler.arrived(
+            live.prompt,
+            live.offered,
+            bool(params.get("do_remote_prefill")),
+            params.get("kvferry_ticket"),
+        )
+        # Full attention can offer any prefix of what it has computed, so it need not stop there.
+        if withheld and self._instance.stops_short:
+            live.offerable = can_be_cut(request, withheld)
+            if live.offerable:
+                lookahead = self._vllm_config.num_hash_lookahead_tokens
+                cut(request, withheld, self._instance.hash_tokens, lookahead)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        live = self._live[request.request_id]
+        live.local_tokens = num_computed_tokens
+        have = [num_computed_tokens] * len(self._instance.groups)
+        tokens = self._scheduler.lookup(live.prompt, have)
+        return tokens, bool(tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        # vLLM does not zero the groups named here. A load fills only its own tokens, not whole
+        # blocks, so name just those that vLLM would otherwise rebuild by replay.
+        return self._replayed_groups()
+
+    def _replayed_groups(self) -> tuple[int, ...]:
+        groups = enumerate(self._kv_cache_config.kv_cache_groups)
+        return tuple(index for index, group in groups if group.prefix_replay_tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        live = self._live[request.request_id]
+        tables = self._transferred(blocks.get_block_ids()) if num_external_tokens else ()
+        live.sources = self._scheduler.allocated(live.prompt, tables, num_external_tokens)
+        if num_external_tokens:
+            self._keep_partial_windows_private(live, live.local_tokens + num_external_tokens)
+
+    def _keep_partial_windows_private(self, live: _Live, loaded_end: int) -> None:
+        """A window starts anywhere in a block, and what lies before it there is not loaded.
+
+        vLLM would put that block in its prefix cache, for a shorter prompt to attend to.
+        """
+        managers = self._kv_cache_manager.coordinator.single_type_managers
+        for manager, group in zip(self._transferred(managers), self._instance.groups, strict=True):
+            if group.window is not None and loaded_end - group.window > live.local_tokens:
+                first_whole = -((group.window - loaded_end) // group.tokens_per_block)
+                manager.num_cached_block[live.prompt.id] = first_whole
+
+    def _transferred(self, per_group: Any) -> Any:
+        return self._kv_cache_config.select_transfer_block_ids(per_group)
+
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        sources = self._live[request.request_id].sources.items()
+        stored = sum(tokens for name, tokens in sources if name.startswith("offload"))
+        split = {CacheHitSource.HOST: stored, CacheHitSource.P2P: num_external_tokens - stored}
+        return {source: tokens for source, tokens in split.items() if tokens}
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
+        for request_id in scheduler_output.preempted_req_ids or ():
+            self._scheduler.preempted(request_id)
+        prefills = False
+        for request_id, tokens in scheduler_output.num_scheduled_tokens.items():
+            live = self._live[request_id]
+            prefills |= live.offered
+            if self._settings.stacked:
+                start = live.request.num_computed_tokens
+                self._scheduler.computed(live.prompt, start, start + tokens, self._tables)
+        return Step(self._scheduler.build_step(), prefills)
+
+    def _tables(self, request_id: str) -> Any:
+        return self._transferred(self._kv_cache_manager.get_block_ids(request_id))
+
+    def request_finished(
+        self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        # vLLM's MultiConnector calls this one if another of its children knows one group only.
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        live = self._live.pop(request.request_id, None)
+        completed = live is not None and live.offerable and request.status in _COMPLETED
+        held, params = self._scheduler.finished(
+            Prompt(request),
+            self._transferred(block_ids) if completed else None,
+            max(0, request.num_computed_tokens - request.num_in_flight_tokens),
+            request.num_in_flight_tokens,
+        )
+        return held, params or None
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Reports]) -> None:
+        for reports in metadata.values():
+            self._absorb(reports)
+
+    def _absorb(self, reports: Reports | None) -> None:
+        for message in reports.messages if reports else ():
+            self._scheduler.absorb(message)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self._absorb(connector_output.kv_connector_worker_meta)
+        for request_id in connector_output.finished_recving or ():
+            self._scheduler.loaded(request_id, request_id in connector_output.failed_recving)
+        for request_id in connector_output.finished_sending or ():
+            self._scheduler.saved(request_id)
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+    # A rank's side.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self.unregister_kv_caches()
+        self._cuda_device = next((kv.device for kv in kv_caches.values() if kv.is_cuda), None)
+        self._cache = layout.describe(
+            self._vllm_config, self._kv_cache_config, self._settings, kv_caches, self._tp_rank
+        )
+        self.restore_kv_caches()
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.deregister()
+        self._registered = False
+
+    def restore_kv_caches(self) -> None:
+        # Waking maps new pages at the old addresses, so the description still holds.
+        if self._cache is not None and not self._registered:
+            self._reports.append(self._worker.register(self._cache))
+            self._registered = True
+
+    def handle_preemptions(self, kv_connector_metadata: Step) -> None:
+        # Every step begins with this call.
+        self._step = kv_connector_metadata
+        self._worker.begin_step(self._step.message)
+
+    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
+        # The stream may still be zeroing the blocks.
+        self._worker.start_loads(self._stream_position() if self._step.message else None)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request is scheduled only once its whole load has ended."""
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """Saves start when the step's last layer has been queued."""
+
+    def wait_for_save(self) -> None:
+        # A step that writes nothing for kvferry must not delay the reading of earlier ones.
+        matters = self._step.message or self._step.prefills
+        self._worker.start_saves(self._stream_position() if matters else None)
+
+    def _stream_position(self) -> CudaEvent | None:
+        if self._cuda_device is None:
+            return None
+        return CudaEvent(torch.cuda.current_stream(self._cuda_device))
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        loaded, failed, saved, report = self._worker.poll()
+        if report:
+            self._reports.append(report)
+        return KVConnectorTransferResults(
+            finished_sending=set(saved),
+            finished_recving={*loaded, *failed},
+            failed_recving=set(failed),
+        )
+
+    def build_connector_worker_meta(self) -> Reports | None:
+        messages, self._reports = list(filter(None, self._reports)), []
+        return Reports(messages) if messages else None
+
+    def get_handshake_metadata(self) -> Reports | None:
+        return self.build_connector_worker_meta()
+
+
+def _log_as_vllm_does() -> None:
+    vllm_logger = logging.getLogger("vllm")
+    if not _logs.logger.handlers and vllm_logger.handlers:
+        _logs.logger.handlers = list(vllm_logger.handlers)
+        _logs.logger.setLevel(_logs.logger.level or vllm_logger.level)
+        _logs.logger.propagate = False
+    _logs.forward()

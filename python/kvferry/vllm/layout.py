@@ -1,0 +1,173 @@
+"""Says what vLLM's cache groups and layers are. Their tensors' strides are read in Rust."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheConfig,
+    KVCacheGroup,
+    KVQuantMode,
+    MambaSpec,
+    MLAAttentionSpec,
+)
+
+from kvferry._layout import Attention, Group, Layer
+from kvferry._native import Cache
+from kvferry.vllm.settings import Settings, config_error
+
+_NULL_BLOCK = 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mamba(Layer):
+    """A layer's states, packed one after another into pages `[blocks, 1, 1, bytes]`."""
+
+    kind = "mamba"
+
+    mixer: str
+    states: list[tuple[str, int, tuple[int, ...]]]
+    """Each state's element type, element size and shape."""
+    alignment_bytes: int
+    conv_channels_first: bool
+    one_group: bool
+
+
+class Instance:
+    """What the scheduler and the ranks alike know of the cache. Its groups list no layers."""
+
+    def __init__(self, config: VllmConfig, cache: KVCacheConfig, settings: Settings) -> None:
+        parallel = config.parallel_config
+        for name in ("decode_context_parallel_size", "prefill_context_parallel_size"):
+            if getattr(parallel, name) > 1:
+                raise config_error(f"context parallelism is not supported yet; set {name} to 1")
+        self.ranks: int = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+        self.groups = [_group(group) for group in cache.transfer_groups]
+        self.hash_tokens: int = cache.hash_block_size or config.cache_config.block_size
+        self.elastic = settings.elastic
+        # Decode reruns the prompt's last token. A state that has absorbed it cannot, and a window
+        # that has moved past it has freed the oldest token that it attends to.
+        self.stops_short = any(group.recurrent or group.window is not None for group in self.groups)
+        # A drafter that looks further ahead rewrites the KV of the last few tokens.
+        self.withhold_tokens: int = max(int(self.stops_short), config.num_reprefillable_tokens)
+
+
+def _group(group: KVCacheGroup) -> Group:
+    for spec in group.distinct_specs:
+        # A subclass may mean anything by its page, so only these very classes are known.
+        if type(spec) not in (AttentionSpec, MLAAttentionSpec, MambaSpec):
+            raise config_error(f"the cache spec {type(spec).__name__} is not supported")
+        if not isinstance(spec.tokens_per_state, int):
+            raise config_error("a cache with several states for each token is not supported")
+    full = Group([], group.block_size, null_block=_NULL_BLOCK)
+    match group.manager_cls:
+        case managers.FullAttentionManager:
+            return full
+        case managers.SlidingWindowManager | managers.DFlashSlidingWindowManager:
+            return replace(full, window=max(1, group.sliding_window_reach))
+        case managers.ChunkedLocalAttentionManager:
+            return replace(full, window=group.manager_config.params.attention_chunk_size - 1)
+        case managers.MambaManager:
+            return replace(full, recurrent=True)
+    raise config_error(f"the cache manager {group.manager_cls.__name__} is not supported")
+
+
+def describe(
+    config: VllmConfig,
+    cache: KVCacheConfig,
+    settings: Settings,
+    tensors: dict[str, torch.Tensor],
+    tp_rank: int,
+) -> Cache:
+    groups = []
+    for group in cache.transfer_groups:
+        layers: dict[int, Layer] = {}
+        for name, spec in group.kv_cache_specs.items():
+            layer = _mamba if isinstance(spec, MambaSpec) else _attention
+            # A layer that shares another's KV has the same tensor, which moves once.
+            layers.setdefault(tensors[name].data_ptr(), layer(config, name, spec, tensors[name]))
+        groups.append(replace(_group(group), layers=list(layers.values())))
+    return Cache(
+        settings.model_name or _model_name(config.model_config.model),
+        groups,
+        tp_rank=tp_rank,
+        tp_size=config.parallel_config.tensor_parallel_size,
+        elastic=settings.unpinned,
+    )
+
+
+def _model_name(source: str) -> str:
+    """The same for a model on the hub, in the hub's cache, and in a folder of its name."""
+    cached = re.search(r"/models--(?:[^/]+?--)?([^/]+)/snapshots/", source)
+    return cached[1] if cached else PurePath(source).name
+
+
+def _attention(config: VllmConfig, name: str, spec: AttentionSpec, tensor: torch.Tensor) -> Layer:
+    tp_size = config.parallel_config.tensor_parallel_size
+    shards = spec.max_tp_shards or (spec.num_kv_heads == 1 and _kv_heads(config)) or tp_size
+    dtype = str(spec.dtype).removeprefix("torch.")
+    if spec.kv_quant_mode != KVQuantMode.NONE:
+        dtype = re.sub("^fp8$", "fp8_e4m3", config.cache_config.cache_dtype)
+    return Attention(
+        name,
+        tensor,
+        replicas=max(1, tp_size // shards),
+        dtype=dtype,
+        tokens_per_cell=spec.tokens_per_state,
+        packing=_packing(config, name, spec, tensor),
+    )
+
+
+def _kv_heads(config: VllmConfig) -> int | None:
+    """The KV heads over all ranks, if every layer is known to have the same number.
+
+    Otherwise no rank is taken for another's replica, which at worst refuses an unequal peer.
+    """
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    counts: set[Any] = set()
+    for model in filter(None, (config.model_config, draft)):
+        counts.add(model.get_total_num_kv_heads())
+        for key, value in vars(model.hf_text_config).items():
+            per_layer = re.search("(key_value|kv)_heads|block_configs|per_layer_config", key)
+            if per_layer and value:
+                counts.add(value if isinstance(value, int) else None)
+    return counts.pop() if len(counts) == 1 else None
+
+
+def _packing(
+    config: VllmConfig, name: str, spec: AttentionSpec, tensor: torch.Tensor
+) -> str | None:
+    """Names the kernel, if it may keep a token's bytes elsewhere than the page's shape says."""
+    latent = isinstance(spec, MLAAttentionSpec)
+    if tensor.is_cpu and not latent and hasattr(torch.ops._C, "cpu_attn_reshape_and_cache"):
+        amx = torch.cpu._is_amx_tile_supported()
+        return f"CPU_ATTN {torch.backends.cpu.get_cpu_capability()}{' AMX' if amx else ''}"
+    # An indexer's bytes, for one, have their scales at the page's end.
+    raw_bytes = spec.dtype == torch.uint8 and spec.kv_quant_mode == KVQuantMode.NONE
+    if raw_bytes or spec.num_head_slots or spec.state_content_bytes or spec.cache_role == "indexer":
+        layer = config.compilation_config.static_forward_context.get(name)
+        return str(layer.get_attn_backend().get_name()) if layer else type(spec).__name__
+    return None
+
+
+def _mamba(config: VllmConfig, name: str, spec: MambaSpec, tensor: torch.Tensor) -> Layer:
+    model = config.model_config.hf_text_config
+    return Mamba(
+        name,
+        tensor,
+        replicas=config.parallel_config.tensor_parallel_size if spec.tp_replicated else 1,
+        mixer=spec.mamba_type.name,
+        states=[
+            (str(dtype).removeprefix("torch."), dtype.itemsize, shape)
+            for dtype, shape in zip(spec.dtypes, spec.shapes, strict=True)
+        ],
+        alignment_bytes=spec.state_alignment,
+        conv_channels_first=is_conv_state_dim_first(),
+        one_group=getattr(model, "mamba_n_groups", getattr(model, "n_groups", None)) == 1,
+    )

@@ -1,0 +1,346 @@
+//! A stack of connectors, as the vLLM adapter drives it.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use kvferry::connectors::{
+    self, Allocation, Blocks, Completion, Connector, Finish, GroupShape, Instance, Message,
+    Outcome, Params, Progress, Stat,
+};
+use kvferry::layout::BlockId;
+use kvferry::{Config, Digest, Error, ErrorKind};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyString;
+
+use crate::cache::{Cache, GroupSpec};
+use crate::engine::{to_digest, to_python};
+use crate::errors::raise;
+use crate::memory::CudaEvent;
+
+type Tables = Vec<Vec<BlockId>>;
+
+/// A `kvferry.vllm.layout.Instance`.
+#[derive(FromPyObject)]
+struct InstanceSpec<'py> {
+    ranks: u32,
+    groups: Vec<GroupSpec<'py>>,
+    hash_tokens: u32,
+    withhold_tokens: u32,
+    elastic: bool,
+}
+
+impl InstanceSpec<'_> {
+    fn build(&self) -> PyResult<Instance> {
+        let shape = |group: &GroupSpec| {
+            let GroupSpec { tokens_per_block, null_block, .. } = *group;
+            Ok(GroupShape { kind: group.kind()?, tokens_per_block, null_block })
+        };
+        let groups = self.groups.iter().map(shape).collect::<PyResult<_>>()?;
+        let mut instance = Instance::new(self.ranks, groups);
+        instance.hash_tokens = self.hash_tokens;
+        instance.withhold_tokens = self.withhold_tokens;
+        instance.elastic = self.elastic;
+        Ok(instance)
+    }
+}
+
+/// A configured stack that has started nothing.
+#[pyclass(frozen, module = "kvferry._native")]
+pub struct Stack {
+    connector: Box<dyn Connector>,
+}
+
+#[pymethods]
+impl Stack {
+    #[new]
+    fn new(config: &str) -> PyResult<Self> {
+        let config: Config = config.parse().map_err(raise)?;
+        let connector = config.connector().map_err(raise)?;
+        Ok(Self { connector })
+    }
+
+    #[getter]
+    fn pins_memory(&self) -> bool {
+        self.connector.pins_memory()
+    }
+
+    fn scheduler(&self, py: Python<'_>, instance: InstanceSpec<'_>) -> PyResult<SchedulerSide> {
+        let instance = instance.build()?;
+        let side = py.detach(|| self.connector.scheduler(&instance)).map_err(raise)?;
+        Ok(SchedulerSide(Side::new(side)))
+    }
+
+    fn worker(
+        &self,
+        py: Python<'_>,
+        instance: InstanceSpec<'_>,
+        rank: u32,
+    ) -> PyResult<WorkerSide> {
+        let instance = instance.build()?;
+        let side = py.detach(|| self.connector.worker(&instance, rank)).map_err(raise)?;
+        Ok(WorkerSide(Side::new(side)))
+    }
+}
+
+/// A side until it is shut down, and what it had counted when last asked.
+struct Side<T> {
+    /// Never contended, since Python lends a side's class out exclusively. It makes `T` shareable.
+    running: Mutex<Option<T>>,
+    reported: HashMap<String, u64>,
+}
+
+impl<T: Send> Side<T> {
+    fn new(side: T) -> Self {
+        Self { running: Mutex::new(Some(side)), reported: HashMap::new() }
+    }
+
+    fn get(&mut self) -> PyResult<&mut T> {
+        let stopped = || raise(Error::new(ErrorKind::EngineStopped, "the connector has shut down"));
+        self.running.get_mut().as_mut().ok_or_else(stopped)
+    }
+
+    /// How each statistic has moved since the last call, keyed `name,label=value,...`.
+    fn changes(&mut self, stats: Vec<Stat>) -> HashMap<String, i64> {
+        let change = |stat: Stat| {
+            let mut key = format!("{},connector={}", stat.name, stat.connector);
+            key.extend(stat.labels.iter().map(|(label, value)| format!(",{label}={value}")));
+            let before = self.reported.insert(key.clone(), stat.value);
+            (before != Some(stat.value))
+                .then(|| (key, stat.value.wrapping_sub(before.unwrap_or(0)).cast_signed()))
+        };
+        stats.into_iter().filter_map(change).collect()
+    }
+
+    fn shutdown(&mut self, py: Python<'_>) {
+        let side = self.running.get_mut().take();
+        py.detach(|| drop(side));
+    }
+}
+
+/// A `kvferry.vllm.request.Prompt`. What its methods raise is kept until the connector returns.
+struct Request<'py> {
+    object: Bound<'py, PyAny>,
+    id: String,
+    tokens: u32,
+    raised: RefCell<Option<PyErr>>,
+}
+
+impl<'py> Request<'py> {
+    /// Runs `call` on a view of `object`.
+    fn lend<T>(object: Bound<'py, PyAny>, call: impl FnOnce(&Self) -> T) -> PyResult<T> {
+        let id = object.getattr("id")?.extract()?;
+        let tokens = object.getattr("tokens")?.extract()?;
+        let request = Self { object, id, tokens, raised: RefCell::default() };
+        let result = call(&request);
+        request.raised.into_inner().map_or(Ok(result), Err)
+    }
+
+    fn ask<T: Default>(&self, call: impl FnOnce(&Bound<'py, PyAny>) -> PyResult<T>) -> T {
+        call(&self.object).unwrap_or_else(|error| {
+            self.raised.replace(Some(error));
+            T::default()
+        })
+    }
+}
+
+impl connectors::Request for Request<'_> {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn tokens(&self) -> u32 {
+        self.tokens
+    }
+
+    fn digest(&self, tokens: u32) -> Option<Digest> {
+        self.ask(|object| {
+            let bytes: Option<PyBackedBytes> =
+                object.call_method1("digest", (tokens,))?.extract()?;
+            bytes.map(|bytes| to_digest(&bytes)).transpose()
+        })
+    }
+
+    fn block_hashes(&self, first: usize) -> Vec<Digest> {
+        self.ask(|object| {
+            let hashes: Vec<PyBackedBytes> =
+                object.call_method1("block_hashes", (first,))?.extract()?;
+            Ok(hashes.iter().map(|hash| Digest::of(hash)).collect())
+        })
+    }
+
+    fn family(&self) -> Option<String> {
+        self.ask(|object| object.call_method0("family")?.extract())
+    }
+}
+
+/// See `kvferry::connectors::SchedulerSide`.
+#[pyclass(module = "kvferry._native")]
+pub struct SchedulerSide(Side<Box<dyn connectors::SchedulerSide>>);
+
+#[pymethods]
+impl SchedulerSide {
+    /// Returns how many tokens to cut from the prompt.
+    fn arrived(
+        &mut self,
+        request: Bound<'_, PyAny>,
+        remote_decode: bool,
+        remote_prefill: bool,
+        ticket: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<u32> {
+        let mut params = Params::new();
+        params.insert(connectors::REMOTE_DECODE_KEY.into(), remote_decode.into());
+        params.insert(connectors::REMOTE_PREFILL_KEY.into(), remote_prefill.into());
+        if let Some(ticket) = ticket {
+            // What is not text is no ticket, and is counted as malformed like any other.
+            let text = ticket.cast::<PyString>().map(|text| text.to_string_lossy());
+            params.insert(connectors::TICKET_KEY.into(), text.unwrap_or_default().into());
+        }
+        let side = self.0.get()?;
+        Request::lend(request, |request| side.arrived(request, &params).withhold_tokens)
+    }
+
+    fn lookup(&mut self, request: Bound<'_, PyAny>, have: Vec<u32>) -> PyResult<Option<u32>> {
+        let side = self.0.get()?;
+        Request::lend(request, |request| side.lookup(request, &have).map(|supply| supply.tokens))
+    }
+
+    /// Returns each connector's share of the tokens.
+    fn allocated(
+        &mut self,
+        request: Bound<'_, PyAny>,
+        tables: Tables,
+        tokens: u32,
+    ) -> PyResult<HashMap<String, u32>> {
+        let (side, allocation) = (self.0.get()?, Allocation::new(&tables, tokens));
+        let sources = Request::lend(request, |request| side.allocated(request, allocation))?;
+        Ok(sources.into_iter().map(|source| (source.connector, source.tokens)).collect())
+    }
+
+    fn preempted(&mut self, request: &str) -> PyResult<()> {
+        self.0.get().map(|side| side.preempted(request))
+    }
+
+    /// `tables` is called with the request's id, and only if they are needed.
+    fn computed(
+        &mut self,
+        request: Bound<'_, PyAny>,
+        start: u32,
+        end: u32,
+        tables: Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let side = self.0.get()?;
+        Request::lend(request, |request| {
+            let fetch = || request.ask(|_| tables.call1((&request.id,))?.extract());
+            side.computed(request, Progress::new(start..end, &fetch));
+        })
+    }
+
+    /// Returns whether the blocks are held for a save, and the params for the client. A request
+    /// without `tables` was aborted.
+    fn finished<'py>(
+        &mut self,
+        request: Bound<'py, PyAny>,
+        tables: Option<Tables>,
+        settled_tokens: u32,
+        in_flight_tokens: u32,
+    ) -> PyResult<(bool, Bound<'py, PyAny>)> {
+        let (py, side) = (request.py(), self.0.get()?);
+        let finish = tables.as_ref().map_or(Finish::aborted(), |tables| {
+            Finish::completed(tables, settled_tokens).in_flight(in_flight_tokens)
+        });
+        let finished = Request::lend(request, |request| side.finished(request, finish))?;
+        let params = finished.params.unwrap_or_else(|error| {
+            tracing::error!(%error, "a finished request gets no transfer params");
+            Params::new()
+        });
+        Ok((finished.blocks == Blocks::AfterSave, to_python(py, &params)?))
+    }
+
+    fn build_step(&mut self) -> PyResult<Vec<u8>> {
+        Ok(self.0.get()?.build_step().map_err(raise)?.as_bytes().into())
+    }
+
+    fn absorb(&mut self, report: &[u8]) -> PyResult<()> {
+        self.0.get()?.absorb(&Message::from(report.to_vec())).map_err(raise)
+    }
+
+    fn loaded(&mut self, request: &str, failed: bool) -> PyResult<()> {
+        let failure = || Error::new(ErrorKind::Transport, "a rank failed; its log has the cause");
+        let outcome = if failed { Outcome::LoadFailed(failure()) } else { Outcome::Loaded };
+        self.0.get().map(|side| side.completed(&Completion::new(request, outcome)))
+    }
+
+    fn saved(&mut self, request: &str) -> PyResult<()> {
+        self.0.get().map(|side| side.completed(&Completion::new(request, Outcome::Saved)))
+    }
+
+    fn reset(&mut self) -> PyResult<()> {
+        self.0.get().map(|side| side.reset())
+    }
+
+    fn stat_changes(&mut self) -> PyResult<HashMap<String, i64>> {
+        let stats = self.0.get()?.stats();
+        Ok(self.0.changes(stats))
+    }
+
+    fn shutdown(&mut self, py: Python<'_>) {
+        self.0.shutdown(py);
+    }
+}
+
+/// The requests loaded, failed and saved, and a report for the scheduler side.
+type Polled = (Vec<String>, Vec<String>, Vec<String>, Vec<u8>);
+
+/// See `kvferry::connectors::WorkerSide`.
+#[pyclass(module = "kvferry._native")]
+pub struct WorkerSide(Side<Box<dyn connectors::WorkerSide>>);
+
+#[pymethods]
+impl WorkerSide {
+    fn register(&mut self, py: Python<'_>, cache: &Cache) -> PyResult<Vec<u8>> {
+        let side = self.0.get()?;
+        Ok(py.detach(|| side.register(cache.0.clone())).map_err(raise)?.as_bytes().into())
+    }
+
+    fn deregister(&mut self, py: Python<'_>) -> PyResult<()> {
+        let side = self.0.get()?;
+        py.detach(|| side.deregister()).map_err(raise)
+    }
+
+    fn begin_step(&mut self, py: Python<'_>, metadata: &[u8]) -> PyResult<()> {
+        let (side, metadata) = (self.0.get()?, Message::from(metadata.to_vec()));
+        py.detach(|| side.begin_step(&metadata)).map_err(raise)
+    }
+
+    fn start_loads(&mut self, after: Option<&CudaEvent>) -> PyResult<()> {
+        self.0.get().map(|side| side.start_loads(after.map(CudaEvent::shared)))
+    }
+
+    fn start_saves(&mut self, after: Option<&CudaEvent>) -> PyResult<()> {
+        self.0.get().map(|side| side.start_saves(after.map(CudaEvent::shared)))
+    }
+
+    fn poll(&mut self) -> PyResult<Polled> {
+        let output = self.0.get()?.poll().map_err(raise)?;
+        let (mut loaded, mut failed, mut saved) = (Vec::new(), Vec::new(), Vec::new());
+        for Completion { request, outcome } in output.completions {
+            match outcome {
+                Outcome::Loaded => loaded.push(request.to_string()),
+                Outcome::LoadFailed(_) => failed.push(request.to_string()),
+                Outcome::Saved => saved.push(request.to_string()),
+            }
+        }
+        Ok((loaded, failed, saved, output.report.as_bytes().into()))
+    }
+
+    fn stat_changes(&mut self) -> PyResult<HashMap<String, i64>> {
+        let stats = self.0.get()?.stats();
+        Ok(self.0.changes(stats))
+    }
+
+    fn shutdown(&mut self, py: Python<'_>) {
+        self.0.shutdown(py);
+    }
+}

@@ -1,0 +1,40 @@
+# Sourced by the suites that run Python. Installs their tools, and builds kvferry's wheel.
+
+KVFERRY_CACHE=${KVFERRY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/kvferry}
+tools=$KVFERRY_CACHE/python-tools
+export UV_SYSTEM_CERTS=1
+
+if [ ! -x "$tools/bin/uv" ]; then
+  if ! python3 -c 'import ensurepip' 2>/dev/null; then
+    apt-get update -qq && apt-get install -qq -y python3-venv
+  fi
+  python3 -m venv "$tools"
+  "$tools/bin/pip" install -q uv==0.13.15
+fi
+
+# usage: install_into ENVIRONMENT PACKAGE...
+install_into() {
+  [ -x "$1/bin/python" ] || "$tools/bin/uv" venv -q -p "$tools/bin/python" "$1"
+  "$tools/bin/uv" pip install -q -p "$1/bin/python" "${@:2}"
+}
+
+install_into "$tools" maturin==1.16.0 mypy==2.5.0 numpy==2.4.6 ruff==0.17.8
+
+# usage: install_kvferry ENVIRONMENT
+# The wheel is a debug build, in the target folder that cargo uses.
+install_kvferry() {
+  local wheels
+  wheels=$(mktemp -d)
+  "$tools/bin/maturin" build --quiet --locked --profile dev \
+    --interpreter "$tools/bin/python" --auditwheel skip --compression-method stored --out "$wheels"
+  install_into "$1" --no-cache --reinstall-package kvferry "$wheels"/*.whl
+  rm -r "$wheels"
+}
+
+# The stand-in for CUDA's driver, which tests load from KVFERRY_TEST_LIBCUDA.
+build_cuda_standin() {
+  export KVFERRY_TEST_LIBCUDA=$KVFERRY_CACHE/cuda-standin/libcuda.so.1
+  mkdir -p "$(dirname "$KVFERRY_TEST_LIBCUDA")"
+  rustc --edition 2024 --crate-type cdylib --cap-lints allow -C link-arg=-Wl,-soname,libcuda.so.1 \
+    transports/cuda/standin/src/driver/mod.rs -o "$KVFERRY_TEST_LIBCUDA"
+}
