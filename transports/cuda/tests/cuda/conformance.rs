@@ -8,8 +8,8 @@ use crate::{PATIENCE, new_gpu};
 
 fn staged(transport: impl TransportFactory + 'static) -> Subject {
     let mut staging = StagingConfig::default();
-    (staging.slot_size, staging.reclaim_after) = (ByteSize(256 << 10), PATIENCE);
-    Subject::new(staging.wrap(transport)).large_bytes(4 << 20)
+    (staging.slot_size, staging.reclaim_after) = (ByteSize(128 << 10), PATIENCE);
+    Subject::new(staging.wrap(transport)).large_bytes(2 << 20)
 }
 
 fn on_gpu(transport: impl TransportFactory + 'static) -> Subject {
