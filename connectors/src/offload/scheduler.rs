@@ -153,7 +153,7 @@ impl OffloadScheduler {
         Ok(moves)
     }
 
-    /// Saves the blocks after `tracked.considered` that are not stored yet, as far as there is room.
+    /// Saves the blocks after `tracked.considered` that are not stored, as far as there is room.
     fn save(
         &mut self,
         id: &RequestId,
@@ -180,7 +180,7 @@ impl OffloadScheduler {
         }
         tracked.considered = chain.hashed(computed.end);
 
-        // Early tokens first, so that a prefix which does not fit is stored whole as far as it does.
+        // Early tokens first, so that what fits of a prefix has no gap.
         missing.sort_by_key(|&(recency, ..)| recency);
         let reserved = missing.into_iter().map_while(|(Reverse(recency), key, block, stay)| {
             Some((stay, Move { group: key.group, block, slot: self.store.reserve(key, recency)? }))

@@ -59,7 +59,7 @@ pub(super) struct Store {
 }
 
 impl Store {
-    /// A store of `budget_bytes` for groups whose blocks take `slot_bytes`. The default has no room.
+    /// A store of `budget_bytes` for groups whose blocks take `slot_bytes`. The default has none.
     pub fn new(budget_bytes: u64, slot_bytes: impl Iterator<Item = u64>) -> Self {
         let slot_bytes: Vec<_> = slot_bytes.map(|bytes| bytes.max(1)).collect();
         let largest = slot_bytes.iter().copied().max().unwrap_or(1);

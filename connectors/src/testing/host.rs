@@ -154,8 +154,7 @@ impl Host {
         }
     }
 
-    /// Steps until the requests that are held are gone, but for those whose params went to a client,
-    /// and no stored block is pinned.
+    /// Steps until no stored block is pinned, and only requests that returned params are held.
     pub fn wait_for_saves(&mut self) {
         let is_saving = |job: &Job| {
             let handed_off = matches!(&job.served.params, Some(Ok(params)) if !params.is_empty());

@@ -43,8 +43,8 @@ pub enum TransferRole {
 
 /// Hands a prompt's KV from the instance that prefilled it to the one that decodes it.
 ///
-/// A request with [`REMOTE_DECODE_KEY`] set is offered when it completes, and returns a ticket under
-/// [`TICKET_KEY`]. A request that arrives with a ticket claims it, and pulls what the host lacks.
+/// A request with [`REMOTE_DECODE_KEY`] set is offered when it completes, and returns a ticket
+/// under [`TICKET_KEY`]. A request that arrives with one claims it, and pulls what the host lacks.
 pub struct TransferConnector {
     name: String,
     config: EngineConfig,

@@ -23,13 +23,17 @@ fn build(config: &Value) -> Result<Box<dyn Connector>, Error> {
 #[test]
 fn every_shape_builds_a_stack_that_offloads_and_transfers() {
     let configs = [
-        json!({"transports": ["mock"], "connectors": [{"kind": "offload", "size": "1MiB"}, {"kind": "transfer"}]}),
-        json!({"kv_connector": "KvFerryConnector", "kv_role": "kv_both", "engine_id": "x", "kv_rank": null,
+        json!({"transports": ["mock"],
+               "connectors": [{"kind": "offload", "size": "1MiB"}, {"kind": "transfer"}]}),
+        json!({"kv_connector": "KvFerryConnector", "kv_role": "kv_both",
+               "engine_id": "x", "kv_rank": null,
                "kv_connector_extra_config": {"transports": ["mock"], "connectors": [
                    {"kind": "multi", "connectors": [{"kind": "offload", "size": 1048576}]},
                    {"kind": "transfer"}]}}),
-        json!({"kv_connector": "MultiConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"connectors": [
-            {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": {"cpu_bytes_to_use": 1e6}},
+        json!({"kv_connector": "MultiConnector", "kv_role": "kv_consumer",
+               "kv_connector_extra_config": {"connectors": [
+            {"kv_connector": "OffloadingConnector",
+             "kv_connector_extra_config": {"cpu_bytes_to_use": 1e6}},
             {"kv_connector": "KvFerryConnector", "kv_role": "kv_both",
              "kv_connector_extra_config": {"transports": ["mock"]}}]}}),
     ];
@@ -117,7 +121,8 @@ fn a_wrong_config_is_refused_with_what_would_be_right() {
             "put them in a multi",
         ),
         (
-            json!({"kv_connector": "TransferConnector", "kv_connector_extra_config": {"connectors": [{"kind": "transfer"}]}}),
+            json!({"kv_connector": "TransferConnector",
+                   "kv_connector_extra_config": {"connectors": [{"kind": "transfer"}]}}),
             "put them in a multi",
         ),
         (only(nested), "nest deeper than 16"),
@@ -135,8 +140,8 @@ fn a_wrong_config_is_refused_with_what_would_be_right() {
 #[test]
 fn a_message_of_another_stack_is_refused() {
     let instance = Setup::dense(1).instance;
-    let offloads = json!({"connectors": [{"kind": "offload", "size": "1MiB"}, {"kind": "offload", "size": "1MiB"}]});
-    let connector = build(&offloads).unwrap();
+    let offload = json!({"kind": "offload", "size": "1MiB"});
+    let connector = build(&json!({"connectors": [offload, offload]})).unwrap();
     let (mut scheduler, mut worker) =
         (connector.scheduler(&instance).unwrap(), connector.worker(&instance, 0).unwrap());
     for bytes in [vec![0xff; 40], vec![3, 0, 0, 0], vec![3, 0, 0, 0, 0, 0, 0]] {

@@ -78,8 +78,11 @@ fn an_abort_during_a_save_with_a_step_in_flight_frees_once() {
     assert_eq!(stack.finish(Finish::aborted()), Blocks::AfterSave);
     assert_eq!(stack.deliver(&in_flight), []);
     assert_eq!(stack.finish(Finish::completed(&completed, 64)), Blocks::AfterSave);
-    let completions =
-        stack.run(|step| (step == 2).then(|| a.report("a", Outcome::Saved)).unwrap_or(()));
+    let completions = stack.run(|step| {
+        if step == 2 {
+            a.report("a", Outcome::Saved);
+        }
+    });
     assert_eq!(completions, [(2, Outcome::Saved)]);
 }
 
