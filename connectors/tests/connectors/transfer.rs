@@ -1,6 +1,6 @@
 //! Prefill and decode on separate hosts.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvferry_connectors::testing::{Host, Prompt, Setup, Stage};
 use kvferry_connectors::{
@@ -37,6 +37,18 @@ fn a_pull_needs_no_further_step_of_the_producer() {
         assert_eq!(pair.prefill.stage("a"), Stage::Held);
         pair.settle();
     }
+}
+
+#[test]
+fn a_pull_waits_for_the_device_to_finish_with_its_blocks() {
+    let (mut slow, lag) = (Setup::dense(1), Duration::from_millis(400));
+    slow.device_lag = lag;
+    let mut pair = Pair::transferring(Setup::dense(1), slow);
+    let request = pair.prefill("a", 0..50);
+    let start = Instant::now();
+    assert_eq!(pair.decode.serve(request).loaded_tokens(), 50);
+    assert!(start.elapsed() >= lag);
+    pair.settle();
 }
 
 #[test]
