@@ -155,6 +155,8 @@ pub(crate) struct Seating {
 pub(crate) struct Beat {
     /// How long the link had been up when this was sent.
     pub link_age: Duration,
+    /// How long the rank had been running then.
+    pub uptime: Duration,
     /// How many caches the rank has deregistered.
     pub generation: u64,
 }

@@ -51,7 +51,11 @@ impl Behaviour for NotificationLedger {
     fn new(runtime: Arc<Runtime>, (): ()) -> Self {
         let (config, role, me) = (runtime.config(), runtime.setup.role, runtime.setup.incarnation);
         let roster = (!role.has_memory()).then(|| Roster::new(config, role.ranks(), me));
-        Self { ledger: Ledger::new(config, role, me, runtime.address), roster, runtime }
+        Self {
+            ledger: Ledger::new(Instant::now(), config, role, me, runtime.address),
+            roster,
+            runtime,
+        }
     }
 
     fn handle(&mut self, input: LedgerInput, me: &Mailbox<Self>) {

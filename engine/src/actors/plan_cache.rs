@@ -159,7 +159,7 @@ impl PlanCache {
         let producer = self.producer;
         match effect {
             Effect::Dial(epoch) => self.dial(epoch, me.clone()),
-            Effect::Plan(epoch) => self.plan(epoch, me.clone()),
+            Effect::Plan(epoch, turn) => self.plan(epoch, turn, me.clone()),
             Effect::HangUp => self.connection = None,
             Effect::Send(rank, request) => {
                 if let Some(link) = self.links().get(rank as usize) {
@@ -195,10 +195,10 @@ impl PlanCache {
         });
     }
 
-    fn plan(&self, epoch: Epoch, me: Mailbox<Self>) {
+    fn plan(&self, epoch: Epoch, turn: u32, me: Mailbox<Self>) {
         let (runtime, links) = (self.runtime.clone(), self.links().to_vec());
         self.runtime.spawn(async move {
-            me.post(match peer::plan(&runtime, &links).await {
+            me.post(match peer::plan(&runtime, &links, turn).await {
                 Ok((plan, routes)) => CacheInput::Planned(epoch, Arc::new(plan), routes),
                 Err(error) => CacheInput::Session(Input::Planned(epoch, Err(error))),
             });

@@ -5,7 +5,7 @@ use crate::wire::{self, Message};
 
 const HEADER_BYTES: usize = size_of::<u32>();
 
-pub(super) fn encode(message: &Message, into: &mut Vec<u8>) {
+pub(crate) fn encode(message: &Message, into: &mut Vec<u8>) {
     let body = wire::to_bytes(message);
     into.extend(u32::try_from(body.len()).unwrap_or(u32::MAX).to_le_bytes());
     into.extend(body);

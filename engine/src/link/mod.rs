@@ -3,6 +3,8 @@
 mod codec;
 pub(crate) mod network;
 mod pump;
+#[cfg(test)]
+mod recorded;
 pub(crate) mod secure;
 pub(crate) mod trust;
 
@@ -14,6 +16,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
+#[cfg(feature = "testing")]
+pub(crate) use self::codec::{Decoder, encode};
 use crate::config::limits::BACKLOG_BYTES;
 use crate::ids::LinkId;
 use crate::wire::{Message, Query, Reply};

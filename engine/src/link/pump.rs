@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use futures_util::future::try_join;
 use snow::StatelessTransportState;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::time::{sleep, timeout};
@@ -31,17 +32,16 @@ impl Link {
     ) -> Error {
         let (reader, writer) = tokio::io::split(channel.stream);
         let silent_ticks = AtomicU32::new(0);
-        let mut receiving = pin!(self.receive(reader, &channel.cipher, &silent_ticks, deliver));
-        let mut sending = pin!(self.transmit(writer, &channel.cipher));
+        let receiving = self.receive(reader, &channel.cipher, &silent_ticks, deliver);
+        let mut talking = pin!(try_join(receiving, self.transmit(writer, &channel.cipher)));
         let why = tokio::select! {
             biased;
             () = self.closed() => {
                 // Closing a socket with unread bytes resets it, and could cut off our last words.
-                let _ = timeout(LINGER, async { tokio::join!(sending, receiving) }).await;
+                let _ = timeout(LINGER, talking).await;
                 return self.why_closed();
             }
-            Err(error) = &mut receiving => error,
-            Err(error) = &mut sending => error,
+            Err(error) = &mut talking => error,
             () = self.watch(patience, channel.patience, &silent_ticks) => {
                 io::Error::other(format!("it was silent for {patience:?}"))
             }
@@ -72,7 +72,9 @@ impl Link {
                 let mut state = self.0.state.lock();
                 match message {
                     Message::Reply { id, reply } => {
-                        state.queries.remove(&id).map(|asker| asker.send(reply));
+                        if let Some(asker) = state.queries.remove(&id) {
+                            let _ = asker.send(reply);
+                        }
                     }
                     Message::Ping => {}
                     _ if state.closed.is_some() => {}

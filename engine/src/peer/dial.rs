@@ -116,12 +116,12 @@ pub(crate) async fn reach_ranks(
 pub(crate) async fn plan(
     runtime: &Runtime,
     links: &[Link],
+    turn: u32,
 ) -> Result<(Plan, Vec<Arc<Route>>), Error> {
     let cards = try_join_all(links.iter().map(|link| ask_card(runtime, link))).await?;
     let cache = runtime.cache()?;
     let layouts: Vec<_> = cards.iter().map(|card| (*card.layout).clone()).collect();
-    let role = runtime.setup.role;
-    let plan = Plan::new(&cache.card.layout, role.rank(), role.ranks(), &layouts)?;
+    let plan = Plan::taking_turn(&cache.card.layout, turn, &layouts)?;
     let route =
         |(link, card): (&Link, Card)| Route::new(runtime, &cache, link.clone(), card.regions);
     Ok((plan, links.iter().zip(cards).map(route).map(Arc::new).collect()))

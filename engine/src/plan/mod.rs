@@ -53,9 +53,14 @@ impl Plan {
         if rank >= ranks {
             return Err(Error::config(format!("there is no rank {rank} among {ranks} ranks")));
         }
+        Self::taking_turn(local, rank, remote)
+    }
+
+    /// Where there are replicas, consecutive turns read different ones.
+    pub(crate) fn taking_turn(local: &Layout, turn: u32, remote: &[Layout]) -> Result<Self, Error> {
         local.check_form().map_err(Error::config)?;
         let mut routes: Vec<_> = remote.iter().map(|_| Routes::default()).collect();
-        for piece in cover::cover(local, rank, remote).map_err(incompatible)? {
+        for piece in cover::cover(local, turn, remote).map_err(incompatible)? {
             routes[piece.source.rank].add(&piece);
         }
         let source = |(layout, routes): (&Layout, Routes)| Source {

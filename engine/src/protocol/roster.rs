@@ -96,9 +96,14 @@ impl Roster {
         }
     }
 
-    /// How long after its last word a rank may still confirm reads, with room for clock drift.
+    /// How long after its last word a rank may still confirm reads.
     pub fn fence_time(peer_timeout: Duration) -> Duration {
-        peer_timeout + peer_timeout / 8
+        peer_timeout + Self::margin(peer_timeout)
+    }
+
+    /// What two processes' clocks may disagree by, over one timeout or one message.
+    pub fn margin(peer_timeout: Duration) -> Duration {
+        peer_timeout / 8
     }
 
     pub fn handle(&mut self, now: Instant, input: Input) {
@@ -108,7 +113,7 @@ impl Roster {
                 self.withdraw(hold.number, ReleaseCause::Withdrawn);
             }
             Input::Withdraw(_) => {}
-            Input::Report(link, report) => self.report(link, report),
+            Input::Report(link, report) => self.report(now, link, report),
             Input::LinkLost(link) => {
                 if let Some(rank) = self.rank_on(link) {
                     self.lose(now, rank);
@@ -227,10 +232,13 @@ impl Roster {
         numbers.into_iter().for_each(|number| self.withdraw(number, cause));
     }
 
-    fn report(&mut self, link: LinkId, report: Report) {
+    fn report(&mut self, now: Instant, link: LinkId, report: Report) {
         match (report, self.rank_on(link)) {
             (Report::Beat { seat, welcomed, beat }, _) => match self.check(link, &seat) {
-                Ok(()) => self.beat(link, &seat, welcomed, beat),
+                Ok(()) => {
+                    self.withdraw_older_than(now, seat.rank, beat.uptime);
+                    self.beat(link, &seat, welcomed, beat);
+                }
                 Err(why) => {
                     let error = Error::config(format!("the scheduler refused this rank: {why}"));
                     self.effects.push_back(Effect::Order(link, Order::Reject(error)));
@@ -265,6 +273,19 @@ impl Roster {
             }
             (None, Some(other)) => Err(format!("it has joined already, as rank {other}")),
             _ => Ok(()),
+        }
+    }
+
+    /// A rank that joins for the first time may have replaced one that died before it could, and
+    /// then has none of the KV that was offered before it started.
+    fn withdraw_older_than(&mut self, now: Instant, rank: u32, uptime: Duration) {
+        if !matches!(self.seats[rank as usize], Seat::NeverJoined) {
+            return;
+        }
+        let limit = uptime.saturating_add(Self::margin(self.vouch_for));
+        let older = self.holds.iter().take_while(|(_, hold)| now - hold.offered_at > limit);
+        for number in older.map(|(number, _)| *number).collect::<Vec<_>>() {
+            self.withdraw(number, ReleaseCause::PeerLost);
         }
     }
 

@@ -9,7 +9,8 @@ use super::health::Health;
 use crate::memory::{Cache, Place};
 use crate::telemetry::Telemetry;
 use crate::transport::{
-    Context, Endpoint, Transport, TransportError, TransportFactory, TransportRegistry, Workers,
+    Capabilities, Context, Endpoint, Transport, TransportError, TransportFactory,
+    TransportRegistry, Workers,
 };
 use crate::wire::Card;
 use crate::{EngineConfig, Error, ErrorKind, TransportReport, staging};
@@ -22,8 +23,8 @@ pub(crate) struct Transports {
 
 struct Running {
     name: Arc<str>,
-    /// Whether it reaches a device without staging.
-    reaches_devices: bool,
+    /// What it can do without staging.
+    unstaged: Capabilities,
     transport: Arc<dyn Transport>,
 }
 
@@ -86,15 +87,11 @@ impl Transports {
             let (usable, reason) = match factory.start(context) {
                 Ok(inner) => {
                     let reason = inner.describe();
-                    let reaches_devices = inner.capabilities().device_memory;
+                    let unstaged = inner.capabilities();
                     let fall_back = fall_back(config, telemetry, &name);
                     let transport =
                         staging::staged(inner, workers, config.staging.clone(), fall_back);
-                    transports.running.push(Running {
-                        name: name.clone(),
-                        reaches_devices,
-                        transport,
-                    });
+                    transports.running.push(Running { name: name.clone(), unstaged, transport });
                     (true, reason)
                 }
                 Err(TransportError::Config(why)) => {
@@ -131,7 +128,7 @@ impl Transports {
         }
         let mut order: Vec<_> = self.running.iter().collect();
         if on_device != 0 && config.transports.is_empty() {
-            order.sort_by_key(|running| !running.reaches_devices);
+            order.sort_by_key(|it| (!it.unstaged.device_links, !it.unstaged.device_memory));
         }
 
         let (in_use, out_of_use) = mpsc::channel(1);

@@ -1,8 +1,10 @@
 //! Help for tests of transports, connectors and hosts.
 
 pub mod conformance;
+pub mod fuzz;
 mod network;
 mod panics;
+pub mod simulator;
 
 pub use network::MemoryNetwork;
 pub(crate) use panics::Tripwires;

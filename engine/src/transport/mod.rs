@@ -32,6 +32,8 @@ use crate::memory::{Region, RegionInfo};
 pub struct Capabilities {
     /// It reads and writes device memory itself. Otherwise the engine stages through the host.
     pub device_memory: bool,
+    /// It copies between this machine's devices directly, so it is tried first for a cache on one.
+    pub device_links: bool,
     /// It pins memory at registration, so it is never given memory that can be remapped.
     pub pins_memory: bool,
     /// The producer copies every byte inside [`Grant::while_live`], so a read that succeeds needs
@@ -41,7 +43,12 @@ pub struct Capabilities {
 
 impl Default for Capabilities {
     fn default() -> Self {
-        Self { device_memory: false, pins_memory: true, serves_under_grant: false }
+        Self {
+            device_memory: false,
+            device_links: false,
+            pins_memory: true,
+            serves_under_grant: false,
+        }
     }
 }
 

@@ -1,4 +1,10 @@
 //! Whole engines, with their threads and actors, over the mock transport and links in memory.
 
+mod faults;
+mod fences;
 mod handoff;
+mod holds;
 mod rig;
+mod simulation;
+mod supervision;
+mod trust;

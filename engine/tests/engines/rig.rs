@@ -26,6 +26,8 @@ pub struct Rig {
     pub transports: TransportRegistry,
     pub config: EngineConfig,
     pub dtype: &'static str,
+    /// Every rank holds every head, as with MLA.
+    pub replicated: bool,
 }
 
 impl Rig {
@@ -36,7 +38,7 @@ impl Rig {
     pub fn over(mock: Mock) -> Self {
         let transports = TransportRegistry::default().with(mock.clone());
         let (network, config) = Default::default();
-        Self { network, mock, transports, config, dtype: "bf16" }
+        Self { network, mock, transports, config, dtype: "bf16", replicated: false }
     }
 
     pub fn with(&self, change: impl FnOnce(&mut EngineConfig)) -> Self {
@@ -70,6 +72,7 @@ impl Rig {
     }
 
     pub fn node(&self, role: Role, rank: u32, ranks: u32) -> Node {
+        let (rank, ranks) = if self.replicated { (0, 1) } else { (rank, ranks) };
         let heads = Span { start: rank * HEADS / ranks, len: HEADS / ranks, total: HEADS };
         let block = u64::from(heads.len) * HEAD_BYTES;
         let token = HEAD_BYTES / u64::from(TOKENS_PER_BLOCK);

@@ -27,6 +27,10 @@ impl Families {
         family.released
     }
 
+    pub fn members(&self, family: Digest) -> impl Iterator<Item = u64> {
+        self.families.get(&family).into_iter().flat_map(|family| family.live.iter().copied())
+    }
+
     /// Returns the members, the first time.
     pub fn release(&mut self, family: Digest) -> Vec<u64> {
         let Some(family) = self.families.get_mut(&family).filter(|family| !family.released) else {

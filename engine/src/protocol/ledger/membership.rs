@@ -55,7 +55,11 @@ impl Ledger {
         self.report(Report::Beat {
             seat: self.seat.clone(),
             welcomed: membership.vouched_until.is_some(),
-            beat: Beat { link_age: now - membership.linked_at, generation: self.generation },
+            beat: Beat {
+                link_age: now - membership.linked_at,
+                uptime: now - self.started_at,
+                generation: self.generation,
+            },
         });
         self.effects.push_back(Effect::Alarm(Alarm(Timer::Beat, Some(now + self.beat_interval))));
     }

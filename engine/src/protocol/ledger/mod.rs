@@ -96,6 +96,7 @@ pub(crate) struct Ledger {
     pub effects: Effects<Effect>,
     role: Role,
     seat: Seating,
+    started_at: Instant,
     limits: Limits,
     /// How long early messages wait.
     lease: Duration,
@@ -121,7 +122,13 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(config: &EngineConfig, role: Role, me: Incarnation, address: SocketAddr) -> Self {
+    pub fn new(
+        now: Instant,
+        config: &EngineConfig,
+        role: Role,
+        me: Incarnation,
+        address: SocketAddr,
+    ) -> Self {
         Self {
             effects: Effects::new(),
             role,
@@ -131,6 +138,7 @@ impl Ledger {
                 ranks: role.ranks(),
                 address,
             },
+            started_at: now,
             limits: config.limits,
             lease: config.lease,
             max_lease: config.max_lease,
@@ -268,15 +276,26 @@ impl Ledger {
 
     fn timer(&mut self, now: Instant, timer: Timer) {
         match timer {
-            Timer::Lease(number) => {
-                if self.holds.get(&number).is_some_and(|hold| hold.expires <= now) {
-                    self.end(now, number, ReleaseCause::Expired);
-                }
-            }
+            Timer::Lease(number) => self.expire(now, number),
             Timer::Early(number) => self.expire_early(number),
             Timer::Family(family) => self.families.forget_if_empty(family),
             Timer::Beat => self.beat(now),
         }
+    }
+
+    /// Nobody renews the siblings of a hold whose request is queueing, so they live on its claim.
+    fn expire(&mut self, now: Instant, number: u64) {
+        let Some(hold) = self.holds.get(&number).filter(|hold| hold.expires <= now) else { return };
+        let claimed = |other| self.holds.get(&other).is_some_and(Hold::is_kept);
+        let waits_for_sibling = !hold.is_kept()
+            && hold.terms.family.is_some_and(|family| self.families.members(family).any(claimed));
+        if waits_for_sibling && let Some(hold) = self.holds.get_mut(&number) {
+            hold.renew(now, &mut self.effects);
+            if hold.expires > now {
+                return;
+            }
+        }
+        self.end(now, number, ReleaseCause::Expired);
     }
 
     /// Passes a release on to the hold's siblings, and ends those of them that nothing keeps.

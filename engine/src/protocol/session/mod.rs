@@ -56,7 +56,8 @@ pub(crate) struct Delivery {
 #[derive(Clone, Debug)]
 pub(crate) enum Effect {
     Dial(Epoch),
-    Plan(Epoch),
+    /// Plans, taking this turn among the producer's replicas.
+    Plan(Epoch, u32),
     /// Drops the links, the plan and the transports' connections, as a unit.
     HangUp,
     Send(u32, Request),

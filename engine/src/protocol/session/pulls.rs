@@ -103,7 +103,9 @@ impl Session {
             Planning::Asked => return,
             Planning::NotAsked => {
                 *planning = Planning::Asked;
-                return self.effects.push_back(Effect::Plan(self.epoch));
+                // Instances start at different replicas, and the ranks of one take turns from there.
+                let first_turn = u32::from(open.pull.claim.id.instance.0 as u16);
+                return self.effects.push_back(Effect::Plan(self.epoch, first_turn + self.rank));
             }
         };
         for rank in plan.sources(&open.pull.wanted) {

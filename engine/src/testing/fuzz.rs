@@ -1,0 +1,229 @@
+//! What the fuzzers feed. Each function takes any bytes, and panics only on a fault of kvferry's.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::simulator::layout;
+use crate::ids::{Incarnation, LinkId};
+use crate::layout::Wanted;
+use crate::link::{Decoder, encode};
+use crate::plan::Plan;
+use crate::protocol::ledger::{self, Ledger};
+use crate::protocol::roster::{self, Roster};
+use crate::protocol::session::{self, Session};
+use crate::ticket::{Terms, TicketKey};
+use crate::transport::GrantId;
+use crate::wire::{
+    Answer, Ask, Attempt, Beat, Card, HoldTerms, Message, Order, Query, Reader, Reply, Report,
+    Request, Seating,
+};
+use crate::{
+    Claim, ClaimId, Digest, EngineConfig, Error, HoldId, Pull, PullId, ReleaseCause, Role, Ticket,
+};
+
+const INSTANCE: Incarnation = Incarnation(1);
+const LINK: LinkId = LinkId(0);
+
+/// Parses a ticket. One that parses must print as a string that parses to the same.
+pub fn ticket(bytes: &[u8]) {
+    if let Ok(ticket) = String::from_utf8_lossy(bytes).parse::<Ticket>() {
+        assert_eq!(ticket.to_string().parse(), Ok(ticket));
+    }
+}
+
+/// Decodes a control link's stream, and hands each message to whatever would act on it.
+pub fn wire(bytes: &[u8]) {
+    let (mut decoder, mut listeners) = (Decoder::default(), Listeners::new());
+    for piece in bytes.chunks(61) {
+        decoder.feed(piece);
+        loop {
+            match decoder.next() {
+                Ok(Some(message)) => listeners.hear(message),
+                Ok(None) => break,
+                Err(_) => return,
+            }
+        }
+    }
+}
+
+/// A valid input for [`ticket`], to start from.
+pub fn sample_ticket() -> Ticket {
+    TicketKey([7; 32]).mint(Terms {
+        address: ([127, 0, 0, 1], 5600).into(),
+        hold: HoldId { instance: INSTANCE, number: 0 },
+        tokens: 2,
+        digest: Digest([3; 32]),
+        lease: Duration::from_secs(30),
+    })
+}
+
+/// A valid input for [`wire`], to start from: one message of each kind.
+pub fn sample_stream() -> Vec<u8> {
+    let mut stream = Vec::new();
+    sample_messages().iter().for_each(|message| encode(message, &mut stream));
+    stream
+}
+
+fn sample_terms() -> HoldTerms {
+    let ticket = sample_ticket();
+    HoldTerms {
+        hold: ticket.hold(),
+        seal: ticket.seal(),
+        request: "request".into(),
+        tokens: ticket.tokens(),
+        blocks: Arc::new(vec![vec![5, 1]]),
+        family: Some(Digest([4; 32])),
+        lease: ticket.lease(),
+        generation: 0,
+    }
+}
+
+fn sample_claim() -> Claim {
+    let id = ClaimId { instance: Incarnation(2), number: 3 };
+    Claim { id, request: "request".into(), ticket: sample_ticket(), readers: 1 }
+}
+
+pub(crate) fn sample_messages() -> Vec<Message> {
+    let (terms, Claim { id: claim, ticket, .. }) = (sample_terms(), sample_claim());
+    let (pull, grant, hold, error) = (PullId(4), GrantId(0), terms.hold, Error::invalid("why"));
+    let attempt = Attempt { claim, readers: 1 };
+    let reader = Reader { attempt, rank: 0, pull };
+    let second = Duration::from_secs(1);
+    let beat = Beat { link_age: Duration::ZERO, uptime: second, generation: 0 };
+    let seat =
+        Seating { instance_name: String::new(), rank: 0, ranks: 1, address: ticket.address() };
+    let region =
+        crate::memory::RegionInfo { len: 48, place: crate::memory::Place::Host, elastic: false };
+    let status = crate::Status {
+        address: ticket.address(),
+        role: Role::Rank { rank: 0, ranks: 1 },
+        hold_count: 1,
+        holds: vec![crate::HoldStatus {
+            request: "a".into(),
+            tokens: 2,
+            age: second,
+            claims: 3,
+            grants: 4,
+        }],
+        pull_count: 5,
+        pulls: vec![crate::PullStatus {
+            request: "b".into(),
+            producer: ticket.address(),
+            stage: "reading".into(),
+            age: second,
+        }],
+        claim_count: 6,
+        early_messages: 7,
+        peers: vec![crate::PeerStatus { address: ticket.address(), inbound: true }],
+    };
+
+    let orders = [
+        Order::Vouch { instance: INSTANCE, beat, valid_for: second, floor: 0 },
+        Order::Offer { terms: terms.clone(), floor: 0 },
+        Order::Reject(error.clone()),
+    ];
+    let asks = [
+        Ask::Claim(attempt),
+        Ask::Read(reader),
+        Ask::Done { reader, loaded: true, confirm: Some(grant) },
+        Ask::Release(Some(attempt)),
+    ];
+    let answers = [
+        Answer::Kept(claim),
+        Answer::Granted { pull, grant, blocks: terms.blocks },
+        Answer::Lasted(pull),
+        Answer::Over(claim),
+        Answer::ClaimRefused(claim, error.clone()),
+        Answer::PullRefused(pull, error.clone()),
+    ];
+    let reports = [
+        Report::Beat { seat, welcomed: false, beat },
+        Report::Ended(hold, ReleaseCause::Read),
+        Report::Leave,
+    ];
+    let queries = [
+        Query::Ranks,
+        Query::Card,
+        Query::Status,
+        Query::Transport { service: 1, name: "tcp".into(), request: vec![1, 2] },
+    ];
+    let replies = [
+        Reply::Refused(error),
+        Reply::Ranks { instance: INSTANCE, addresses: vec![ticket.address()] },
+        Reply::Card(Card { layout: layout(0, 1), regions: vec![region] }),
+        Reply::Status(status),
+        Reply::Transport(Ok(vec![3])),
+    ];
+    (orders.map(Message::Order).into_iter())
+        .chain(asks.map(|ask| Message::Request(Request::new(&ticket, ask))))
+        .chain(answers.map(Message::Answer))
+        .chain(reports.map(Message::Report))
+        .chain(queries.map(|query| Message::Query { id: 8, query }))
+        .chain(replies.map(|reply| Message::Reply { id: 8, reply }))
+        .chain([Message::Order(Order::Withdraw(hold, ReleaseCause::Withdrawn))])
+        .chain([Message::Ping, Message::CloseService(1)])
+        .collect()
+}
+
+/// A rank, a scheduler and a consumer, each in the middle of a handoff.
+struct Listeners {
+    now: Instant,
+    ledger: Ledger,
+    roster: Roster,
+    session: Session,
+}
+
+fn wanted() -> Vec<Wanted> {
+    vec![Wanted { tokens: 0..2, blocks: vec![0, 1] }]
+}
+
+impl Listeners {
+    fn new() -> Self {
+        let (now, config, address) =
+            (Instant::now(), EngineConfig::default(), sample_ticket().address());
+        let role = Role::Rank { rank: 0, ranks: 1 };
+        let mut ledger = Ledger::new(now, &config, role, Incarnation(9), address);
+        ledger.handle(now, ledger::Input::Registered(layout(0, 1)));
+        ledger.handle(now, ledger::Input::SchedulerLinked(LINK));
+        let mut roster = Roster::new(&config, 1, INSTANCE);
+        roster.handle(now, roster::Input::Offer(sample_terms()));
+        let mut session = Session::new(now, &config, 0, address);
+        let plan = Plan::new(&layout(0, 1), 0, 1, &[(*layout(0, 1)).clone()]).map(Arc::new);
+        for input in [
+            session::Input::Claim(sample_claim()),
+            session::Input::Pull(PullId(4), Arc::new(Pull::new(&sample_claim(), wanted()))),
+            session::Input::Linked(session::Epoch::default(), 1),
+            session::Input::Planned(session::Epoch::default(), plan),
+        ] {
+            session.handle(now, input);
+        }
+        Self { now, ledger, roster, session }
+    }
+
+    fn hear(&mut self, message: Message) {
+        let Self { now, ledger, roster, session } = self;
+        *now += Duration::from_millis(1);
+        match message {
+            Message::Request(request) => {
+                ledger.handle(*now, ledger::Input::Request(LinkId(1), request))
+            }
+            Message::Order(order) => ledger.handle(*now, ledger::Input::Order(LINK, order)),
+            Message::Report(report) => roster.handle(*now, roster::Input::Report(LINK, report)),
+            Message::Answer(answer) => {
+                session.handle(*now, session::Input::Answer(session::Epoch::default(), 0, answer));
+            }
+            Message::Reply { reply: Reply::Card(card), .. } => plan_against(&card),
+            _ => {}
+        }
+    }
+}
+
+fn plan_against(card: &Card) {
+    let lens = card.region_lens();
+    let transfer = (card.layout.check(&lens))
+        .and_then(|()| Plan::new(&layout(0, 1), 0, 1, &[(*card.layout).clone()]))
+        .and_then(|plan| plan.transfer(0, 2, &sample_terms().blocks, &wanted()));
+    if let Ok(transfer) = transfer {
+        assert_eq!(transfer.check_source(&lens).and(transfer.check_target(&[48])), Ok(()));
+    }
+}

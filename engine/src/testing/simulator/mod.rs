@@ -1,0 +1,65 @@
+//! A deterministic simulation of several producers and consumers.
+//!
+//! It drives the state machines that an engine's actors wrap, and the real planner, under a
+//! simulated clock and network. A seed fixes everything, so a failure replays. Every run checks:
+//!
+//! 1. a pull that succeeds holds the bytes that were offered;
+//! 2. every offer and pull ends once, in bounded time, and nothing writes a pull's blocks after;
+//! 3. nothing is left at the end, and no lease runs out unless something was really lost.
+
+mod consumer;
+mod faults;
+mod host;
+mod network;
+mod producer;
+mod world;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+pub(crate) use world::layout;
+
+/// A part of the protocol to take out, to show that the simulator notices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sabotage {
+    /// Consumers read without waiting for a grant, as if the ticket listed the blocks.
+    NoGrant,
+    /// Consumers do not ask whether a one-sided read's grant lasted.
+    NoConfirmation,
+    /// Ranks drop what arrives before its offer.
+    NoEarlyStaging,
+    /// Schedulers free a lost rank's holds without waiting until it can confirm no more.
+    NoRankFence,
+}
+
+/// A promise that a run broke.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Violation {
+    /// Replays the run.
+    pub seed: u64,
+    /// Which promise: 1 for right bytes, 2 for one ending, 3 for nothing held.
+    pub promise: u8,
+    /// What happened, and when.
+    pub what: String,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "seed {} broke promise {}: {}", self.seed, self.promise, self.what)
+    }
+}
+
+impl std::error::Error for Violation {}
+
+/// How often each kind of thing happened, such as `("released", "expired")`.
+pub type Tally = BTreeMap<(&'static str, &'static str), u64>;
+
+/// Runs one seed, adding what happened to `tally`. Each step is logged at `trace` level.
+///
+/// # Errors
+/// The first promise that was broken.
+pub fn run(seed: u64, sabotage: Option<Sabotage>, tally: &mut Tally) -> Result<(), Violation> {
+    world::World::new(seed, sabotage, tally).run()
+}

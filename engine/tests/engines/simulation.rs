@@ -1,0 +1,63 @@
+//! The state machines under the simulator.
+
+use kvferry_engine::testing::simulator::{Sabotage, Tally, run};
+
+const SEEDS: u64 = 3000;
+
+#[test]
+fn every_promise_holds_under_faults() {
+    let mut tally = Tally::new();
+    for seed in 0..SEEDS {
+        run(seed, None, &mut tally).unwrap_or_else(|violation| panic!("{violation}"));
+    }
+    let happened = |what, kinds: &[&'static str]| {
+        for kind in kinds {
+            assert!(tally.get(&(what, *kind)) >= Some(&20), "too few of {what} {kind}: {tally:?}");
+        }
+    };
+    happened("fault", &["crash", "pause", "cut", "remap"]);
+    happened("message", &["early"]);
+    happened(
+        "pull",
+        &["pulled", "cancelled", "spent_ticket", "peer_lost", "transport", "withdrawn"],
+    );
+    happened("released", &["read", "given_up", "sibling", "expired", "peer_lost", "deregistered"]);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let tallies = [(); 2].map(|()| {
+        let mut tally = Tally::new();
+        (0..50).for_each(|seed| run(seed, None, &mut tally).unwrap());
+        tally
+    });
+    assert_eq!(tallies[0], tallies[1]);
+}
+
+fn promise_broken_without(sabotage: Sabotage) -> u8 {
+    let failure = |seed| run(seed, Some(sabotage), &mut Tally::new()).err();
+    let violation = (0..SEEDS).find_map(failure).expect("the simulator missed the bug");
+    assert_eq!(failure(violation.seed).as_ref(), Some(&violation));
+    println!("{violation}");
+    violation.promise
+}
+
+#[test]
+fn without_the_grant_it_finds_wrong_bytes() {
+    assert_eq!(promise_broken_without(Sabotage::NoGrant), 1);
+}
+
+#[test]
+fn without_the_confirmation_it_finds_wrong_bytes() {
+    assert_eq!(promise_broken_without(Sabotage::NoConfirmation), 1);
+}
+
+#[test]
+fn without_waiting_for_a_lost_rank_it_finds_wrong_bytes() {
+    assert_eq!(promise_broken_without(Sabotage::NoRankFence), 1);
+}
+
+#[test]
+fn without_early_staging_it_finds_a_leak() {
+    assert_eq!(promise_broken_without(Sabotage::NoEarlyStaging), 3);
+}
