@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvferry_engine::config::from_value;
+use kvferry_engine::config::{from_value, unknown};
 use kvferry_engine::{EngineConfig, Error};
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::Value;
@@ -52,7 +52,7 @@ impl StackConfig {
     pub fn from_value(value: &Value) -> Result<Self, Error> {
         let mut keys = table(value, "the config")?;
         if !keys.contains_key("kv_connector") {
-            let role = take(&mut keys, "role")?.unwrap_or_default();
+            let role = take_role(&mut keys, "role")?.unwrap_or_default();
             let connectors = take_children(&mut keys, 0)?;
             return Ok(Self {
                 engine: engine_with(&EngineConfig::default(), keys)?,
@@ -95,9 +95,9 @@ impl ConnectorConfig {
         let (kind, role, mut options) = if let Some(kind) = take(&mut keys, "kv_connector")? {
             // The other keys beside it are vLLM's own business.
             let options = take(&mut keys, "kv_connector_extra_config")?.unwrap_or_default();
-            (kind, take(&mut keys, "kv_role")?, options)
+            (kind, take_role(&mut keys, "kv_role")?, options)
         } else if let Some(kind) = take(&mut keys, "kind")? {
-            (kind, take(&mut keys, "role")?, keys)
+            (kind, take_role(&mut keys, "role")?, keys)
         } else {
             return Err(Error::config("a connector needs a `kind`, such as offload or transfer"));
         };
@@ -135,6 +135,10 @@ pub(crate) fn engine_with(base: &EngineConfig, mut keys: Params) -> Result<Engin
             .map_err(|_| Error::config(format!("`kv_lease_duration`: {seconds} is not seconds")))
     });
     let mut merged = table(&serde_json::to_value(base).map_err(Error::config)?, "the config")?;
+    let known: Vec<_> = merged.keys().map(String::as_str).chain(["connectors"]).collect();
+    if let Some(key) = keys.keys().find(|key| !known.contains(&key.as_str())) {
+        return Err(Error::config(unknown("key", key, &known)));
+    }
     merged.extend(keys);
     let mut engine: EngineConfig = from_value(&merged.into())?;
     engine.secret.clone_from(&base.secret);
@@ -151,6 +155,13 @@ fn table(value: &Value, what: &str) -> Result<Params, Error> {
 fn take<T: de::DeserializeOwned>(keys: &mut Params, key: &str) -> Result<Option<T>, Error> {
     let value = keys.remove(key).unwrap_or_default();
     from_value(&value).map_err(|error| Error::config(format!("`{key}`: {error}")))
+}
+
+fn take_role(keys: &mut Params, key: &str) -> Result<Option<TransferRole>, Error> {
+    if let Some(Value::String(role)) = keys.get_mut(key) {
+        *role = role.trim().to_lowercase();
+    }
+    take(keys, key)
 }
 
 fn take_children(keys: &mut Params, depth: usize) -> Result<Vec<ConnectorConfig>, Error> {

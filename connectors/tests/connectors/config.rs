@@ -55,7 +55,7 @@ fn every_shape_builds_a_stack_that_offloads_and_transfers() {
 
 #[test]
 fn vllms_plainest_config_is_one_transfer_with_its_role_and_lease() {
-    let config = json!({"kv_connector": "KvFerryConnector", "kv_role": "kv_producer",
+    let config = json!({"kv_connector": "KvFerryConnector", "kv_role": "KV_Producer",
                         "kv_connector_extra_config": {"kv_lease_duration": 1.5}});
     let stack = StackConfig::from_value(&config).unwrap();
     assert_eq!(
@@ -109,6 +109,11 @@ fn a_wrong_config_is_refused_with_what_would_be_right() {
     let cases = [
         (json!([]), "must be a table"),
         (json!({"role": "consumr"}), "did you mean `consumer`"),
+        (
+            json!({"kv_connector": "MultiConnector",
+                   "kv_connector_extra_config": {"conectors": []}}),
+            "did you mean `connectors`",
+        ),
         (json!({"lisen": "x"}), "did you mean `listen`"),
         (json!({"transports": ["mok"]}), "did you mean `mock`"),
         (json!({"connectors": {"kind": "offload"}}), "`connectors`: invalid type"),

@@ -38,7 +38,8 @@ fn faulty(random: &mut Rng) -> Mock {
 
 #[test]
 fn random_stacks_keep_bytes_right_complete_once_and_hold_nothing() {
-    let seeds = std::env::var("KVFERRY_SEEDS").unwrap_or("0..12".into());
+    const USUAL: &str = "0..12";
+    let seeds = std::env::var("KVFERRY_SEEDS").unwrap_or(USUAL.into());
     let (first, end) = seeds.split_once("..").expect("KVFERRY_SEEDS is FIRST..END");
     let (mut loaded, mut failed) = (BTreeMap::<_, u32>::new(), 0);
     for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
@@ -52,5 +53,6 @@ fn random_stacks_keep_bytes_right_complete_once_and_hold_nothing() {
         failed += summary.failed_loads;
     }
     println!("loaded {loaded:?}, and {failed} loads failed");
-    assert!(loaded.len() == 2 && failed > 0);
+    // A single seed that is replayed need not exercise everything.
+    assert!(seeds != USUAL || (loaded.len() == 2 && failed > 0));
 }
