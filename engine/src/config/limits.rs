@@ -51,3 +51,5 @@ pub(crate) const STATUS_ROWS: usize = 1000;
 pub(crate) const LONGEST_DURATION: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Time for last words, a give-up or a closing link's backlog, to leave.
 pub(crate) const LINGER: Duration = Duration::from_secs(1);
+/// Time between keep-alives, so that a peer cannot make this engine spin by seeming impatient.
+pub(crate) const SHORTEST_PING_INTERVAL: Duration = Duration::from_millis(10);

@@ -14,12 +14,10 @@ use super::Link;
 use super::codec::Decoder;
 use super::secure::{Channel, RECORD_BYTES, TAG_BYTES, read_record};
 use crate::Error;
-use crate::config::limits::LINGER;
+use crate::config::limits::{LINGER, SHORTEST_PING_INTERVAL};
 use crate::wire::Message;
 
 const PINGS_PER_TIMEOUT: u32 = 4;
-/// So that a peer cannot make this engine spin by claiming to be impatient.
-const SHORTEST_PING_INTERVAL: Duration = Duration::from_millis(10);
 
 impl Link {
     /// Runs the link until it ends, and returns why. Replies go to their queries, and every other

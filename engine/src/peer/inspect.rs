@@ -74,7 +74,7 @@ async fn ask_status(runtime: &Runtime, link: &Link) -> Result<Status, Error> {
     }
 }
 
-async fn inspect_rank(runtime: &Runtime, link: &Link) -> Result<RankReport, Error> {
+async fn inspect_rank(runtime: &Arc<Runtime>, link: &Link) -> Result<RankReport, Error> {
     let status = ask_status(runtime, link).await?;
     let card = ask_card(runtime, link).await;
     let layout = card.as_ref().ok().map(|card| (*card.layout).clone());
@@ -86,14 +86,14 @@ async fn inspect_rank(runtime: &Runtime, link: &Link) -> Result<RankReport, Erro
 }
 
 async fn choose_transport(
-    runtime: &Runtime,
+    runtime: &Arc<Runtime>,
     link: &Link,
     card: Result<Card, Error>,
 ) -> Result<(String, Option<String>), Error> {
     let cache = runtime.cache().map_err(|_| {
         Error::new(ErrorKind::Transport, "the inspecting engine has no cache to connect with")
     })?;
-    let route = Route::new(runtime, &cache, link.clone(), card?.regions);
+    let route = Arc::new(Route::new(runtime, &cache, link.clone(), card?.regions));
     let connected = route.next(runtime, &mut Vec::new()).await?;
     Ok((connected.name.to_string(), connected.connection.path()))
 }

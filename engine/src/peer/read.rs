@@ -18,8 +18,8 @@ const STALL_CHECKS: u32 = 4;
 
 /// Returns `None` if the read was stopped, by dropping the sender of `stopped`.
 pub(crate) async fn read(
-    runtime: &Runtime,
-    route: &Route,
+    runtime: &Arc<Runtime>,
+    route: &Arc<Route>,
     order: ReadOrder,
     ending: Arc<Ending>,
     stopped: oneshot::Receiver<()>,
@@ -36,8 +36,8 @@ pub(crate) async fn read(
 }
 
 async fn attempts(
-    runtime: &Runtime,
-    route: &Route,
+    runtime: &Arc<Runtime>,
+    route: &Arc<Route>,
     order: ReadOrder,
     ending: Arc<Ending>,
     fence: &mut Option<Fence>,

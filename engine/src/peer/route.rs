@@ -46,6 +46,14 @@ struct Trouble {
     since: Instant,
     rest: Duration,
     reported: bool,
+    /// Whether it is being tried again in the background.
+    probing: bool,
+}
+
+impl Trouble {
+    fn is_rested(&self) -> bool {
+        !self.probing && self.since.elapsed() >= self.rest
+    }
 }
 
 pub(super) struct Connected {
@@ -79,15 +87,12 @@ impl Route {
     /// The best connection that is not in `tried`, to which it is added. Resting transports come
     /// last, so that a pair with only one never waits out a rest.
     pub(super) async fn next(
-        &self,
-        runtime: &Runtime,
+        self: &Arc<Self>,
+        runtime: &Arc<Runtime>,
         tried: &mut Vec<usize>,
     ) -> Result<Arc<Connected>, Error> {
-        let resting = |index: &usize| {
-            let state = self.choices[*index].state.lock();
-            let trouble = state.trouble.as_ref().filter(|_| state.connected.is_none());
-            trouble.is_some_and(|trouble| trouble.since.elapsed() < trouble.rest)
-        };
+        self.reconnect_in_background(runtime);
+        let resting = |index: &usize| self.choices[*index].state.lock().is_resting();
         while let Some(index) =
             (0..self.choices.len()).filter(|index| !tried.contains(index)).min_by_key(resting)
         {
@@ -104,6 +109,26 @@ impl Route {
             message += "; `allow_fallback` is off";
         }
         Err(Error::new(ErrorKind::Transport, message))
+    }
+
+    /// While a fallback works, no pull waits to find out whether a better transport is back.
+    fn reconnect_in_background(self: &Arc<Self>, runtime: &Arc<Runtime>) {
+        let connected = |choice: &Choice| choice.state.lock().connected.is_some();
+        for index in 0..self.choices.iter().position(connected).unwrap_or(0) {
+            let mut state = self.choices[index].state.lock();
+            let Some(trouble) = state.trouble.as_mut().filter(|it| it.is_rested()) else {
+                continue;
+            };
+
+            trouble.probing = true;
+            let (route, prober) = (self.clone(), runtime.clone());
+            runtime.spawn(async move {
+                tokio::select! {
+                    _ = route.connect(&prober, index) => {}
+                    () = route.link.closed() => {}
+                }
+            });
+        }
     }
 
     async fn connect(&self, runtime: &Runtime, index: usize) -> Option<Arc<Connected>> {
@@ -169,13 +194,14 @@ impl Route {
 }
 
 impl State {
+    fn is_resting(&self) -> bool {
+        self.connected.is_none() && self.trouble.as_ref().is_some_and(|it| !it.is_rested())
+    }
+
     fn note(&mut self, error: TransportError) {
-        let rest = match (&error, &self.trouble) {
-            (TransportError::Unusable(_), _) => LONGEST_REST,
-            (_, Some(before)) => LONGEST_REST.min(before.rest * 2),
-            (_, None) => FIRST_REST,
-        };
+        let rest = self.trouble.as_ref().map_or(FIRST_REST, |it| LONGEST_REST.min(it.rest * 2));
         let reported = self.trouble.as_ref().is_some_and(|before| before.reported);
-        self.trouble = Some(Trouble { error, since: Instant::now(), rest, reported });
+        self.trouble =
+            Some(Trouble { error, since: Instant::now(), rest, reported, probing: false });
     }
 }

@@ -1,10 +1,13 @@
 //! Help for tests of transports, connectors and hosts.
 
 pub mod conformance;
+#[doc(hidden)]
 pub mod fuzz;
 mod network;
 mod panics;
 pub mod simulator;
+#[doc(hidden)]
+pub mod workbench;
 
 pub use network::MemoryNetwork;
 pub(crate) use panics::Tripwires;

@@ -70,6 +70,21 @@ fn a_transport_that_broke_once_is_taken_up_again() {
 }
 
 #[test]
+fn no_pull_waits_for_a_broken_transport_while_a_fallback_works() {
+    let ((rig, fast, _), gate) = (fast_then_slow(), Gate::new());
+    let (prefill, decode) = rig.with(|config| config.peer_timeout = PATIENCE * 2).pair();
+    fast.next_read(Script::new().fail(broken()));
+    decode.load(&prefill.hold(&[1], 1), &[1]).unwrap();
+    fast.hold_connects(&gate);
+    eventually("it is being tried again", || {
+        std::thread::sleep(Duration::from_millis(50));
+        assert_eq!(decode.load(&prefill.hold(&[1], 1), &[1]).unwrap(), "slow");
+        gate.arrivals() == 1
+    });
+    assert_eq!(decode.load(&prefill.hold(&[1], 1), &[1]).unwrap(), "slow");
+}
+
+#[test]
 fn a_config_can_forbid_every_fallback() {
     let (rig, fast, slow) = fast_then_slow();
     let strict = rig.with(|config| {

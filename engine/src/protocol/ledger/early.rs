@@ -30,6 +30,10 @@ impl Early {
 
     /// Returns whether there was room.
     pub fn keep(&mut self, link: LinkId, request: Request) -> bool {
+        // Renewals repeat a claim for as long as it goes unanswered.
+        if self.by_hold.get(&request.hold.number).is_some_and(|it| it.contains(&(link, request))) {
+            return true;
+        }
         if self.counts.get(&link).copied().unwrap_or(0) >= self.quota {
             return false;
         }

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use super::seen::Seen;
 use super::{Effect, Ledger, Timer};
-use crate::config::limits::LONGEST_DURATION;
+use crate::config::limits::{LONGEST_DURATION, SHORTEST_PING_INTERVAL};
 use crate::ids::LinkId;
 use crate::protocol::Alarm;
 use crate::wire::{Beat, Order, Report};
@@ -81,7 +81,8 @@ impl Ledger {
                         self.seen = Seen::default();
                     }
                     self.seen.insert_below(floor);
-                    self.beat_interval = self.beat_interval.min(valid_for / 4);
+                    self.beat_interval =
+                        self.beat_interval.min(valid_for / 4).max(SHORTEST_PING_INTERVAL);
                     self.beat(now);
                 }
             }
