@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use serde_json::Value;
+
 use crate::Error;
 use crate::config::ByteSize;
 
@@ -23,6 +25,21 @@ pub(crate) fn read_text(path: &Path, limit_bytes: u64) -> Result<String, Error> 
         return Err(in_file(path, format!("larger than the limit of {}", ByteSize(limit_bytes))));
     }
     Ok(decode(&bytes))
+}
+
+/// Turns each `5000.0` into `5000`, as data frames and JavaScript cannot tell them apart.
+pub(crate) fn restore_integers(value: &mut Value) {
+    const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(restore_integers),
+        Value::Object(table) => table.values_mut().for_each(restore_integers),
+        _ => {
+            let whole = value.as_f64().filter(|number| number.fract() == 0.0);
+            if let Some(number) = whole.filter(|number| number.abs() < EXACT) {
+                *value = (number as i64).into();
+            }
+        }
+    }
 }
 
 /// An error about what the file at `path` holds.

@@ -73,7 +73,9 @@ impl Config {
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let text = input::read_text(path, input::DOCUMENT_BYTES)?;
-        let mut config: Self = text.parse().map_err(|cause| input::in_file(path, cause))?;
+        let is_json = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
+        let parsed = if is_json { Self::from_json(&text) } else { text.parse() };
+        let mut config = parsed.map_err(|cause| input::in_file(path, cause))?;
         if let (Some(secret_file), Some(folder)) = (&mut config.engine.secret_file, path.parent()) {
             *secret_file = folder.join(&*secret_file);
         }
@@ -89,8 +91,10 @@ impl Config {
             refuse_unknown_keys(value)?;
         }
         let mut value = value.clone();
+        input::restore_integers(&mut value);
         let OwnKeys { metrics_listen, stable_pool } = OwnKeys::take(&mut value)?;
-        let StackConfig { engine, role, connectors, .. } = StackConfig::from_value(&value)?;
+        let StackConfig { mut engine, role, connectors, .. } = StackConfig::from_value(&value)?;
+        engine.transports.iter_mut().for_each(|name| *name = name.trim().to_lowercase());
         Ok(Self { role, metrics_listen, stable_pool, engine, connectors })
     }
 
@@ -149,6 +153,21 @@ impl Config {
         Ok(Box::new(WithEndpoint { stack, listen }))
     }
 
+    fn from_json(text: &str) -> Result<Self, Error> {
+        let wrong = |cause| Error::config(format!("not valid JSON: {cause}"));
+        Self::from_value(&serde_json::from_str(text).map_err(wrong)?)
+    }
+
+    fn from_toml(text: &str) -> Result<Self, Error> {
+        // The parser's own message quotes the whole line, however long that is.
+        let wrong = |cause: toml::de::Error| {
+            let before = text.bytes().take(cause.span().map_or(0, |span| span.start));
+            let line = before.filter(|byte| *byte == b'\n').count() + 1;
+            Error::config(format!("not valid TOML: {} at line {line}", cause.message()))
+        };
+        Self::from_value(&toml::from_str(text).map_err(wrong)?)
+    }
+
     fn guard(&self) -> Guard {
         Guard::from_env().stable_pool(self.stable_pool)
     }
@@ -160,16 +179,11 @@ impl FromStr for Config {
     /// Reads JSON if the text opens with a brace, and TOML otherwise.
     fn from_str(text: &str) -> Result<Self, Error> {
         let text = text.trim_start_matches('\u{feff}');
-        let value = if text.trim_start().starts_with('{') {
-            serde_json::from_str(text).map_err(|cause| format!("not valid JSON: {cause}"))
+        if text.trim_start().starts_with('{') {
+            Self::from_json(text)
         } else {
-            toml::from_str(text).map_err(|cause: toml::de::Error| {
-                let before = text.bytes().take(cause.span().map_or(0, |span| span.start));
-                let line = before.filter(|byte| *byte == b'\n').count() + 1;
-                format!("not valid TOML: {} at line {line}", cause.message())
-            })
-        };
-        Self::from_value(&value.map_err(Error::config)?)
+            Self::from_toml(text)
+        }
     }
 }
 

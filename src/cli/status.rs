@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::options::load_config;
 use super::output::{Report, count, printable, table};
-use crate::{Config, Engine, EngineConfig, Error, Role, Status};
+use crate::{Config, Engine, EngineConfig, Error, HoldStatus, Role, Status};
 
 /// Rows of one table that people are shown. They are the oldest, which are the ones that matter.
 const ROWS: usize = 20;
@@ -63,15 +63,23 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
 
 impl Report for Instance {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
-        describe_engine(&self.front, out)?;
+        describe_engine(&self.front, |_| true, out)?;
+        if matches!(self.front.role, Role::Scheduler { .. }) && self.ranks.is_empty() {
+            writeln!(out, "  Some of its ranks have not joined it.")?;
+        }
         self.ranks.iter().try_for_each(|rank| {
             writeln!(out)?;
-            describe_engine(rank, out)
+            // A rank's holds are its scheduler's, so only those being read from it are news.
+            describe_engine(rank, |hold| hold.grants > 0, out)
         })
     }
 }
 
-fn describe_engine(status: &Status, out: &mut dyn Write) -> io::Result<()> {
+fn describe_engine(
+    status: &Status,
+    is_news: fn(&&HoldStatus) -> bool,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let role = match status.role {
         Role::Scheduler { ranks } => format!("scheduler of {}", count(ranks.into(), "rank")),
         Role::Rank { rank, ranks } => format!("rank {rank} of {ranks}"),
@@ -86,16 +94,14 @@ fn describe_engine(status: &Status, out: &mut dyn Write) -> io::Result<()> {
     ];
     writeln!(out, "{}, {role}: {}", status.address, totals.join(", "))?;
 
-    // A rank's holds are its scheduler's, so only the grants that are open on it are news.
-    let is_rank = matches!(status.role, Role::Rank { .. });
-    let holds = status.holds.iter().filter(|hold| !is_rank || hold.grants > 0).map(|hold| {
+    let holds = status.holds.iter().filter(is_news).map(|hold| {
         let state = match (hold.claims, hold.grants) {
             (0, 0) => "no consumer has claimed it",
             (_, 0) => "claimed",
             _ => "being read",
         };
-        let numbers = [hold.tokens.to_string(), hold.claims.to_string(), hold.grants.to_string()];
-        let [tokens, claims, grants] = numbers;
+        let [tokens, claims, grants] =
+            [hold.tokens as usize, hold.claims, hold.grants].map(|number| number.to_string());
         [printable(&hold.request), age(hold.age), tokens, claims, grants, state.to_owned()]
     });
     section(out, ["HOLD", "AGE", "TOKENS", "CLAIMS", "GRANTS", "STATE"], holds)?;

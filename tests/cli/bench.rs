@@ -1,6 +1,13 @@
 //! `kvferry demo` and `kvferry bench`.
 
-use crate::command::{Files, Listener, Outcome, SHORT, assert_mentions, kvferry};
+use std::process::Stdio;
+
+use kvferry::model::{Arrangement, Deployment, KvDtype, Model, wanted};
+use kvferry::pattern::{self, Content};
+use kvferry::{Config, Digest, Event, Offer, Role};
+use serde_json::{Value, json};
+
+use crate::command::{Files, Listener, Outcome, SHORT, assert_mentions, eventually, kvferry};
 
 #[test]
 fn the_demo_needs_no_set_up_and_says_nothing_else_in_a_pipe() {
@@ -92,4 +99,45 @@ fn gpu_memory_works_on_the_stand_in_driver() {
     command.env("LD_LIBRARY_PATH", kvferry_cuda_standin::library_dir());
     let result = command.args(SHORT).arg("--json").json();
     assert_eq!((&result["memory"], &result["verified"]), (&"cuda".into(), &true.into()));
+}
+
+#[test]
+fn one_flipped_byte_fails_the_run() {
+    // The test is the listener, and posts its tickets as `bench --listen` does.
+    let model = Model::load("qwen2.5-7b", Some(KvDtype::Fp8)).unwrap();
+    let cache = Deployment::new(&model, Arrangement::default()).unwrap().allocate(0, 4).unwrap();
+    let engine = Config::default().start(Role::Solo).unwrap();
+    engine.register(cache.clone()).unwrap();
+    let mut command = kvferry(&["bench", "--connect", &engine.address().to_string(), "--json"]);
+    command.args(SHORT).arg("--rounds=1").stdout(Stdio::piped()).stderr(Stdio::piped());
+    let bench = command.spawn().unwrap();
+
+    let (tables, last_pull) = (vec![vec![0, 1, 2, 3]], 3);
+    for seed in 1..=last_pull + 1 {
+        pattern::fill(&cache, &Content::uniform(seed), &wanted(&tables, 0..64)).unwrap();
+        if seed == last_pull {
+            let (region, mut byte) = (&cache.regions()[27], [0]);
+            region.read(40_000, &mut byte).unwrap();
+            region.write(40_000, &[!byte[0]]).unwrap();
+        }
+        let offer = |name| {
+            let offer = Offer::new(name, 64, Digest::of(&seed.to_le_bytes()), tables.clone());
+            engine.offer(offer).unwrap()
+        };
+        let ticket = offer("request".to_owned());
+        let (title, prompt) =
+            ("short: Qwen2.5-7B (fp8), 64 tokens", json!({ "seed": seed, "tokens": 64 }));
+        let notice =
+            offer(json!({ "bench": title, "prompt": prompt, "ticket": ticket }).to_string());
+        if seed <= last_pull {
+            let is_read =
+                |event| matches!(event, Event::Released { hold, .. } if hold == ticket.hold());
+            eventually("it was read", || engine.poll().is_some_and(is_read).then_some(()));
+            engine.withdraw(&notice);
+        }
+    }
+    let output = bench.wait_with_output().unwrap();
+    assert_eq!(serde_json::from_slice::<Value>(&output.stdout).unwrap()["verified"], false);
+    assert_mentions(&String::from_utf8_lossy(&output.stderr), &["wrong bytes", "27", "should be"]);
+    assert_eq!(output.status.code(), Some(1));
 }

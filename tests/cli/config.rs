@@ -56,7 +56,7 @@ fn a_config_as_windows_saves_it_is_the_same_config() {
     let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let clean = filled_in(STACK);
     assert_eq!((filled_in(windows), filled_in(utf16)), (clean.clone(), clean));
-    let shouted = STACK.replace("tcp", "TCP");
+    let shouted = STACK.replace("tcp", "TCP").replace("consumer", "Consumer");
     doctor(&Files::new(), shouted.replace("offload", "OFFLOAD")).succeeds();
 }
 
@@ -95,5 +95,46 @@ fn oversized_and_deeply_nested_configs_are_refused_in_a_few_words() {
     ] {
         let refusal = doctor(&files, text).is_refused();
         assert!(refusal.len() < 1000, "{} bytes", refusal.len());
+    }
+}
+
+#[test]
+fn whole_numbers_may_have_a_point_and_transports_any_case() {
+    let config = filled_in(r#"{"limits": {"holds": 5000.0}, "transports": ["TCP"]}"#);
+    assert_eq!(
+        (&config["limits"]["holds"], &config["transports"]),
+        (&json!(5000), &json!(["tcp"]))
+    );
+}
+
+#[test]
+fn expandable_segments_are_refused_only_where_memory_would_be_pinned() {
+    let files = Files::new();
+    let doctor = |text| {
+        let mut command = doctor(&files, text);
+        command.env("PYTORCH_ALLOC_CONF", "expandable_segments:True");
+        command
+    };
+    for pinning in ["", "transports = ['verbs', 'tcp']"] {
+        assert_mentions(&doctor(pinning).is_refused(), &["PYTORCH_ALLOC_CONF", "stable_pool"]);
+    }
+    for safe in ["transports = ['shm', 'tcp']", "stable_pool = true"] {
+        assert_mentions(&doctor(safe).succeeds(), &["sets expandable_segments:True"]);
+    }
+}
+
+#[test]
+fn the_manuals_configs_are_accepted() {
+    let manual = include_str!("../../docs/configuration.md");
+    let blocks = manual.split("```").skip(1).step_by(2);
+    let configs: Vec<kvferry::Config> =
+        blocks.map(|block| block.split_once('\n').unwrap().1.parse().unwrap()).collect();
+    assert_eq!(Vec::from_iter(configs.iter().map(|config| config.connectors.len())), [2, 2]);
+
+    let defaults = filled_in("");
+    let tables = [&defaults, &defaults["limits"], &defaults["staging"]];
+    for key in tables.iter().flat_map(|table| table.as_object().unwrap().keys()) {
+        let is_named = [format!("`{key}"), format!("[{key}")].iter().any(|it| manual.contains(it));
+        assert!(is_named, "docs/configuration.md lacks `{key}`");
     }
 }

@@ -1,6 +1,6 @@
 //! `kvferry doctor`.
 
-use crate::command::{Files, Listener, Outcome, SHORT, assert_mentions, kvferry};
+use crate::command::{Files, Listener, Outcome, SHORT, assert_mentions, eventually, kvferry};
 
 #[test]
 fn every_transport_is_listed_with_a_reason_on_one_screen() {
@@ -43,4 +43,35 @@ fn the_host_self_test_moves_bytes_over_each_usable_transport() {
     for name in ["shm", "tcp"] {
         assert!(handoffs.iter().any(|trial| trial["transport"] == name && trial["passed"] == true));
     }
+}
+
+#[test]
+fn two_running_instances_are_compared() {
+    let start = |args: &str| {
+        let model = ["--model=qwen3-0.6b", "--tokens=16"];
+        Listener::start(&[&model[..], &Vec::from_iter(args.split(' '))].concat())
+    };
+    let (prefill, wider) = (start("--prefill-tp=1"), start("--prefill-tp=2"));
+    let doctor = |decode: &Listener| {
+        kvferry(&["doctor", "--peer", &prefill.address, "--decode", &decode.address])
+    };
+    eventually("all ranks joined", || {
+        doctor(&wider).output().unwrap().status.success().then_some(())
+    });
+    assert_mentions(&doctor(&start("--kv-dtype=fp8")).is_refused(), &["fp8", "bf16"]);
+}
+
+#[test]
+fn the_gpu_self_test_fails_without_cuda_ipc_although_bytes_arrive() {
+    let files = Files::new();
+    let config = files.write("no-ucx.toml", "transport.ucx.library = 'libucp-absent.so'");
+    let mut command = kvferry(&["doctor", "--self-test", "--json", "--config", &config]);
+    let output =
+        command.env("LD_LIBRARY_PATH", kvferry_cuda_standin::library_dir()).output().unwrap();
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    let handoffs = report["self_test"]["handoffs"].as_array().unwrap();
+    let trial = |name: &str| handoffs.iter().find(|trial| trial["transport"] == name).unwrap();
+    assert_eq!((&trial("tcp")["passed"], &trial("ucx")["passed"]), (&true.into(), &false.into()));
+    assert_mentions(trial("ucx")["detail"].as_str().unwrap(), &["cuda_ipc", "libucp-absent.so"]);
+    assert_eq!(output.status.code(), Some(1));
 }

@@ -105,6 +105,7 @@ fn a_malformed_line_is_named_by_its_number() {
         (r#"{"input_length": 0, "hash_ids": []}"#, "input_length"),
         (r#"{"input_length": 600, "hash_ids": [0, 1, 2]}"#, "--chunk-tokens"),
         (r#"{"input_length": 6, "hash_ids": [0], "timestamp": -5}"#, "timestamp"),
+        (r#"{"input_length": 6, "hash_ids": [null]}"#, "hash_ids[0]"),
         ("7", "an object"),
         (&"[".repeat(100_000), "recursion"),
     ] {
@@ -112,4 +113,42 @@ fn a_malformed_line_is_named_by_its_number() {
         assert_mentions(&refusal, &["my trace.jsonl: line 4: ", cause]);
     }
     assert_mentions(&replay(&files, "\n", &[]).is_refused(), &["no requests"]);
+}
+
+#[test]
+fn numbers_may_have_a_point_and_hashes_may_be_text() {
+    let trace = r#"{"input_length": 1024.0, "hash_ids": [5.0, "0xbeef"]}
+                   {"input_length": 1100, "hash_ids": [5, "0xbeef"]}
+                   {"input_length": 1024, "hash_ids": [6, "0xbeef"]}"#;
+    let counts = tokens(&mut replay(&Files::new(), trace, &["--offload", "1MiB"]));
+    assert_eq!(counts, [1024, 1024 + 76 + 1024, 0]);
+}
+
+#[test]
+fn a_cache_with_a_sliding_window_is_replayed_too() {
+    let (files, trace) = (Files::new(), conversations(12));
+    let model = json!({
+        "model_type": "gpt_oss", "num_hidden_layers": 2, "head_dim": 32, "hidden_size": 32,
+        "num_attention_heads": 1, "num_key_value_heads": 1, "sliding_window": 128,
+        "layer_types": ["sliding_attention", "full_attention"],
+    });
+    let (model, path) =
+        (files.write("hybrid.json", model.to_string()), files.write("t", trace.text));
+    let mut command = kvferry(&["replay", &path, "--model", &model, "--offload", "64MiB"]);
+    let [offload, transfer, _] = tokens(&mut command);
+    assert!(offload > 0 && offload + transfer == trace.tokens, "{offload}, {transfer}");
+}
+
+#[test]
+fn requests_whose_holds_expire_are_computed_and_fail_the_run() {
+    let (files, trace) = (Files::new(), conversations(5));
+    // Shorter than the first handshake alone.
+    let config = files.write("hasty.toml", "lease = '1ms'\nmax_lease = '1ms'");
+    let output = replay(&files, &trace.text, &["--config", &config, "--json"]).output().unwrap();
+    let result: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let count = |value: &Value| value.as_u64().unwrap();
+    let [transfer, computed] = ["transfer", "computed"].map(|name| count(&result["tokens"][name]));
+    assert!((1..=5).contains(&count(&result["failed"])) && computed > 0, "{result}");
+    assert_eq!((transfer + computed, count(&result["blocks_held_at_end"])), (trace.tokens, 0));
+    assert_eq!(output.status.code(), Some(1));
 }

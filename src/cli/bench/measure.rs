@@ -120,6 +120,10 @@ impl Report for Measurement {
             ("calls", format!("{offer}pull {:.1} µs", self.pull_call_us)),
             ("bytes", bytes),
         ];
-        table(out, rows.map(|(label, value)| [label.to_owned(), value]))
+        table(out, rows.map(|(label, value)| [label.to_owned(), value]))?;
+        if cfg!(debug_assertions) {
+            writeln!(out, "This is a debug build. For true figures, build with --release.")?;
+        }
+        Ok(())
     }
 }

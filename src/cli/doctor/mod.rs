@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use self::machine::Machine;
-use self::peer::Peer;
+use self::peer::{Peer, Reader};
 use self::self_test::SelfTest;
 use super::handoff::Memory;
 use super::options::{beside, load_config, trial_config};
@@ -23,7 +23,8 @@ const EXAMPLES: &str = "\
 Examples:
   kvferry doctor
   kvferry doctor --config kvferry.toml
-  kvferry doctor --peer 10.0.0.5:5600 --model llama-3.1-70b
+  kvferry doctor --peer 10.0.0.5:5600
+  kvferry doctor --peer 10.0.0.5:5600 --decode 10.0.0.6:5600
   kvferry doctor --self-test        (on a machine with a GPU)
   kvferry doctor --self-test host";
 
@@ -36,6 +37,9 @@ pub(super) struct Args {
     /// Shake hands with the instance at this HOST:PORT
     #[arg(long, value_name = "ADDR")]
     peer: Option<String>,
+    /// With --peer: compare its cache with that of the decode instance at this HOST:PORT
+    #[arg(long, value_name = "ADDR", requires = "peer", conflicts_with = "model")]
+    decode: Option<String>,
     /// Hand a cache between two processes over each usable transport. On GPU memory, UCX must
     /// choose cuda_ipc [default: cuda]
     #[arg(long, value_name = "MEMORY", ignore_case = true)]
@@ -44,8 +48,22 @@ pub(super) struct Args {
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
-    #[command(flatten, next_help_heading = "With --peer, the cache that it must match")]
+    #[command(flatten, next_help_heading = "With --peer, a model to compare its cache with")]
     model: ModelArgs,
+}
+
+impl Args {
+    fn reader(&self) -> Result<Reader, Error> {
+        if self.model.model.is_none() && self.model.kv_dtype.is_none() {
+            return Ok(self.decode.clone().map_or(Reader::Any, Reader::Instance));
+        }
+        if self.peer.is_none() {
+            return Err(Error::config(
+                "--model and --kv-dtype describe a peer's cache; add --peer",
+            ));
+        }
+        self.model.load().map(Reader::Model)
+    }
 }
 
 #[derive(Serialize)]
@@ -63,10 +81,7 @@ struct Findings {
 
 pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyhow::Result<()> {
     let config = load_config(args.config.as_deref())?;
-    if args.peer.is_none() && (args.model.model.is_some() || args.model.kv_dtype.is_some()) {
-        anyhow::bail!(Error::config("--model and --kv-dtype describe a peer's cache; add --peer"));
-    }
-    let model = args.model.model.is_some().then(|| args.model.load()).transpose()?;
+    let reader = args.reader()?;
     let in_file = |cause: Error| match &args.config {
         Some(path) => input::in_file(path, cause),
         None => cause,
@@ -82,7 +97,7 @@ pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyho
     let findings = Findings {
         version: env!("CARGO_PKG_VERSION"),
         machine: Machine::examine(),
-        peer: args.peer.map(|address| Peer::meet(&own, address, model.as_ref())),
+        peer: args.peer.map(|address| Peer::meet(&own, address, &reader)),
         self_test: args.self_test.map(|memory| SelfTest::run(launcher, &own, &transports, memory)),
         config: args.config.is_some().then_some(config),
         transports,

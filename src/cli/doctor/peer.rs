@@ -7,9 +7,10 @@ use serde::Serialize;
 
 use crate::cli::output::{Report, escaped, printable, table};
 use crate::layout::Layout;
+use crate::memory::Cache;
 use crate::model::{Arrangement, Deployment, Model};
 use crate::plan::Plan;
-use crate::{Config, Error, ErrorKind, Inspection, RankReport, Role};
+use crate::{Config, Error, ErrorKind, RankReport, Role};
 
 #[derive(Serialize)]
 pub struct Peer {
@@ -30,49 +31,60 @@ struct Rank {
     reason: Option<String>,
 }
 
+/// The cache that would pull from the peer.
+pub enum Reader {
+    Any,
+    /// As this command lays it out.
+    Model(Model),
+    /// That of the instance at this address.
+    Instance(String),
+}
+
 impl Peer {
-    /// Meets the instance as a consumer with `config` and a host cache of `model` would.
-    pub fn meet(config: &Config, address: String, model: Option<&Model>) -> Self {
-        match inspect(config, &address, model) {
-            Err(error) => Self { address, ranks: Vec::new(), error: Some(error) },
-            Ok((Inspection { ranks, .. }, ours)) => Self {
-                address,
-                error: check(&ranks, model.map(|_| &ours)).err(),
-                ranks: ranks.into_iter().map(Rank::from).collect(),
-            },
-        }
+    /// Meets the instance as a consumer with `config` and a cache in host memory would.
+    pub fn meet(config: &Config, address: String, reader: &Reader) -> Self {
+        let mut peer = Self { address, ranks: Vec::new(), error: None };
+        peer.error = peer.examine(config, reader).err();
+        peer
     }
 
     pub fn verdict(&self) -> Result<(), Error> {
         let Some(error) = &self.error else { return Ok(()) };
         Err(Error::new(error.kind(), escaped(error)))
     }
-}
 
-fn inspect(
-    config: &Config,
-    address: &str,
-    model: Option<&Model>,
-) -> Result<(Inspection, Layout), Error> {
-    // Transports connect from registered memory, so any cache is better than none.
-    let model = model.cloned().map_or_else(|| Model::load("qwen3-0.6b", None), Ok)?;
-    let deployment = Deployment::new(&model, Arrangement::default())?;
-    let cache = deployment.allocate(0, deployment.pool_for(1))?;
-    let layout = Layout::clone(cache.layout());
-    let engine = config.start(Role::Solo)?;
-    engine.register(cache)?;
-    Ok((engine.inspect(address)?, layout))
-}
+    fn examine(&mut self, config: &Config, reader: &Reader) -> Result<(), Error> {
+        // Transports connect from registered memory, so there has to be some cache.
+        let engine = config.start(Role::Solo)?;
+        engine.register(smallest_cache(&Model::load("qwen3-0.6b", None)?)?)?;
+        let ranks = engine.inspect(&self.address)?.ranks;
+        self.ranks = ranks.iter().cloned().map(Rank::from).collect();
 
-fn check(ranks: &[RankReport], ours: Option<&Layout>) -> Result<(), Error> {
-    let not_ready = |cause| Error::new(ErrorKind::PeerLost, cause);
-    if ranks.is_empty() {
-        return Err(not_ready("the scheduler answers, but some of its ranks have not joined it"));
+        let offered = layouts(&self.address, &ranks)?;
+        let wanted = match reader {
+            Reader::Any => Vec::new(),
+            Reader::Model(model) => vec![Layout::clone(smallest_cache(model)?.layout())],
+            Reader::Instance(address) => layouts(address, &engine.inspect(address)?.ranks)?,
+        };
+        for (layout, rank) in wanted.iter().zip(0..) {
+            Plan::new(layout, rank, wanted.len() as u32, &offered)?;
+        }
+        ranks.into_iter().try_for_each(|rank| rank.transport.map(drop))
     }
-    let layouts: Option<Vec<_>> = ranks.iter().map(|rank| rank.layout.clone()).collect();
-    let layouts = layouts.ok_or_else(|| not_ready("a rank has not registered its cache"))?;
-    ours.map(|ours| Plan::new(ours, 0, 1, &layouts)).transpose()?;
-    ranks.iter().try_for_each(|rank| rank.transport.clone().map(drop))
+}
+
+fn smallest_cache(model: &Model) -> Result<Cache, Error> {
+    let deployment = Deployment::new(model, Arrangement::default())?;
+    deployment.allocate(0, deployment.pool_for(1))
+}
+
+fn layouts(address: &str, ranks: &[RankReport]) -> Result<Vec<Layout>, Error> {
+    let not_ready = |cause| Error::new(ErrorKind::PeerLost, format!("{address} {cause}"));
+    if ranks.is_empty() {
+        return Err(not_ready("answers, but some of its ranks have not joined it"));
+    }
+    let layouts: Option<_> = ranks.iter().map(|rank| rank.layout.clone()).collect();
+    layouts.ok_or_else(|| not_ready("has a rank that has not registered its cache"))
 }
 
 impl From<RankReport> for Rank {

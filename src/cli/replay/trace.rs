@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::connectors::Request;
 use crate::pattern::Content;
@@ -22,7 +23,8 @@ struct Line {
     #[serde(default)]
     timestamp: f64,
     input_length: u32,
-    hash_ids: Vec<serde_json::Number>,
+    /// Numbers or strings.
+    hash_ids: Vec<Value>,
 }
 
 /// One request of a trace. It has no tokens; its chunks' hashes stand for them.
@@ -97,11 +99,12 @@ pub fn new_tokens(prompts: &[Prompt]) -> impl Iterator<Item = u32> {
 }
 
 fn parse(line: &str, id: String, chunk_tokens: u32) -> Result<Prompt, String> {
-    let value = serde_json::from_str(line).map_err(|cause| {
+    let mut value = serde_json::from_str(line).map_err(|cause| {
         let (column, cause) = (cause.column(), cause.to_string());
         let cause = cause.split(" at line ").next().unwrap_or_default();
         format!("{cause} at column {column}; each line is one JSON object")
     })?;
+    input::restore_integers(&mut value);
     let Line { timestamp, input_length: tokens, hash_ids } =
         config::from_value(&value).map_err(|cause| cause.to_string())?;
     let arrival = Duration::try_from_secs_f64(timestamp / 1e3)
@@ -116,6 +119,9 @@ fn parse(line: &str, id: String, chunk_tokens: u32) -> Result<Prompt, String> {
              --chunk-tokens sets another size",
             hash_ids.len()
         ));
+    }
+    if let Some(index) = hash_ids.iter().position(|id| !id.is_number() && !id.is_string()) {
+        return Err(format!("`hash_ids[{index}]` must be a number or a string"));
     }
     // A partial last chunk that has no hash is shared with nobody.
     let names = hash_ids.iter().map(ToString::to_string).chain([id.clone()]).take(chunks);
