@@ -87,10 +87,7 @@ fn hand_over(
         let path = path.as_deref().unwrap_or("no lane");
         ensure!(path.contains(lane), "UCX chose {path}, not {lane}; see UCX_TLS");
     }
-    Ok(format!(
-        "every byte verified{}",
-        path.map(|path| format!(", by {path}")).unwrap_or_default()
-    ))
+    Ok(format!("every byte verified{}", path.map(|path| format!(" ({path})")).unwrap_or_default()))
 }
 
 impl Report for SelfTest {

@@ -10,7 +10,7 @@ use super::blocks::{Blocks, Tables};
 use super::trace::Prompt;
 use crate::connectors::{
     self, Allocation, Completion, Finish, Instance, Outcome, Params, Progress, SchedulerSide,
-    Source, Stat, WorkerSide,
+    Source, Stat, WorkerSide, metric,
 };
 use crate::memory::Cache;
 use crate::model::{Deployment, wanted};
@@ -118,7 +118,7 @@ impl Host {
 
     pub fn leftovers(&self) -> Leftovers {
         let stats = [self.scheduler.stats(), self.worker.stats()].concat();
-        let pinned = stats.iter().filter(|stat| stat.name == "kvferry_connector_pinned_blocks");
+        let pinned = stats.iter().filter(|stat| stat.name == metric::PINNED_BLOCKS);
         let blocks = self.blocks.in_use() + pinned.map(|stat| stat.value).sum::<u64>();
         Leftovers { blocks, stats }
     }

@@ -11,7 +11,8 @@ use super::host::{Leftovers, Served};
 use crate::cli::handoff::distinct;
 use crate::cli::output::{Report, count, size, table};
 use crate::cli::spread::Spread;
-use crate::connectors::Stat;
+use crate::connectors::{Stat, metric};
+use crate::{ReleaseCause, telemetry};
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -50,11 +51,12 @@ impl Summary {
             let all = hosts.iter().flat_map(|host| &host.stats);
             all.filter(move |stat| stat.name == name && stat.value > 0)
         };
-        let pulled = stats("kvferry_pulled_bytes_total");
-        let expired = stats("kvferry_releases_total")
-            .filter(|stat| label(stat, "cause").is_some_and(|cause| cause == "expired"));
+        let pulled = stats(telemetry::PULLED_BYTES);
+        let expired = stats(telemetry::RELEASES).filter(|stat| {
+            label(stat, "cause").is_some_and(|cause| cause == ReleaseCause::Expired.name())
+        });
         // A ticket that cannot be used fails no load: its request is quietly computed.
-        let unusable: Vec<_> = stats("kvferry_connector_unusable_tickets_total").collect();
+        let unusable: Vec<_> = stats(metric::UNUSABLE_TICKETS).collect();
         let unusable_cause = unusable.iter().find_map(|stat| label(stat, "reason"));
         let mut failures = served.iter().filter_map(|request| request.failure.clone());
         Self {
