@@ -1,0 +1,112 @@
+//! Network namespaces around a bridge, and filters that drop packets between them without a word.
+//!
+//! A namespace lasts as long as a process that this one feeds, so nothing is left behind and nothing
+//! touches the machine's own network. This needs root, iproute2 and nftables.
+
+use std::ffi::OsStr;
+use std::io::Read;
+use std::net::{IpAddr, Ipv4Addr};
+use std::ops::RangeInclusive;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+
+struct Namespace(Child);
+
+impl Namespace {
+    fn new() -> Self {
+        let mut command = Command::new("unshare");
+        command.args(["--net", "sh", "-c", "ip link set lo up && echo && exec cat"]);
+        let mut keeper = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let entered = keeper.stdout.take().unwrap().read_exact(&mut [0]);
+        entered.expect("a network namespace needs root and iproute2");
+        Self(keeper)
+    }
+
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("nsenter");
+        command.arg(format!("--net=/proc/{}/ns/net", self.0.id())).arg(program);
+        command
+    }
+
+    fn run(&self, script: &str) {
+        let output = self.command("sh").args(["-ec", script]).output().unwrap();
+        assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+impl Drop for Namespace {
+    fn drop(&mut self) {
+        // Waiting closes its input.
+        let _ = self.0.wait();
+    }
+}
+
+/// A bridge that reaches nothing but its sites.
+pub struct Network {
+    hub: Namespace,
+    sites: u8,
+}
+
+impl Default for Network {
+    fn default() -> Self {
+        let hub = Namespace::new();
+        hub.run("ip link add name hub up type bridge");
+        Self { hub, sites: 0 }
+    }
+}
+
+impl Network {
+    /// Adds a host.
+    pub fn site(&mut self) -> Arc<Site> {
+        self.sites += 1;
+        let (namespace, number) = (Namespace::new(), self.sites);
+        let (pid, address) = (namespace.0.id(), Ipv4Addr::new(192, 0, 2, number).into());
+        self.hub.run(&format!(
+            "ip link add name port{number} master hub up type veth peer name eth0 netns {pid}"
+        ));
+        namespace.run(&format!(
+            "ip address add {address}/24 dev eth0
+             ip link set eth0 up
+             nft 'add table ip faults'
+             nft 'add chain ip faults in {{ type filter hook input priority 0; }}'"
+        ));
+        Arc::new(Site { namespace, address })
+    }
+}
+
+/// One host of a [`Network`].
+pub struct Site {
+    namespace: Namespace,
+    address: IpAddr,
+}
+
+impl Site {
+    pub(crate) fn address(&self) -> IpAddr {
+        self.address
+    }
+
+    pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        self.namespace.command(program)
+    }
+
+    /// Loses every packet from `sender`.
+    pub fn ignore(&self, sender: &Self) {
+        self.drop_packets(&format!("ip saddr {}", sender.address));
+    }
+
+    /// Loses every packet from or to these TCP ports.
+    pub fn ignore_ports(&self, ports: &RangeInclusive<u16>) {
+        for end in ["sport", "dport"] {
+            self.drop_packets(&format!("tcp {end} {}-{}", ports.start(), ports.end()));
+        }
+    }
+
+    /// Loses nothing any more.
+    pub fn mend(&self) {
+        self.namespace.run("nft flush chain ip faults in");
+    }
+
+    fn drop_packets(&self, matching: &str) {
+        self.namespace.run(&format!("nft add rule ip faults in {matching} drop"));
+    }
+}
