@@ -68,7 +68,7 @@ def median_ms(bench: list[str], round_trip_ms: float) -> float:
             if not server.stdout.readline():
                 raise SystemExit("the producer did not start")
             client = subprocess.Popen(
-                [*bench, "--connect", f"{FAR}:{PORT}"], stdout=subprocess.PIPE
+                [*bench, "--rounds", "40", "--connect", f"{FAR}:{PORT}"], stdout=subprocess.PIPE
             )
             relay(tuns, round_trip_ms / 2e3, client)
         finally:
@@ -87,7 +87,7 @@ def main() -> None:
     )
     workload = parser.parse_args().workload
     os.environ["KVFERRY_SECRET"] = secrets.token_hex()
-    flags = ["--workload", workload, "--transport", "tcp", "--rounds", "40", "--json"]
+    flags = ["--workload", workload, "--transport", "tcp", "--json"]
     bench = [os.environ["KVFERRY_BIN"], "bench", *flags]
 
     streaming_ms = median_ms(bench, 0)

@@ -62,8 +62,9 @@ impl TcpConnection {
             .ok_or_else(|| failed("the producer's answer is malformed"))?;
 
         let address = SocketAddr::new(producer.host, port);
+        // Not `Unusable`, which the engine is slow to try again: an outage may be brief.
         let unreachable = |cause| {
-            TransportError::Unusable(format!(
+            failed(format!(
                 "cannot open a stream to {address}: {cause}; if a firewall lies between, set \
                  `transport.tcp.ports` on the producer to ports that it lets through"
             ))

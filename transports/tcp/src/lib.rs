@@ -44,7 +44,7 @@ impl TransportFactory for Tcp {
 
     fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {
         let options = context.parse_options::<Options>()?.checked()?;
-        let listener = Listener::new(context.listen, options.ports);
+        let listener = Listener::new(context.listen, options.clone());
         let pool = Pool::new(context.workers, options.threads);
         Ok(Arc::new(TcpTransport(Arc::new(Shared { options, listener, pool }))))
     }

@@ -11,8 +11,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::{AbortHandle, JoinHandle};
 
+use crate::options::Options;
 use crate::service::TcpService;
-use crate::socket::into_driven;
+use crate::socket::{into_driven, set_congestion_control};
 use crate::wire::{Key, Token, invalid};
 
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -34,14 +35,14 @@ type Invitations = Arc<Mutex<HashMap<Key, Invitation>>>;
 
 pub(crate) struct Listener {
     host: IpAddr,
-    ports: [u16; 2],
+    options: Options,
     invitations: Invitations,
     open: Mutex<Option<(u16, JoinHandle<()>)>>,
 }
 
 impl Listener {
-    pub fn new(host: IpAddr, ports: [u16; 2]) -> Self {
-        Self { host, ports, invitations: Arc::default(), open: Mutex::default() }
+    pub fn new(host: IpAddr, options: Options) -> Self {
+        Self { host, options, invitations: Arc::default(), open: Mutex::default() }
     }
 
     /// Starts to listen on first use, so that an engine which only pulls opens no port.
@@ -50,7 +51,7 @@ impl Listener {
         if let Some((port, _)) = *open {
             return Ok(port);
         }
-        let [first, last] = self.ports;
+        let [first, last] = self.options.ports;
         let listener = (first..last).find_map(|port| self.bind(port).ok());
         let listener = listener.map_or_else(|| self.bind(last), Ok)?;
         let port = listener.local_addr()?.port();
@@ -61,6 +62,7 @@ impl Listener {
     fn bind(&self, port: u16) -> io::Result<TcpListener> {
         let socket = if self.host.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
+        set_congestion_control(&socket, self.options.congestion_control.as_deref())?;
         socket.bind(SocketAddr::new(self.host, port))?;
         socket.listen(BACKLOG)
     }

@@ -5,7 +5,9 @@ use std::num::NonZero;
 use kvferry_engine::config::ByteSize;
 use kvferry_engine::transport::TransportError;
 use serde::Deserialize;
+use tokio::net::TcpSocket;
 
+use crate::socket::set_congestion_control;
 use crate::wire::MAX_STREAMS;
 
 /// Enough by default to fill a fast card, while every rank of a host has as many.
@@ -23,13 +25,21 @@ pub(crate) struct Options {
     pub window: ByteSize,
     /// The first and last port that may be listened on; by default any.
     pub ports: [u16; 2],
+    /// The algorithm with which a producer sends; by default the system's, unless that is BBR.
+    pub congestion_control: Option<String>,
 }
 
 impl Default for Options {
     fn default() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let threads = cores.min(DEFAULT_THREADS);
-        Self { threads, streams: None, window: ByteSize(16 << 20), ports: [0, 0] }
+        Self {
+            threads,
+            streams: None,
+            window: ByteSize(16 << 20),
+            ports: [0, 0],
+            congestion_control: None,
+        }
     }
 }
 
@@ -51,6 +61,15 @@ impl Options {
         let [first, last] = self.ports;
         if first > last {
             return wrong(format!("`ports` is [{first}, {last}]; write the lower port first"));
+        }
+        if let Some(name) = &self.congestion_control
+            && let Ok(socket) = TcpSocket::new_v4()
+            && let Err(cause) = set_congestion_control(&socket, Some(name))
+        {
+            return wrong(format!(
+                "`congestion_control` is {name:?}, which the kernel refuses: {cause}; the sysctl \
+                 net.ipv4.tcp_allowed_congestion_control lists those that it takes"
+            ));
         }
         Ok(self)
     }

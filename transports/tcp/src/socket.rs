@@ -1,4 +1,4 @@
-//! The settings of a stream's socket, the same at both ends.
+//! The settings of sockets.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use socket2::SockRef;
+use tokio::net::TcpSocket;
 
 /// Within one host, bytes that are received soon after they were sent are still in the processor's
 /// cache. Elsewhere the kernel sizes the buffers, to the link's delay.
@@ -14,15 +15,27 @@ const LOCAL_BUFFER_BYTES: usize = 512 << 10;
 /// Loopback takes tens of microseconds, unless it has been given a delay.
 const LOCAL_ROUND_TRIP: Duration = Duration::from_micros(500);
 
+/// Sets the congestion control of the streams that `listener` will accept, which send the payload.
+pub(crate) fn set_congestion_control(listener: &TcpSocket, chosen: Option<&str>) -> io::Result<()> {
+    let listener = SockRef::from(listener);
+    if let Some(name) = chosen {
+        return listener.set_tcp_congestion(name.as_bytes());
+    }
+    // BBR paces a burst out over a round trip, and every pull is a burst. Reno is always allowed.
+    if listener.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+        let _ =
+            listener.set_tcp_congestion(b"cubic").or_else(|_| listener.set_tcp_congestion(b"reno"));
+    }
+    Ok(())
+}
+
 /// Takes a socket from the control thread's runtime, for one of the transport's threads.
 pub(crate) fn into_driven(socket: tokio::net::TcpStream) -> io::Result<mio::net::TcpStream> {
     let socket = socket.into_std()?;
     socket.set_nodelay(true)?;
     let (own, peer) = (socket.local_addr()?.ip(), socket.peer_addr()?.ip());
     if (own == peer || peer.is_loopback()) && round_trip(&socket) < Some(LOCAL_ROUND_TRIP) {
-        // Where either is refused, the stream is merely slower. Every kernel has Reno, which does
-        // not spend timers on pacing a link that cannot congest.
-        let _ = SockRef::from(&socket).set_tcp_congestion(b"reno");
+        // Where this is refused, the stream is merely slower.
         let _ = SockRef::from(&socket).set_send_buffer_size(LOCAL_BUFFER_BYTES);
     }
     Ok(mio::net::TcpStream::from_std(socket))

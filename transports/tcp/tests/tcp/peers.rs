@@ -179,9 +179,9 @@ async fn next_request(stream: &mut TcpStream) -> Transfer {
 
 #[test]
 fn a_listener_without_the_producers_half_of_the_token_is_not_read_from() {
-    with_pair(async |pair| {
-        let refusal = play_producer(pair, [8; 16]).await.0.err().unwrap().to_string();
-        assert!(refusal.contains("not the producer"), "{refusal}");
+    with_pair(async |pair| match play_producer(pair, [8; 16]).await.0.err() {
+        Some(TransportError::Failed(cause)) => assert!(cause.contains("not the producer")),
+        other => panic!("{other:?}"),
     });
 }
 

@@ -18,6 +18,7 @@ fn wrong_options_are_named_with_what_would_be_right() {
         (json!({ "window": 0 }), "`window` is 0"),
         (json!({ "window": "wide" }), "is not a size"),
         (json!({ "ports": [9, 8] }), "lower port first"),
+        (json!({ "congestion_control": "none" }), "tcp_allowed_congestion_control"),
         (json!({ "stream": 2 }), "did you mean `streams`"),
     ] {
         match Subject::new(Tcp).options(options).start().err() {
