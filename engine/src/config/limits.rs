@@ -53,3 +53,7 @@ pub(crate) const LONGEST_DURATION: Duration = Duration::from_secs(30 * 24 * 3600
 pub(crate) const LINGER: Duration = Duration::from_secs(1);
 /// Time between keep-alives, so that a peer cannot make this engine spin by seeming impatient.
 pub(crate) const SHORTEST_PING_INTERVAL: Duration = Duration::from_millis(10);
+/// The layouts of all a producer's ranks. A rank of the largest models takes some tens of KB.
+pub(crate) const CARD_BYTES: usize = 2 * FRAME_BYTES;
+/// Layouts asked for together, so that the limit above is noticed before memory has run out.
+pub(crate) const CARDS_AT_ONCE: usize = 16;

@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Link;
 use super::codec::Decoder;
-use super::secure::{Channel, RECORD_BYTES, TAG_BYTES, read_record};
+use super::secure::{Channel, FIRST_NONCE, RECORD_BYTES, TAG_BYTES, read_record};
 use crate::Error;
 use crate::config::limits::{LINGER, SHORTEST_PING_INTERVAL};
 use crate::wire::Message;
@@ -60,7 +60,7 @@ impl Link {
     ) -> io::Result<()> {
         let mut reader = BufReader::new(reader);
         let (mut record, mut plain, mut decoder) = (Vec::new(), Vec::new(), Decoder::default());
-        for nonce in 0.. {
+        for nonce in FIRST_NONCE.. {
             read_record(&mut reader, &mut record).await?;
             plain.resize(record.len(), 0);
             let len = cipher.read_message(nonce, &record, &mut plain).map_err(io::Error::other)?;
@@ -91,7 +91,7 @@ impl Link {
         mut writer: impl AsyncWrite + Unpin,
         cipher: &StatelessTransportState,
     ) -> io::Result<()> {
-        let (mut nonce, mut record) = (0, Vec::new());
+        let (mut nonce, mut record) = (FIRST_NONCE, Vec::new());
         loop {
             self.0.wake.notified().await;
             let (backlog, closed) = {

@@ -81,3 +81,14 @@ async fn either_side_talks_to_a_recording_of_the_other() {
         assert_eq!(said, bytes(mine));
     }
 }
+
+#[tokio::test]
+async fn a_replayed_dialler_does_not_get_a_link() {
+    let (trust, (near, mut far)) =
+        (Trust::with_secret(Some(b"sixteen bytes or more"), false), duplex(1 << 16));
+    far.write_all(&bytes(DIALLER)).await.unwrap();
+    let side = Side::Listener { full: false };
+    let handshake =
+        Handshake { side, trust: &trust, patience: Duration::from_secs(600), ephemeral: None };
+    assert!(handshake.run(Box::new(near)).await.is_err());
+}

@@ -31,6 +31,9 @@ pub(crate) enum Side {
     },
 }
 
+/// Nonce 0 belongs to the handshake.
+pub(super) const FIRST_NONCE: u64 = 1;
+
 /// A stream whose far end has the same secret.
 pub(crate) struct Channel {
     pub(super) stream: Box<dyn Stream>,
@@ -69,6 +72,16 @@ impl Handshake<'_> {
             }
         }
         let cipher = noise.into_stateless_transport_mode().map_err(broken)?;
+        // The dialler's first message could be a replay. This record, which needs the new keys, cannot.
+        if self.side == Side::Dialler {
+            let mut proof = [0; 2 + TAG_BYTES];
+            proof[0] = TAG_BYTES as u8;
+            cipher.write_message(0, &[], &mut proof[2..]).map_err(broken)?;
+            stream.write_all(&proof).await.map_err(broken)?;
+        } else {
+            read_record(&mut stream, &mut record).await.map_err(broken)?;
+            cipher.read_message(0, &record, &mut []).map_err(broken)?;
+        }
         Ok(Channel { stream, cipher, patience: Duration::from_millis(u64::from_le_bytes(theirs)) })
     }
 

@@ -10,14 +10,14 @@ use tokio::sync::mpsc;
 
 use super::{Route, out_of_turn};
 use crate::actors::{LedgerInput, Producer};
-use crate::config::limits::RANKS;
+use crate::config::limits::{CARD_BYTES, CARDS_AT_ONCE, RANKS};
 use crate::ids::Incarnation;
 use crate::link::Link;
 use crate::link::secure::Side;
 use crate::plan::Plan;
 use crate::protocol::ledger;
 use crate::runtime::Runtime;
-use crate::wire::{Answer, Card, Message, Query, Reply};
+use crate::wire::{self, Answer, Card, Message, Query, Reply};
 use crate::{Error, ErrorKind};
 
 const FIRST_REDIAL: Duration = Duration::from_millis(5);
@@ -118,7 +118,16 @@ pub(crate) async fn plan(
     links: &[Link],
     turn: u32,
 ) -> Result<(Plan, Vec<Arc<Route>>), Error> {
-    let cards = try_join_all(links.iter().map(|link| ask_card(runtime, link))).await?;
+    let (mut cards, mut card_bytes) = (Vec::new(), 0);
+    for links in links.chunks(CARDS_AT_ONCE) {
+        let more = try_join_all(links.iter().map(|link| ask_card(runtime, link))).await?;
+        card_bytes += wire::to_bytes(&more).len();
+        if card_bytes > CARD_BYTES {
+            let message = format!("the producer's layouts take more than {CARD_BYTES} bytes");
+            return Err(Error::new(ErrorKind::Incompatible, message));
+        }
+        cards.extend(more);
+    }
     let cache = runtime.cache()?;
     let layouts: Vec<_> = cards.iter().map(|card| (*card.layout).clone()).collect();
     let plan = Plan::taking_turn(&cache.card.layout, turn, &layouts)?;

@@ -79,10 +79,15 @@ impl Runtime {
         transport: &str,
         work: impl Future<Output = Result<T, TransportError>>,
     ) -> Result<T, TransportError> {
-        AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(|_| {
-            self.setup.health.panicked(transport);
-            Err(TransportError::Failed("it panicked".into()))
-        })
+        AssertUnwindSafe(work)
+            .catch_unwind()
+            .await
+            .unwrap_or_else(|_| Err(self.panicked(transport)))
+    }
+
+    fn panicked(&self, transport: &str) -> TransportError {
+        self.setup.health.panicked(transport);
+        TransportError::Failed("it panicked".into())
     }
 }
 

@@ -45,9 +45,19 @@ async fn attempts(
     if let Some(event) = &order.after {
         runtime.completion_of(&**event).await?;
     }
-    let mut tried = Vec::new();
+    let (mut tried, mut stale) = (Vec::new(), None);
     loop {
-        let connected = route.next(runtime, &mut tried).await?;
+        let connected = match route.next(runtime, &mut tried).await {
+            Ok(connected) => connected,
+            // A firewall may have dropped a connection while it was idle. A new one has none of
+            // its history, so this happens once.
+            Err(error) => {
+                let choice = stale.take().ok_or(error)?;
+                tried.retain(|it| *it != choice);
+                continue;
+            }
+        };
+        let moved_before = connected.progress.load(Ordering::Relaxed);
         let guard = (ending.clone(), route.in_use.clone());
         let progress = connected.progress.clone();
         let (read, new_fence) = Read::guarded(order.grant, order.transfer.clone(), progress, guard);
@@ -69,7 +79,12 @@ async fn attempts(
                 sleep(runtime.config().peer_timeout).await;
                 return Err(Error::new(ErrorKind::Expired, "the grant ended during the read"));
             }
-            Err(error) => route.broke(runtime, &connected, error),
+            Err(error) => {
+                if moved_before > 0 && connected.progress.load(Ordering::Relaxed) == moved_before {
+                    stale = Some(connected.choice);
+                }
+                route.broke(runtime, &connected, error);
+            }
         }
         drop(connected);
         pass(runtime, fence).await?;

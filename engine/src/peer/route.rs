@@ -57,7 +57,7 @@ impl Trouble {
 }
 
 pub(super) struct Connected {
-    choice: usize,
+    pub choice: usize,
     pub name: Arc<str>,
     pub serves_under_grant: bool,
     pub connection: Arc<dyn Connection>,

@@ -1,6 +1,7 @@
 //! Transports' calls over the control link, from both ends.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -55,7 +56,9 @@ impl Services {
             let names: Vec<_> = cache.lanes.iter().map(|lane| &*lane.name).collect();
             TransportError::Unusable(format!("the producer runs only {}", names.join(", ")))
         })?;
-        let service = lane.endpoint.serve(runtime.published.grants.for_link(link))?;
+        let serve = || lane.endpoint.serve(runtime.published.grants.for_link(link));
+        let service = catch_unwind(AssertUnwindSafe(serve))
+            .unwrap_or_else(|_| Err(runtime.panicked(name)))?;
         Ok(self.0.entry(number).or_insert((lane.name.clone(), service)).clone())
     }
 }

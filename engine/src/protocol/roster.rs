@@ -1,6 +1,6 @@
 //! A scheduler's ranks, and the holds that some of them still have.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -38,8 +38,8 @@ pub(crate) enum Effect {
 pub(crate) enum Timer {
     /// A lease has passed since the ranks were last told of this hold.
     Remind(u64),
-    /// This lost rank can no longer confirm a read.
-    Fenced(u32),
+    /// A lost rank can no longer confirm a read.
+    Fenced,
 }
 
 enum Seat {
@@ -68,14 +68,21 @@ struct Hold {
     cause: Option<ReleaseCause>,
 }
 
+/// From `due` on, a lost `rank` confirms no read of the holds numbered `below` this.
+struct Fence {
+    due: Instant,
+    rank: u32,
+    below: u64,
+}
+
 pub(crate) struct Roster {
     pub effects: Effects<Effect>,
     instance: Incarnation,
     instance_name: String,
     vouch_for: Duration,
     seats: Vec<Seat>,
-    /// For each lost rank: when it stops confirming reads, and of holds below which number.
-    fences: BTreeMap<u32, (Instant, u64)>,
+    /// One for each loss of a rank, earliest first.
+    fences: VecDeque<Fence>,
     holds: BTreeMap<u64, Hold>,
     next_number: u64,
     stopped: bool,
@@ -89,7 +96,7 @@ impl Roster {
             instance_name: config.instance.clone(),
             vouch_for: config.peer_timeout,
             seats: (0..ranks).map(|_| Seat::NeverJoined).collect(),
-            fences: BTreeMap::new(),
+            fences: VecDeque::new(),
             holds: BTreeMap::new(),
             next_number: 0,
             stopped: false,
@@ -120,12 +127,7 @@ impl Roster {
                 }
             }
             Input::Timer(Timer::Remind(number)) => self.remind(now, number),
-            Input::Timer(Timer::Fenced(rank)) => {
-                if let Some(&(_, below)) = self.fences.get(&rank).filter(|(due, _)| *due <= now) {
-                    self.fences.remove(&rank);
-                    self.excuse(rank, 0..below);
-                }
-            }
+            Input::Timer(Timer::Fenced) => self.pass_fences(now),
             Input::Stop => {
                 self.stopped = true;
                 self.withdraw_all(ReleaseCause::Shutdown);
@@ -347,8 +349,16 @@ impl Roster {
     fn lose(&mut self, now: Instant, rank: u32) {
         self.vacate(rank);
         let due = now + Self::fence_time(self.vouch_for);
-        self.fences.insert(rank, (due, self.next_number));
-        self.effects.push_back(Effect::Alarm(Alarm(Timer::Fenced(rank), Some(due))));
+        self.fences.push_back(Fence { due, rank, below: self.next_number });
+        self.pass_fences(now);
+    }
+
+    fn pass_fences(&mut self, now: Instant) {
+        while let Some(Fence { rank, below, .. }) = self.fences.pop_front_if(|it| it.due <= now) {
+            self.excuse(rank, 0..below);
+        }
+        let next = self.fences.front().map(|fence| fence.due);
+        self.effects.push_back(Effect::Alarm(Alarm(Timer::Fenced, next)));
     }
 
     /// Stops waiting for a rank that can no longer serve these holds.
@@ -371,5 +381,29 @@ impl Roster {
                 cause,
             });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::fuzz::{sample_terms, sample_ticket};
+
+    #[test]
+    fn a_rank_that_keeps_crashing_does_not_postpone_a_release() {
+        let (config, terms, start) = (EngineConfig::default(), sample_terms(), Instant::now());
+        let mut roster = Roster::new(&config, 1, terms.hold.instance);
+        let address = sample_ticket().address();
+        let seat = Seating { instance_name: String::new(), rank: 0, ranks: 1, address };
+        let beat = Beat { link_age: Duration::ZERO, uptime: Duration::ZERO, generation: 0 };
+        roster.handle(start, Input::Offer(terms));
+        for second in 0..=12 {
+            assert_eq!(roster.hold_count(), 1, "released while the rank could still confirm");
+            let (now, link) = (start + Duration::from_secs(second), LinkId(second));
+            let report = Report::Beat { seat: seat.clone(), welcomed: false, beat };
+            roster.handle(now, Input::Report(link, report));
+            roster.handle(now, Input::LinkLost(link));
+        }
+        assert_eq!(roster.hold_count(), 0);
     }
 }

@@ -1,11 +1,13 @@
 //! The open grants, as the ledger publishes them to transports' threads.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use parking_lot::RwLock;
 
+use super::health::Health;
 use crate::ids::LinkId;
 use crate::layout::Layout;
 use crate::plan::HeldBytes;
@@ -13,8 +15,9 @@ use crate::transfer::Transfer;
 use crate::transport::{Grant, GrantId, Grants, TransportError};
 use crate::wire::{BlockTables, Card};
 
-#[derive(Default)]
 pub(crate) struct GrantTable {
+    health: Arc<Health>,
+    fence_timeout: Duration,
     open: DashMap<GrantId, Arc<OpenGrant>>,
     /// Set only on a rank that has a scheduler elsewhere.
     vouched_until: Arc<RwLock<Option<Instant>>>,
@@ -28,11 +31,17 @@ struct OpenGrant {
     region_lens: Vec<u64>,
     /// Worked out on a transport's thread, and only if one asks.
     held: OnceLock<HeldBytes>,
-    live: RwLock<bool>,
+    live: AtomicBool,
+    /// Shared by the copies that are running.
+    copying: RwLock<()>,
     vouched_until: Arc<RwLock<Option<Instant>>>,
 }
 
 impl GrantTable {
+    pub fn new(health: Arc<Health>, fence_timeout: Duration) -> Self {
+        Self { health, fence_timeout, open: DashMap::new(), vouched_until: Arc::default() }
+    }
+
     pub fn open(&self, id: GrantId, link: LinkId, tokens: u32, blocks: BlockTables, cache: &Card) {
         let grant = OpenGrant {
             link,
@@ -41,16 +50,20 @@ impl GrantTable {
             layout: cache.layout.clone(),
             region_lens: cache.region_lens(),
             held: OnceLock::new(),
-            live: RwLock::new(true),
+            live: AtomicBool::new(true),
+            copying: RwLock::new(()),
             vouched_until: self.vouched_until.clone(),
         };
         self.open.insert(id, Arc::new(grant));
     }
 
-    /// Waits for any copy that is running under the grant.
+    /// Waits for any copy that is running under the grant. A device's can hang.
     pub fn close(&self, id: GrantId) {
-        if let Some((_, grant)) = self.open.remove(&id) {
-            *grant.live.write() = false;
+        let Some((_, grant)) = self.open.remove(&id) else { return };
+        grant.live.store(false, Ordering::SeqCst);
+        if grant.copying.try_write_for(self.fence_timeout).is_none() {
+            self.health
+                .fail(&format!("a copy out of the cache took over {:?}", self.fence_timeout));
         }
     }
 
@@ -90,10 +103,11 @@ impl Grant for OpenGrant {
 
     fn while_live(&self, copy: &mut dyn FnMut()) -> Result<(), TransportError> {
         let vouched = || self.vouched_until.read().is_none_or(|until| Instant::now() < until);
-        let live = self.live.read();
-        if *live && vouched() {
+        let lasts = || self.live.load(Ordering::SeqCst) && vouched();
+        let _copying = self.copying.read();
+        if lasts() {
             copy();
-            if vouched() {
+            if lasts() {
                 return Ok(());
             }
         }

@@ -65,7 +65,12 @@ impl Health {
 
     fn begin_halt(&self, message: String, failed: bool) {
         let halt = Halt { error: Error::new(ErrorKind::EngineStopped, message), failed };
-        self.halt.send_modify(|state| _ = state.get_or_insert(halt));
+        // The first cause stands, but a failure during a shutdown must still be seen.
+        self.halt.send_modify(|state| {
+            if state.as_ref().is_none_or(|first| failed && !first.failed) {
+                *state = Some(halt);
+            }
+        });
     }
 
     pub fn halt(&self) -> Option<Halt> {

@@ -7,8 +7,12 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use actix::{Arbiter, System};
+use parking_lot::RwLock;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::grants::GrantTable;
+use super::health::Halt;
 use super::outlet::Outlet;
 use super::{Actors, Published, Runtime, Setup};
 use crate::actors::{LedgerInput, Mailbox, PlanCaches, RegistryInput};
@@ -63,7 +67,12 @@ async fn open(setup: Setup, addresses: &Addresses) -> Result<Arc<Runtime>, Error
             plan_caches: PlanCaches::default(),
             arbiter,
         },
-        published: Published::default(),
+        published: Published {
+            cache: RwLock::default(),
+            grants: Arc::new(GrantTable::new(setup.health.clone(), setup.config.fence_timeout)),
+            ranks: watch::Sender::default(),
+            synced_generation: watch::Sender::default(),
+        },
         outlet: Outlet::new(setup.config.limits, setup.telemetry.clone()),
         links: dashmap::DashMap::new(),
         next_number: AtomicU64::new(0),
@@ -101,6 +110,11 @@ async fn stop_when_told(runtime: &Arc<Runtime>) {
 
     until(LINGER, || runtime.links.is_empty()).await;
     let _ = timeout(setup.config.fence_timeout, setup.transports.drain()).await;
+    if !halt.failed
+        && let Some(Halt { error, failed: true }) = setup.health.halt()
+    {
+        outlet.emit(Event::EngineFailed { error });
+    }
     outlet.finish();
 }
 

@@ -52,7 +52,6 @@ pub(crate) struct Actors {
 }
 
 /// What actors publish for other threads and tasks to read.
-#[derive(Default)]
 pub(crate) struct Published {
     pub cache: RwLock<Option<Arc<Registered>>>,
     pub grants: Arc<GrantTable>,

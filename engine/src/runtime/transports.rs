@@ -77,8 +77,13 @@ impl Transports {
             let name: Arc<str> = factory.name().into();
             let (health, actor) = (health.clone(), name.clone());
             let workers = Workers::new(move || health.panicked(&actor));
-            let mut context =
-                Context { listen, named, workers: workers.clone(), ..Context::default() };
+            let mut context = Context {
+                listen,
+                named,
+                stall_timeout: config.stall_timeout,
+                workers: workers.clone(),
+                ..Context::default()
+            };
             if let Some((_, options)) =
                 config.transport.iter().find(|(key, _)| key.eq_ignore_ascii_case(&name))
             {

@@ -1,5 +1,6 @@
 //! The consumer's end: takes each chunk through its steps.
 
+use std::pin::pin;
 use std::slice::from_ref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,14 +9,17 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use tokio::time::timeout;
+
 use super::config::WINDOW_CHUNKS;
 use super::endpoint::Stage;
 use super::packing::{End, between_slots, packed};
 use super::pool::Slot;
 use super::protocol::{Peer, Request, Terms, malformed};
+use crate::config::limits::SHORTEST_PING_INTERVAL;
 use crate::memory;
 use crate::transfer::{Ends, Transfer};
-use crate::transport::{Connection, Fence, GrantId, Read, TransportError, async_trait};
+use crate::transport::{Connection, GrantId, Read, TransportError, async_trait};
 
 /// Times that a chunk is gathered before the connection counts as too slow for the producer.
 const ATTEMPTS: usize = 3;
@@ -82,7 +86,7 @@ impl StagedConnection {
         };
         // Only now, so that a producer that does not answer holds none of this end's slots.
         let slot = match &self.local {
-            Some(stage) => Some(Arc::new(stage.incoming.take().await)),
+            Some(stage) => Some(Arc::new(local_slot(stage, read).await)),
             None => None,
         };
 
@@ -96,11 +100,10 @@ impl StagedConnection {
         };
         let grant = lease.as_ref().map_or(read.grant(), |lease| lease.id);
         let target = slot.clone().map_or_else(|| Target::Cache(read.clone()), Target::Slot);
-        let (wire, fence) = Read::new(grant, wire);
-        let landing = Landing(Some((fence, target)));
+        let (wire, mut fence) = Read::guarded(grant, wire, Arc::default(), target);
         let outcome = self.inner.read(wire).await;
         if matches!(outcome, Ok(()) | Err(TransportError::GrantEnded)) {
-            landing.settle().await;
+            fence.wait().await;
         }
         let lasted = match (outcome, lease) {
             (Err(TransportError::GrantEnded), Some(_)) => false,
@@ -132,6 +135,17 @@ impl StagedConnection {
         match lease.offset.checked_add(chunk.bytes()) {
             Some(end) if end <= terms.memory.len => Ok(lease),
             _ => Err(malformed("a slot lies outside the producer's staging memory")),
+        }
+    }
+}
+
+/// Other producers may have every slot, and waiting for them is no stall of this connection.
+async fn local_slot(stage: &Stage, read: &Read) -> Slot {
+    let mut slot = pin!(stage.incoming.take());
+    loop {
+        match timeout(SHORTEST_PING_INTERVAL, &mut slot).await {
+            Ok(slot) => return slot,
+            Err(_) => read.advance(1),
         }
     }
 }
@@ -200,34 +214,11 @@ impl Drop for Lease {
     }
 }
 
-/// What the transport writes. A slot can be abandoned to it, and then the pull need not wait.
+/// What the transport writes, kept until it has stopped. A slot can be abandoned to it, and then the pull need not wait.
 #[expect(dead_code, reason = "held, not read")]
 enum Target {
     Slot(Arc<Slot>),
     Cache(Read),
-}
-
-/// Keeps the target until the transport has stopped writing it, even if the read is cancelled.
-struct Landing(Option<(Fence, Target)>);
-
-impl Landing {
-    async fn settle(mut self) {
-        if let Some((fence, _)) = &mut self.0 {
-            fence.wait().await;
-        }
-        self.0 = None;
-    }
-}
-
-impl Drop for Landing {
-    fn drop(&mut self) {
-        if let Some((mut fence, target)) = self.0.take() {
-            in_background(async move {
-                fence.wait().await;
-                drop(target);
-            });
-        }
-    }
 }
 
 /// Outside a runtime the engine has stopped, and nobody is left to wait for the task.

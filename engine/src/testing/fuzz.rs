@@ -64,7 +64,7 @@ pub fn sample_stream() -> Vec<u8> {
     stream
 }
 
-pub(super) fn sample_terms() -> HoldTerms {
+pub(crate) fn sample_terms() -> HoldTerms {
     let ticket = sample_ticket();
     HoldTerms {
         hold: ticket.hold(),

@@ -26,8 +26,8 @@ pub trait Grant: Send + Sync {
     /// Says which byte is not held.
     fn check(&self, transfer: &Transfer) -> Result<(), TransportError>;
 
-    /// Runs `copy`, during which the hold cannot end. The engine waits for it, so it must be brief
-    /// and must never wait for a peer.
+    /// Runs `copy` if the grant is open, and succeeds if it still is afterwards. The end of a hold
+    /// waits for it, so it must be brief and never wait for a peer.
     ///
     /// # Errors
     /// [`TransportError::GrantEnded`]; whatever was copied must then not be reported as read.

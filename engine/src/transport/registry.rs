@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
@@ -16,6 +17,8 @@ pub struct Context {
     pub listen: IpAddr,
     /// Whether the config asks for it by name, rather than for whatever is usable.
     pub named: bool,
+    /// How long a part of a connection may move no byte before the transport should give it up.
+    pub stall_timeout: Duration,
     /// Starts its threads.
     pub workers: Workers,
     /// Its table in the config, `[transport.NAME]`.
@@ -38,6 +41,7 @@ impl Default for Context {
         Self {
             listen: Ipv4Addr::LOCALHOST.into(),
             named: true,
+            stall_timeout: crate::EngineConfig::default().stall_timeout,
             workers: Workers::default(),
             options,
         }

@@ -85,6 +85,20 @@ fn no_pull_waits_for_a_broken_transport_while_a_fallback_works() {
 }
 
 #[test]
+fn a_connection_that_died_while_idle_is_replaced_without_failing_a_pull() {
+    let rig = Rig::new();
+    let (prefill, decode) = rig.pair();
+    decode.load(&prefill.hold(&[1], 1), &[1]).unwrap();
+    rig.mock.next_read(Script::new().fail(broken()));
+    decode.load(&prefill.hold(&[1], 2), &[1]).unwrap();
+    assert_eq!(rig.mock.connects(), 2);
+
+    rig.mock.every_read(Script::new().fail(broken()));
+    assert_eq!(decode.load(&prefill.hold(&[1], 3), &[1]).unwrap_err().kind(), ErrorKind::Transport);
+    assert_eq!(rig.mock.connects(), 3);
+}
+
+#[test]
 fn a_config_can_forbid_every_fallback() {
     let (rig, fast, slow) = fast_then_slow();
     let strict = rig.with(|config| {

@@ -56,6 +56,21 @@ fn a_writer_that_never_stops_fails_the_engine_and_keeps_its_blocks() {
 }
 
 #[test]
+fn a_writer_that_outlasts_a_shutdown_is_reported_as_a_failure() {
+    let rig = Rig::new().with(|config| config.fence_timeout = Duration::from_millis(100));
+    let ((prefill, decode), gate) = (rig.pair(), Gate::new());
+    rig.mock.next_read(Script::new().wait(&gate).ignoring_cancel());
+    decode.start_pull(&prefill.hold(&[1], 1), &[1]);
+    assert!(gate.wait_for_arrivals(1, PATIENCE));
+    decode.shutdown();
+
+    let events: Vec<_> = std::iter::from_fn(|| decode.poll()).collect();
+    assert!(matches!(events.last(), Some(Event::EngineFailed { .. })), "{events:?}");
+    assert!(!events.iter().any(|event| matches!(event, Event::Failed { .. })), "{events:?}");
+    gate.open();
+}
+
+#[test]
 fn one_failed_source_of_four_is_reported_once_after_the_others_have_drained() {
     let (rig, slow, doomed) = (Rig::new(), Gate::new(), Gate::new());
     let (prefill, decode) = (rig.instance(4), rig.solo());
