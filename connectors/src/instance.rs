@@ -104,10 +104,14 @@ impl Instance {
                 _ if have > end => 0..end,
                 _ => have..end,
             };
-            if tokens.is_empty() {
+            let blocks = group.table_up_to(allocation.blocks.get(index), end);
+            // Chunked attention looks back at nothing from a chunk's start, and has no block there.
+            let unused = group.is_window()
+                && blocks.last().is_some_and(|last| Some(*last) == group.null_block);
+            if tokens.is_empty() || unused {
                 return Wanted::default();
             }
-            Wanted { tokens, blocks: group.table_up_to(allocation.blocks.get(index), end) }
+            Wanted { tokens, blocks }
         };
         self.groups.iter().enumerate().map(wanted).collect()
     }

@@ -8,8 +8,8 @@ use kvferry_engine::Error;
 use super::{Bundle, Children, Step};
 use crate::instance::{common_multiple, hit, round_down};
 use crate::{
-    Allocation, Arrival, Blocks, Completion, Finish, Finished, Instance, Message, Outcome, Params,
-    Progress, Request, RequestId, SchedulerSide, Source, Stat, Supply,
+    Allocation, Arrival, Blocks, Completion, Finish, Finished, GroupShape, Instance, Message,
+    Outcome, Params, Progress, Request, RequestId, SchedulerSide, Source, Stat, Supply,
 };
 
 pub(super) struct MultiScheduler {
@@ -62,6 +62,24 @@ impl MultiScheduler {
         Self { instance, handover_tokens, names, children, shares, open, step }
     }
 
+    /// Asks a child what it has beyond the host's hit and the `covered` tokens after that.
+    fn ask(
+        &mut self,
+        child: usize,
+        request: &dyn Request,
+        host_has: &[u32],
+        covered: u32,
+    ) -> Option<Share> {
+        let origin = self.instance.start(host_has);
+        let covered = round_down(origin + covered, self.handover_tokens);
+        let have = |(index, group): (usize, &GroupShape)| {
+            hit(host_has, index).max(if group.is_full() { covered } else { 0 })
+        };
+        let have: Vec<_> = self.instance.groups.iter().enumerate().map(have).collect();
+        let supply = self.children[child].lookup(request, &have)?;
+        Some(Share { start: self.instance.start(&have) - origin, supply })
+    }
+
     /// How many tokens each child loads, and which one loads the last.
     fn split(&self, shares: &[Share], allocation: Allocation<'_>) -> (Vec<u32>, usize) {
         let end = allocation.tokens;
@@ -71,7 +89,7 @@ impl MultiScheduler {
             .unwrap_or(shares.len().saturating_sub(1));
         let boundary = |child: usize| match shares.get(child) {
             _ if child > last => end,
-            Some(share) => share.start.min(end),
+            Some(share) => share.start.min(shares[last].start).min(end),
             None => 0,
         };
         let tokens = (0..self.children.len()).map(|child| boundary(child + 1) - boundary(child));
@@ -102,24 +120,28 @@ impl SchedulerSide for MultiScheduler {
         Arrival { withhold_tokens: arrivals.map(|a| a.withhold_tokens).max().unwrap_or(0) }
     }
 
-    fn lookup(&mut self, request: &dyn Request, have: &[u32]) -> Option<Supply> {
+    fn lookup(&mut self, request: &dyn Request, host_has: &[u32]) -> Option<Supply> {
         self.shares.remove(request.id());
-        let origin = self.instance.start(have);
-        let mut have: Vec<_> = (0..self.instance.groups.len()).map(|i| hit(have, i)).collect();
+        let furthest =
+            |shares: &[Share], end: fn(&Share) -> u32| shares.iter().map(end).max().unwrap_or(0);
         let mut shares = Vec::with_capacity(self.children.len());
-        for child in &mut self.children {
-            let start = self.instance.start(&have) - origin;
-            let share = Share { start, supply: child.lookup(request, &have)? };
-            let covered = round_down(origin + share.prefix_end(), self.handover_tokens);
-            for (have, group) in have.iter_mut().zip(&self.instance.groups) {
-                if group.is_full() {
-                    *have = covered.max(*have);
-                }
-            }
-            shares.push(share);
+        for child in 0..self.children.len() {
+            shares.push(self.ask(
+                child,
+                request,
+                host_has,
+                furthest(&shares, Share::prefix_end),
+            )?);
         }
-        let furthest = |end: fn(&Share) -> u32| shares.iter().map(end).max().unwrap_or(0);
-        let supply = Supply::new(furthest(Share::end)).with_prefix(furthest(Share::prefix_end));
+        // A prefix without its windows and states must not hide a shorter load that has them.
+        let usable = furthest(&shares, Share::end);
+        if shares.last().is_some_and(|last| last.supply == Supply::default() && last.start > usable)
+        {
+            let child = shares.len() - 1;
+            shares[child] = self.ask(child, request, host_has, usable)?;
+        }
+        let supply = Supply::new(furthest(&shares, Share::end))
+            .with_prefix(furthest(&shares, Share::prefix_end));
         self.shares.insert(request.id().into(), shares);
         Some(supply)
     }

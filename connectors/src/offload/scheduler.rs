@@ -53,6 +53,9 @@ struct Tracked {
     computed: Option<Range<u32>>,
     /// Tokens whose blocks have been considered for saving.
     considered: u32,
+    has_blocks: bool,
+    /// Its blocks hold KV from before a reset, which must not be stored again.
+    outdated: bool,
     finished: bool,
 }
 
@@ -161,6 +164,9 @@ impl OffloadScheduler {
         computed: Computed,
         tables: &[Vec<BlockId>],
     ) {
+        if tracked.outdated {
+            return;
+        }
         let chain = Chain::new(&self.instance, &tracked.hashes);
         let mut missing = Vec::new();
         for (group, shape) in self.instance.groups.iter().enumerate() {
@@ -249,6 +255,7 @@ impl SchedulerSide for OffloadScheduler {
             self.requests.entry(request.id().into()).or_default();
         }
         self.with_request(request.id(), |this, id, tracked| {
+            tracked.has_blocks = true;
             if allocation.tokens > 0 {
                 let moves = this.plan_load(tracked, allocation);
                 this.repin(tracked, moves.iter().flatten().map(|moved| moved.slot).collect());
@@ -265,6 +272,7 @@ impl SchedulerSide for OffloadScheduler {
         self.saves.preempted(request);
         if let Some(tracked) = self.requests.get_mut(request) {
             (tracked.computed, tracked.considered) = (None, 0);
+            (tracked.has_blocks, tracked.outdated) = (false, false);
         }
     }
 
@@ -358,6 +366,7 @@ impl SchedulerSide for OffloadScheduler {
     }
 
     fn reset(&mut self) {
+        self.requests.values_mut().for_each(|tracked| tracked.outdated = tracked.has_blocks);
         for tracked in self.requests.values_mut().filter(|t| t.loading_tokens.is_none()) {
             tracked.pinned.drain(..).for_each(|slot| self.store.unpin(slot));
         }

@@ -67,6 +67,12 @@ impl Consumer {
         request: &dyn Request,
         hit: &[u32],
     ) -> Option<Supply> {
+        // The host may have cut the prompt since the claim, to hand it on.
+        if let Some(Waiting::Claimed { claim, answer, .. }) = self.waiting.get_mut(request.id())
+            && let Err(error) = check_loadable(shared, request, claim.ticket())
+        {
+            *answer = Some(Err(error));
+        }
         match self.waiting.get_mut(request.id()) {
             None => Some(Supply::default()),
             Some(Waiting::Claimed { claim, answer: answer @ (None | Some(Ok(()))), have }) => {
@@ -159,6 +165,14 @@ fn ticket_in(params: &Params) -> Result<Option<Ticket>, Error> {
     }
 }
 
+fn check_loadable(shared: &Shared, request: &dyn Request, ticket: &Ticket) -> Result<(), Error> {
+    if ticket.tokens() <= shared.instance.loadable(request.tokens()) {
+        return Ok(());
+    }
+    let cause = "the ticket covers the prompt's last tokens, which this instance must compute";
+    Err(Error::new(ErrorKind::Incompatible, cause))
+}
+
 fn claim(shared: &Shared, request: &dyn Request, ticket: &Ticket) -> Result<Claim, Error> {
     let tokens = ticket.tokens();
     let digest = request.digest(tokens).ok_or_else(|| {
@@ -168,9 +182,8 @@ fn claim(shared: &Shared, request: &dyn Request, ticket: &Ticket) -> Result<Clai
     let claim = shared.engine.claim(request.id(), ticket, digest)?;
     let refusal = if shared.role == TransferRole::Producer {
         Error::config("this instance's role is `producer`; decode needs `consumer` or `both`")
-    } else if tokens > shared.instance.loadable(request.tokens()) {
-        let cause = "the ticket covers the prompt's last tokens, which this instance must compute";
-        Error::new(ErrorKind::Incompatible, cause)
+    } else if let Err(error) = check_loadable(shared, request, ticket) {
+        error
     } else {
         return Ok(claim);
     };

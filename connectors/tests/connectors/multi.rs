@@ -56,6 +56,20 @@ fn a_store_after_a_transfer_takes_over_at_a_block_boundary() {
 }
 
 #[test]
+fn a_stored_prefix_without_its_state_does_not_hide_a_shorter_ticket() {
+    let mut setup = Setup::hybrid(1);
+    // One step computes it all, so the only stored state is at the end of the other prompt.
+    setup.chunk_tokens = 96;
+    let mut pair = Pair::stacked(setup);
+    pair.warm((0..64).chain(500..532));
+    pair.prefill("a", 0..49);
+    let served =
+        pair.decode.serve(Prompt::new("a", 0..80).params(pair.prefill.served("a").handoff()));
+    assert_eq!(shares(&served.sources), [("transfer", 48)]);
+    pair.settle();
+}
+
+#[test]
 fn a_child_that_supplies_nothing_releases_its_remote_hold() {
     let mut pair = Pair::stacked(Setup::dense(1));
     pair.warm(0..64);

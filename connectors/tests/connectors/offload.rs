@@ -150,6 +150,16 @@ fn a_reset_forgets_every_prefix_and_a_sleep_forgets_none() {
 }
 
 #[test]
+fn a_request_that_runs_across_a_reset_does_not_store_its_old_blocks_again() {
+    let mut host = start(offload(1 << 20), Setup::dense(1));
+    host.submit(Prompt::new("running", 0..64).generating(40));
+    (0..4).for_each(|_| host.step());
+    host.reset();
+    host.settle();
+    assert_eq!(host.stat("offload", metric::STORED_BYTES), 0);
+}
+
+#[test]
 fn a_budget_that_holds_nothing_is_refused_with_the_least_that_would() {
     let error = Host::start(&*offload(500), Setup::hybrid(2)).err().unwrap();
     assert!(error.to_string().contains("must be at least 768B"), "{error}");

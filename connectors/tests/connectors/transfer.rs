@@ -52,6 +52,25 @@ fn a_pull_waits_for_the_device_to_finish_with_its_blocks() {
 }
 
 #[test]
+fn a_prompt_that_is_cut_to_be_handed_on_does_not_load_its_own_last_token() {
+    let mut pair = Pair::transferring(Setup::hybrid(1), Setup::hybrid(1));
+    let request = pair.prefill("a", 0..49).for_remote_decode();
+    assert_eq!(pair.decode.serve(request).loaded_tokens(), 0);
+    assert_eq!(unusable(&pair.decode, "incompatible"), 1);
+    pair.prefill.settle();
+}
+
+#[test]
+fn a_window_that_the_host_has_no_block_for_is_not_loaded() {
+    let instance =
+        Setup::new(1, &[(GroupKind::Full, 16), (GroupKind::Window { tokens: 31 }, 16)]).instance;
+    let null = instance.groups[1].null_block.unwrap();
+    let wanted =
+        instance.wanted(&[0, 0], Allocation::new(&[vec![1, 2, 3], vec![null, null, 4]], 32));
+    assert_eq!((wanted[0].tokens.len(), wanted[1].tokens.len()), (32, 0));
+}
+
+#[test]
 fn a_recurrent_state_is_handed_over_one_token_early() {
     let mut pair = Pair::transferring(Setup::hybrid(2), Setup::hybrid(1));
     let request = pair.prefill("a", 0..49);
