@@ -94,8 +94,8 @@ pub fn nothing_lands_after_a_cancel_even_from_a_frozen_producer(fabric: &Fabric)
 
 #[allow(unsafe_code)]
 pub fn a_cache_that_is_remapped_between_two_pulls_is_read_anew(fabric: &Fabric) {
-    let [producer, consumer] =
-        [(); 2].map(|()| Instance::start(&fabric.settings(), Arrangement::default(), fabric.tokens));
+    let [producer, consumer] = [(); 2]
+        .map(|()| Instance::start(&fabric.settings(), Arrangement::default(), fabric.tokens));
     for seed in [1, 2] {
         consumer.pull(&producer.offer(seed), seed, fabric.name);
         producer.await_release();

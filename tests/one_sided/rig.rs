@@ -134,7 +134,8 @@ impl Instance {
 
     pub fn begin_pull(&self, ticket: &Ticket) -> Vec<PullId> {
         let claim = self.scheduler.claim("request", ticket, Digest::of(b"")).unwrap();
-        let pull = |(engine, _): &(Engine, _)| engine.pull(Pull::new(&claim, self.wanted())).unwrap();
+        let pull =
+            |(engine, _): &(Engine, _)| engine.pull(Pull::new(&claim, self.wanted())).unwrap();
         self.ranks.iter().map(pull).collect()
     }
 

@@ -103,7 +103,9 @@ struct UcxTransport {
 impl Transport for UcxTransport {
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::default();
-        capabilities.device_memory = self.lanes.iter().any(|lane| lane.transport == "cuda_copy");
+        let has = |transport| self.lanes.iter().any(|lane| lane.transport == transport);
+        capabilities.device_memory = has("cuda_copy");
+        capabilities.device_links = has("cuda_copy") && has("cuda_ipc");
         capabilities
     }
 

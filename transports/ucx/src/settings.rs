@@ -34,6 +34,10 @@ impl Machine<'_> {
             (has("cma"), "CMA_MEMORY_INVALIDATE", "y"),
             (has("posix") && mm_errors, "POSIX_ERROR_HANDLING", "y"),
             (has("sysv") && mm_errors, "SYSV_ERROR_HANDLING", "y"),
+            // A card answers a short get through host memory otherwise, which for a GPU is emulated.
+            (has("rc_verbs"), "RC_VERBS_TX_INLINE_RESP", "0"),
+            (has("rc_mlx5"), "RC_MLX5_TX_INLINE_RESP", "0"),
+            (has("dc_mlx5"), "DC_MLX5_TX_INLINE_RESP", "0"),
             // Off where there is no NVLink, which leaves emulation.
             (has("cuda_ipc"), "CUDA_IPC_ENABLE_GET_ZCOPY", "on"),
             (!allow_emulation && self.version >= [1, 22, 0], "PROTO_EMULATION_ENABLE", "n"),
@@ -59,7 +63,7 @@ mod tests {
     use super::*;
 
     fn settings(set: &[&str], allow_emulation: bool) -> Vec<String> {
-        let lanes = "tcp/lo tcp/eth0 rc_mlx5/mlx5_0:1 ud_mlx5/mlx5_0:1 cuda_ipc/cuda";
+        let lanes = "tcp/lo tcp/eth0 ud_verbs/mlx5_0:1 ud_mlx5/mlx5_0:1 cuda_ipc/cuda";
         let lanes: Vec<_> = lanes.split(' ').filter_map(Lane::parse).collect();
         let (interface, is_set) = (Some("eth0".into()), &|key: &str| set.contains(&key));
         let machine = Machine { version: [1, 20, 1], lanes: &lanes, interface, is_set };

@@ -18,8 +18,8 @@ use kvferry_ucx_sys::{UCS_OK, Ucp, ucs_status_t};
 use libloading::os::unix as dl;
 pub(crate) use worker::{Peer, Request, Worker};
 
-/// The first release whose requests say which protocol carries them.
-const OLDEST: [u32; 3] = [1, 16, 0];
+/// Before it, shared memory cannot carry the messages of an endpoint that survives its peer.
+const OLDEST: [u32; 3] = [1, 18, 0];
 
 /// The loaded library.
 #[derive(Clone)]

@@ -2,11 +2,12 @@
 
 mod standin;
 
+use std::path::Path;
 use std::time::Duration;
 
 use kvferry_engine::memory::Region;
 use kvferry_engine::testing::conformance::{Pair, Side, Subject, contiguous, eventually};
-use kvferry_engine::transport::{Fence, Read, TransportError};
+use kvferry_engine::transport::{Context, Fence, Read, TransportError, TransportFactory};
 use kvferry_ucx::Ucx;
 use serde_json::json;
 use standin::StandIn;
@@ -26,6 +27,7 @@ fn device_regions_are_mapped_and_read_as_cuda_memory_with_a_context_current() {
     let subject = ucx.on_a_gpu(false);
     subject.run(async {
         let pair = Pair::start(&subject, &[BYTES]).await;
+        assert!(pair.consumer.transport.capabilities().device_links);
         assert_eq!(pair.link.connection.path().as_deref(), Some("cuda_ipc/cuda"));
         pair.read_and_check(&contiguous(0, 0, BYTES), "between GPUs").await;
         pair.close().await;
@@ -137,6 +139,18 @@ fn a_get_into_the_callers_blocks_keeps_the_fence_until_it_has_ended() {
         consumer.close().await;
         producer.close().await;
     });
+}
+
+#[test]
+fn the_default_list_loads_ucx_only_beside_a_gpu_or_an_rdma_card() {
+    let mut context = Context::default();
+    (context.named, context.options) = (false, json!({ "library": "/nowhere/libucp.so.0" }));
+    let reason = Ucx.start(context).err().unwrap().to_string();
+    let is_bare = ["/dev/nvidiactl", "/dev/dxg", "/dev/infiniband"]
+        .map(Path::new)
+        .iter()
+        .all(|path| !path.exists());
+    assert!(reason.contains(if is_bare { "names it" } else { "cannot load" }), "{reason}");
 }
 
 #[test]

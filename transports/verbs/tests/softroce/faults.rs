@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use kvferry_engine::testing::conformance::{Link, Pair, Side, contiguous};
+use kvferry_engine::testing::conformance::{Link, Pair, Side, contiguous, eventually};
 use kvferry_engine::transport::{Caller, Read, TransportError, async_trait};
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::{MIB, across_the_cable, join, subject};
 
@@ -102,9 +102,14 @@ fn an_unreachable_port_fails_the_connect_and_not_the_first_pull() {
     });
 }
 
+fn packets_sent_by_the_producer() -> u64 {
+    let counter = "/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts";
+    std::fs::read_to_string(counter).unwrap().trim().parse().unwrap()
+}
+
 #[test]
 fn answers_that_come_after_a_cancel_write_nothing_and_the_neighbour_lands() {
-    const DELAY: Duration = Duration::from_secs(6);
+    const DELAY: Duration = Duration::from_secs(10);
     const BYTES: u64 = 64 << 10;
     subject(json!({})).run(async {
         // The card would wait for minutes, so only the transport's own fence can end this.
@@ -116,13 +121,21 @@ fn answers_that_come_after_a_cancel_write_nothing_and_the_neighbour_lands() {
         expected[0].read(0, &mut canary).unwrap();
 
         let _slow = ReturnPath::impair(&format!("delay {}s", DELAY.as_secs()));
+        let sent_before = packets_sent_by_the_producer();
+        let answered = || packets_sent_by_the_producer() >= sent_before + BYTES / 4096;
         let cancelled = async {
             let (read, mut fence) = Read::new(pair.link.grant, contiguous(0, 0, BYTES));
-            let _ = timeout(Duration::from_millis(200), pair.link.connection.read(read)).await;
+            tokio::select! {
+                biased;
+                ended = pair.link.connection.read(read) => panic!("the read ended: {ended:?}"),
+                () = eventually("the answers are on their way", answered) => {}
+            }
+            let arrival = sleep(DELAY);
             fence.wait().await;
             pair.consumer.regions[0].write(0, &canary).unwrap();
+            arrival.await;
         };
-        let ((), landed, ()) = tokio::join!(cancelled, pair.link.read(&neighbour), sleep(DELAY));
+        let ((), landed) = tokio::join!(biased; cancelled, pair.link.read(&neighbour));
         assert_eq!(landed, Ok(()));
         sleep(Duration::from_secs(1)).await;
         pair.consumer.assert_holds(&expected, "after the late answers");
