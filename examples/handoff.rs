@@ -44,3 +44,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 fn the_example_runs() {
     main().unwrap();
 }
+
+#[test]
+fn the_readme_shows_this_example() {
+    let (_, rest) = include_str!("../README.md").split_once("```rust\n").unwrap();
+    let (shown, _) = rest.split_once("```").unwrap();
+    assert!(shown.contains("fn main") && include_str!("handoff.rs").contains(shown));
+}
