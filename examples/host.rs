@@ -171,7 +171,7 @@ fn main() -> Result<()> {
         let (sources, _) = decode.serve(&prompt, &ticket)?;
 
         ensure!(sources.iter().map(|source| source.tokens).sum::<u32>() == prompt.tokens());
-        for Source { connector, tokens } in sources {
+        for Source { connector, tokens, .. } in sources {
             println!("{id}: {tokens} tokens by {connector}");
         }
         prefill.free_held_blocks()?;

@@ -14,6 +14,7 @@ const MAX_DEPTH: usize = 16;
 
 /// A whole stack, and the engine under its transfers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct StackConfig {
     /// The settings of every transfer's engines. Its keys stand at the top level.
     #[serde(flatten)]

@@ -35,9 +35,17 @@ pub trait Request {
 /// What a host must do about a request that has arrived.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
+#[non_exhaustive]
 pub struct Arrival {
     /// Tokens to cut from the prompt's end, since another instance will compute them.
     pub withhold_tokens: u32,
+}
+
+impl Arrival {
+    /// Asks the host to leave the prompt's last `tokens` uncomputed.
+    pub fn withholding(tokens: u32) -> Self {
+        Self { withhold_tokens: tokens }
+    }
 }
 
 /// What a connector can load, counted from the [start](crate::Instance::start) of the host's hit.
@@ -86,6 +94,7 @@ impl<'a> Allocation<'a> {
 
 /// One connector's share of a load.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Source {
     /// The connector's name.
     pub connector: String,

@@ -17,6 +17,7 @@ pub enum StatKind {
 
 /// One number of one connector.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Stat {
     /// The connector's name. A composer passes its children's on as they are.
     pub connector: String,
@@ -31,6 +32,11 @@ pub struct Stat {
 }
 
 impl Stat {
+    /// A statistic with no other labels.
+    pub fn new(connector: &str, name: &str, kind: StatKind, value: u64) -> Self {
+        Self { connector: connector.into(), name: name.into(), labels: Vec::new(), value, kind }
+    }
+
     /// The total of one connector's metric, over all labels.
     pub fn sum(stats: &[Self], connector: &str, name: &str) -> u64 {
         let matching = stats.iter().filter(|stat| stat.connector == connector && stat.name == name);

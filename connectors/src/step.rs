@@ -93,11 +93,19 @@ impl Completion {
 
 /// What a rank has to tell.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Output {
     /// For the host, which acts on one once every rank has given it.
     pub completions: Vec<Completion>,
     /// For the scheduler side.
     pub report: Message,
+}
+
+impl Output {
+    /// What a rank has to say.
+    pub fn new(completions: Vec<Completion>, report: Message) -> Self {
+        Self { completions, report }
+    }
 }
 
 /// Counts ranks' completions, for a host that does not do so itself.

@@ -10,7 +10,7 @@ const MAX_TOKENS: i64 = 1 << 24;
 
 /// Flags that name a model.
 #[derive(Clone, Debug, Default, clap::Args)]
-pub struct ModelArgs {
+pub(crate) struct ModelArgs {
     /// A preset such as llama-3.1-8b, a Hugging Face config.json, or its folder
     #[arg(long)]
     pub model: Option<String>,
@@ -34,7 +34,7 @@ impl ModelArgs {
 
 /// Flags that describe a request and the two instances that it passes between.
 #[derive(Clone, Debug, Default, PartialEq, Eq, clap::Args)]
-pub struct HandoffArgs {
+pub(crate) struct HandoffArgs {
     /// Prefill's tensor-parallel size [default: 1]
     #[arg(long, value_name = "N")]
     prefill_tp: Option<u32>,

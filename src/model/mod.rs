@@ -35,7 +35,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::args::{HandoffArgs, ModelArgs};
+pub(crate) use self::args::{HandoffArgs, ModelArgs};
 pub use self::arrangement::{Arrangement, AxisOrder, ConvOrder, KvPlacement};
 pub use self::deployment::Deployment;
 pub use self::dtype::KvDtype;

@@ -83,7 +83,7 @@ impl WorkerSide for Scripted {
     fn start_loads(&mut self, _: Option<Arc<dyn DeviceEvent>>) {}
     fn start_saves(&mut self, _: Option<Arc<dyn DeviceEvent>>) {}
     fn poll(&mut self) -> Result<Output, Error> {
-        Ok(Output { completions: std::mem::take(&mut self.reports.lock()), ..Output::default() })
+        Ok(Output::new(std::mem::take(&mut self.reports.lock()), Message::default()))
     }
     fn stats(&self) -> Vec<Stat> {
         Vec::new()

@@ -7,7 +7,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::watch;
 
 use super::supervision::Behaviour;
-use super::{LedgerInput, Mailbox, Producer};
+use super::{LedgerInput, Mailbox, ProducerId};
 use crate::protocol::deadlines::Deadlines;
 use crate::protocol::{Alarm, ledger, roster, session};
 use crate::runtime::Runtime;
@@ -19,7 +19,7 @@ const GAUGE_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) enum Timer {
     Ledger(ledger::Timer),
     Roster(roster::Timer),
-    Session(Producer, session::Timer),
+    Session(ProducerId, session::Timer),
     HoldAge,
 }
 

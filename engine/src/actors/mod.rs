@@ -8,7 +8,7 @@ mod supervision;
 
 pub(crate) use expiry_reaper::ExpiryReaper;
 pub(crate) use notification_ledger::{LedgerInput, NotificationLedger};
-pub(crate) use plan_cache::{PlanCaches, Producer};
+pub(crate) use plan_cache::{PlanCaches, ProducerId};
 pub(crate) use region_registry::{RegionRegistry, RegistryInput};
 pub(crate) use supervision::Mailbox;
 

@@ -22,12 +22,12 @@ use crate::{Error, ErrorKind, PullStatus, Ticket};
 
 /// One incarnation of a producer instance. A restart at the same address is another producer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Producer {
+pub(crate) struct ProducerId {
     pub address: SocketAddr,
     pub instance: Incarnation,
 }
 
-impl Producer {
+impl ProducerId {
     pub fn of(ticket: &Ticket) -> Self {
         Self { address: ticket.address(), instance: ticket.hold().instance }
     }
@@ -35,10 +35,10 @@ impl Producer {
 
 /// The running plan caches, each with the number of the last job that it was given.
 #[derive(Default)]
-pub(crate) struct PlanCaches(DashMap<Producer, (Mailbox<PlanCache>, u64)>);
+pub(crate) struct PlanCaches(DashMap<ProducerId, (Mailbox<PlanCache>, u64)>);
 
 impl PlanCaches {
-    pub fn check_room(&self, producer: Producer, limit: usize) -> Result<(), Error> {
+    pub fn check_room(&self, producer: ProducerId, limit: usize) -> Result<(), Error> {
         if self.0.contains_key(&producer) || self.0.len() < limit {
             return Ok(());
         }
@@ -47,7 +47,7 @@ impl PlanCaches {
     }
 
     /// Posts new work, starting the producer's actor if need be.
-    pub fn give(&self, runtime: &Arc<Runtime>, producer: Producer, input: Input) {
+    pub fn give(&self, runtime: &Arc<Runtime>, producer: ProducerId, input: Input) {
         let start =
             || (Mailbox::start(&runtime.actors.arbiter, Arc::downgrade(runtime), producer), 0);
         let mut entry = self.0.entry(producer).or_insert_with(start);
@@ -56,7 +56,7 @@ impl PlanCaches {
     }
 
     /// Posts word about existing work, of which a producer without an actor has none.
-    pub fn post(&self, producer: Producer, input: Input) {
+    pub fn post(&self, producer: ProducerId, input: Input) {
         if let Some(entry) = self.0.get(&producer) {
             entry.0.post(CacheInput::Session(input));
         }
@@ -83,7 +83,7 @@ pub(crate) enum CacheInput {
 
 pub(crate) struct PlanCache {
     runtime: Arc<Runtime>,
-    producer: Producer,
+    producer: ProducerId,
     session: Session,
     last_job: u64,
     /// Dropping it abandons the handshake, and closes the links.
@@ -101,10 +101,10 @@ struct Connection {
 
 impl Behaviour for PlanCache {
     const NAME: &'static str = "plan_cache";
-    type Args = Producer;
+    type Args = ProducerId;
     type Input = CacheInput;
 
-    fn new(runtime: Arc<Runtime>, producer: Producer) -> Self {
+    fn new(runtime: Arc<Runtime>, producer: ProducerId) -> Self {
         let rank = runtime.setup.role.rank();
         let session = Session::new(Instant::now(), runtime.config(), rank, producer.address);
         Self { runtime, producer, session, last_job: 0, connection: None, reads: HashMap::new() }

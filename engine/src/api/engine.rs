@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::builder::resolve;
-use crate::actors::{LedgerInput, Producer, RegistryInput, ReplyTo};
+use crate::actors::{LedgerInput, ProducerId, RegistryInput, ReplyTo};
 use crate::config::check_duration;
 use crate::config::limits::{LONGEST_DURATION, OFFER_BLOCKS, REQUEST_ID_BYTES};
 use crate::memory::{Cache, DeviceEvent};
@@ -217,7 +217,7 @@ impl Engine {
     /// has ended it does nothing.
     pub fn release(&self, claim: &Claim) {
         let input = session::Input::Release(claim.clone());
-        self.runtime.actors.plan_caches.post(Producer::of(&claim.ticket), input);
+        self.runtime.actors.plan_caches.post(ProducerId::of(&claim.ticket), input);
     }
 
     /// Tells a ticket's producer that it is not needed. The hold ends once no claim keeps it.
@@ -266,11 +266,11 @@ impl Engine {
     }
 
     /// Whether this engine will dial the ticket's address.
-    fn admit(&self, ticket: &Ticket) -> Result<Producer, Error> {
+    fn admit(&self, ticket: &Ticket) -> Result<ProducerId, Error> {
         let Runtime { setup, actors, .. } = &*self.runtime;
         setup.trust.ticket_key.check(ticket)?;
         setup.trust.permit("dialling", ticket.address())?;
-        let producer = Producer::of(ticket);
+        let producer = ProducerId::of(ticket);
         actors.plan_caches.check_room(producer, setup.config.limits.peers)?;
         Ok(producer)
     }
@@ -281,7 +281,7 @@ impl Engine {
         runtime.outlet.open_claim(id, request).map(|()| id)
     }
 
-    fn give(&self, producer: Producer, job: session::Input) {
+    fn give(&self, producer: ProducerId, job: session::Input) {
         self.runtime.actors.plan_caches.give(&self.runtime, producer, job);
     }
 }

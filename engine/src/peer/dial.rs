@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use tokio::sync::mpsc;
 
 use super::{Route, out_of_turn};
-use crate::actors::{LedgerInput, Producer};
+use crate::actors::{LedgerInput, ProducerId};
 use crate::config::limits::{CARD_BYTES, CARDS_AT_ONCE, RANKS};
 use crate::ids::Incarnation;
 use crate::link::Link;
@@ -85,7 +85,7 @@ pub(super) async fn ask_card(runtime: &Runtime, link: &Link) -> Result<Card, Err
 /// Links to each of a producer's ranks, in order. `hear` gets their answers, and their loss.
 pub(crate) async fn reach_ranks(
     runtime: &Arc<Runtime>,
-    producer: Producer,
+    producer: ProducerId,
     hear: impl Fn(u32, Result<Answer, Error>) + Clone + Send + Sync + 'static,
 ) -> Result<Links, Error> {
     let as_rank = |rank| {

@@ -12,6 +12,7 @@ mod route;
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
+#[doc(hidden)]
 pub use self::held::HeldBytes;
 pub use self::packing::Packing;
 use self::route::{Route, Routes};

@@ -13,7 +13,7 @@ use event_listener::Listener;
 use parking_lot::Mutex;
 
 use super::waker::Waker;
-use crate::actors::Producer;
+use crate::actors::ProducerId;
 use crate::config::Limits;
 use crate::ids::{ClaimId, HoldId, PullId};
 use crate::telemetry::{self, Telemetry};
@@ -30,7 +30,7 @@ struct Open {
     holds: BTreeMap<HoldId, (Arc<str>, Instant)>,
     /// Give-ups are entered without a request.
     claims: BTreeMap<ClaimId, Option<Arc<str>>>,
-    pulls: BTreeMap<PullId, (Arc<str>, Producer, Arc<Ending>)>,
+    pulls: BTreeMap<PullId, (Arc<str>, ProducerId, Arc<Ending>)>,
     closed: Option<Error>,
 }
 
@@ -165,7 +165,12 @@ impl Outlet {
         Ok(())
     }
 
-    pub fn open_pull(&self, pull: PullId, request: Arc<str>, from: Producer) -> Result<(), Error> {
+    pub fn open_pull(
+        &self,
+        pull: PullId,
+        request: Arc<str>,
+        from: ProducerId,
+    ) -> Result<(), Error> {
         let mut open = self.open.lock();
         self.check_room(&open, Kind::Pull)?;
         let ending = Arc::new(Ending { event: OnceLock::new(), queue: self.queue.clone() });
@@ -173,7 +178,7 @@ impl Outlet {
         Ok(())
     }
 
-    pub fn producer_of(&self, pull: PullId) -> Option<Producer> {
+    pub fn producer_of(&self, pull: PullId) -> Option<ProducerId> {
         self.open.lock().pulls.get(&pull).map(|(_, producer, _)| *producer)
     }
 

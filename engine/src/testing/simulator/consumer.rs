@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::Sabotage;
 use super::world::{Machines, Pid, Step, Timer, World, layout};
-use crate::actors::Producer;
+use crate::actors::ProducerId;
 use crate::ids::{LinkId, PullId};
 use crate::plan::Plan;
 use crate::protocol::session::{Delivery, Effect, Epoch, Input, ReadOrder, Session};
@@ -19,7 +19,7 @@ pub(super) struct Consumer {
     pub rank: u32,
     pub ranks: u32,
     pub outlet: Outlet,
-    sessions: BTreeMap<Producer, Dealings>,
+    sessions: BTreeMap<ProducerId, Dealings>,
     stopped: BTreeSet<PullId>,
     ended: BTreeSet<PullId>,
 }
@@ -32,7 +32,7 @@ struct Dealings {
 
 /// A read in progress.
 pub(super) struct Copying {
-    producer: Producer,
+    producer: ProducerId,
     link: LinkId,
     order: ReadOrder,
     /// Source and target of the bytes that are left.
@@ -69,7 +69,7 @@ impl World<'_> {
         consumer
     }
 
-    fn dealings(&mut self, pid: Pid, producer: Producer) -> &mut Dealings {
+    fn dealings(&mut self, pid: Pid, producer: ProducerId) -> &mut Dealings {
         let now = self.clock(pid);
         let Machines::Consumer(consumer) = &mut self.processes[pid].role else { unreachable!() };
         consumer.sessions.entry(producer).or_insert_with(|| Dealings {
@@ -79,7 +79,7 @@ impl World<'_> {
         })
     }
 
-    pub fn drive_session(&mut self, pid: Pid, producer: Producer, input: Input) {
+    pub fn drive_session(&mut self, pid: Pid, producer: ProducerId, input: Input) {
         let now = self.clock(pid);
         self.dealings(pid, producer).session.handle(now, input);
         while let Some(effect) = self.dealings(pid, producer).session.effects.pop_front() {
@@ -114,7 +114,7 @@ impl World<'_> {
         self.take_events(pid);
     }
 
-    pub fn dial(&mut self, pid: Pid, producer: Producer, epoch: Epoch) {
+    pub fn dial(&mut self, pid: Pid, producer: ProducerId, epoch: Epoch) {
         if self.dealings(pid, producer).epoch != Some(epoch) {
             return;
         }
@@ -136,7 +136,7 @@ impl World<'_> {
         self.drive_session(pid, producer, input);
     }
 
-    fn plan(&mut self, pid: Pid, producer: Producer, epoch: Epoch) {
+    fn plan(&mut self, pid: Pid, producer: ProducerId, epoch: Epoch) {
         let sources = self.dealings(pid, producer).links.len() as u32;
         let &mut Consumer { rank, ranks, .. } = self.consumer(pid);
         let remote: Vec<_> = (0..sources).map(|it| (*layout(it, sources)).clone()).collect();
@@ -148,7 +148,7 @@ impl World<'_> {
         );
     }
 
-    fn ask(&mut self, pid: Pid, producer: Producer, rank: u32, request: Request) {
+    fn ask(&mut self, pid: Pid, producer: ProducerId, rank: u32, request: Request) {
         let link = self.dealings(pid, producer).links[rank as usize];
         self.send(pid, link, Message::Request(request));
         if let (Some(Sabotage::NoGrant), Ask::Read(reader)) = (self.sabotage, request.ask) {
@@ -172,7 +172,7 @@ impl World<'_> {
         self.drive_session(pid, producer, input);
     }
 
-    fn begin_copy(&mut self, pid: Pid, producer: Producer, order: ReadOrder) {
+    fn begin_copy(&mut self, pid: Pid, producer: ProducerId, order: ReadOrder) {
         let Some(_ending) = self.consumer(pid).outlet.ending_of(order.pull) else { return };
         let mut bytes: Vec<_> = (order.transfer.runs())
             .flat_map(|run| {

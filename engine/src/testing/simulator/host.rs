@@ -9,7 +9,7 @@ use super::producer::incarnation_of;
 use super::world::{
     BLOCKS, BUSY_MS, HEADS, Happening, LEASE_MS, Machines, Pid, Step, World, address_of, heads_of,
 };
-use crate::actors::Producer;
+use crate::actors::ProducerId;
 use crate::layout::{BlockId, Wanted};
 use crate::memory::{DeviceEvent, MemoryError};
 use crate::protocol::{ledger, roster, session};
@@ -265,7 +265,7 @@ impl World<'_> {
         let (scheduler, ranks) =
             (self.instances[index].scheduler, self.instances[index].ranks.clone());
         let id = ClaimId { instance: incarnation_of(scheduler), number: self.host.next_id() };
-        let (producer, tokens) = (Producer::of(&ticket), ticket.tokens());
+        let (producer, tokens) = (ProducerId::of(&ticket), ticket.tokens());
         let tell = |input| Step::Session(producer, input);
         if self.chance(10) {
             return self.step(scheduler, tell(session::Input::GiveUp(id, ticket)));
@@ -286,7 +286,7 @@ impl World<'_> {
     }
 
     fn pull(&mut self, pid: Pid, claim: Claim, wanted: Vec<Wanted>) {
-        let (id, producer) = (PullId(self.host.next_id()), Producer::of(&claim.ticket));
+        let (id, producer) = (PullId(self.host.next_id()), ProducerId::of(&claim.ticket));
         let offer = self.host.offers[&claim.ticket.hold()].id;
         let consumer = self.consumer(pid);
         let heads = heads_of(consumer.rank, consumer.ranks);
@@ -325,7 +325,7 @@ impl World<'_> {
             pulling.ended = true;
             if error.is_some() {
                 let (claim, producer) =
-                    (pulling.claim.clone(), Producer::of(&pulling.claim.ticket));
+                    (pulling.claim.clone(), ProducerId::of(&pulling.claim.ticket));
                 let release = Step::Session(producer, session::Input::Release(claim.clone()));
                 self.later(20, claim.id.instance.0 as Pid, release);
             } else if pulling.written != pulling.expected {

@@ -11,7 +11,7 @@ use super::network::{Links, Weather};
 use super::producer::Rank;
 use super::{Sabotage, Tally, Violation};
 use crate::EngineConfig;
-use crate::actors::Producer;
+use crate::actors::ProducerId;
 use crate::ids::LinkId;
 use crate::layout::{Group, GroupKind, Layout, Part, Span, Strides};
 use crate::protocol::deadlines::Deadlines;
@@ -52,7 +52,7 @@ pub(super) enum Machines {
 pub(super) enum Timer {
     Ledger(ledger::Timer),
     Roster(roster::Timer),
-    Session(Producer, session::Timer),
+    Session(ProducerId, session::Timer),
 }
 
 /// Something that one process does, unless it is dead, and not while it is paused.
@@ -60,11 +60,11 @@ pub(super) enum Timer {
 pub(super) enum Step {
     Ledger(ledger::Input),
     Roster(roster::Input),
-    Session(Producer, session::Input),
+    Session(ProducerId, session::Input),
     Receive(LinkId, Message),
     NoticeLoss(LinkId),
     Join,
-    Dial(Producer, session::Epoch),
+    Dial(ProducerId, session::Epoch),
     Copy(Box<Copying>),
 }
 
