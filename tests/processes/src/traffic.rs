@@ -41,15 +41,18 @@ impl Tally {
         self.loaded.values().sum()
     }
 
-    /// Returns whether the ending is a fault.
+    /// Returns whether the ending is a fault. `sharded` says that the producer has several ranks.
     fn record(
         &mut self,
         style: Style,
         outcome: Outcome,
         cause: Result<ReleaseCause, Gone>,
+        sharded: bool,
     ) -> bool {
         use ReleaseCause::{GivenUp, Read, Withdrawn};
         let explained = match (style, &outcome, outcome.failure()) {
+            // A claim that the pulls overtake is refused by one rank, and so released at another.
+            (_, Outcome::Loaded(_), _) if sharded && cause == Ok(GivenUp) => true,
             (Style::Withdrawn(_), Outcome::Loaded(_), _) => matches!(cause, Ok(Read | Withdrawn)),
             // One rank's refusal makes the consumer let go at another, which may not have heard yet.
             (Style::Withdrawn(_), _, Some(ErrorKind::Withdrawn | ErrorKind::SpentTicket)) => {
@@ -170,6 +173,7 @@ impl Drop for Flow {
 
 impl Lane {
     fn run(mut self, Shared { producer, consumer, to_begin, tally }: &Shared) -> Self {
+        let sharded = producer.processes().len() > 1;
         let (order, mut usual_time) = (Ordering::Relaxed, Duration::ZERO);
         while to_begin.fetch_update(order, order, |left| left.checked_sub(1)).is_ok() {
             fastrand::shuffle(&mut self.sources);
@@ -182,7 +186,7 @@ impl Lane {
             if style == Style::Whole {
                 usual_time = began.elapsed();
             }
-            if tally.lock().record(style, outcome, cause) {
+            if tally.lock().record(style, outcome, cause, sharded) {
                 std::thread::sleep(PAUSE_AFTER_FAULT);
             }
         }

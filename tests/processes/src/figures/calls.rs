@@ -62,7 +62,7 @@ pub(super) fn many_pieces(setup: &Setup) -> [Row; 3] {
     // nixl#176, at its worst: every piece is a block of its own, which has to be named.
     let geometry = Geometry { layers: 1, heads: 8, cell_bytes: 512, blocks: 15_000 };
     let pair = Pair::start(setup, geometry);
-    let scattered = pair.repeat(geometry.blocks as usize, 3).pull_call;
+    let scattered = pair.repeat(geometry.blocks as usize, 7).pull_call;
     let before = socket_bytes(&pair);
     pair.pull(&pair.prepare(&shuffled(&pair.consumer))).wait();
     pair.producer.drain();
