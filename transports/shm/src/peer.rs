@@ -16,7 +16,7 @@ use tokio::io::unix::AsyncFd;
 use crate::local::Stores;
 use crate::mapped::Mapping;
 use crate::remote::{self, Gather};
-use crate::service::{Challenge, Exposed, Hello, Scope, VERSION, Welcome};
+use crate::service::{Challenge, Exposed, Hello, Scope, VERSION, Welcome, proof};
 use crate::{failed, permission, unusable};
 
 pub(crate) struct Peer {
@@ -54,7 +54,8 @@ impl Peer {
             return Err(malformed());
         }
         let pid = Pid::from_raw(welcome.pid.max(0)).ok_or_else(malformed)?;
-        let pidfd = prove(pid, &welcome, &challenge)?;
+        let expected = proof(&challenge, regions().map(|(region, len)| (region.address, len)));
+        let pidfd = prove(pid, &welcome, expected.into())?;
 
         let sources = regions().map(|(region, len)| Source::open(pid, region, len)).collect();
         let target_lens = targets.iter().map(|region| region.info().len).collect();
@@ -134,7 +135,7 @@ fn follow_source(Batch { shape, .. }: &mut Batch) {
     }
 }
 
-fn prove(pid: Pid, welcome: &Welcome, challenge: &Challenge) -> Result<OwnedFd, TransportError> {
+fn prove(pid: Pid, welcome: &Welcome, expected: Challenge) -> Result<OwnedFd, TransportError> {
     let stranger = || {
         unusable(format!(
             "process {pid} here is not the producer, which has exited, or is on another host or in \
@@ -147,10 +148,9 @@ fn prove(pid: Pid, welcome: &Welcome, challenge: &Challenge) -> Result<OwnedFd, 
         _ => failed(format!("cannot reach the producer's process: {cause}")),
     };
     let pidfd = pidfd_open(pid, PidfdFlags::empty()).map_err(|cause| explain(cause.into()))?;
-    let mut proof = Challenge::default();
-    remote::peek(pid, welcome.proof_address, &mut proof).map_err(explain)?;
-    let is_flipped = proof.iter().zip(challenge).all(|(proof, challenge)| *proof == !challenge);
-    is_flipped.then_some(pidfd).ok_or_else(stranger)
+    let mut found = Challenge::default();
+    remote::peek(pid, welcome.proof_address, &mut found).map_err(explain)?;
+    (found == expected).then_some(pidfd).ok_or_else(stranger)
 }
 
 impl Source {

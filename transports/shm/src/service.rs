@@ -25,8 +25,7 @@ pub(crate) struct Hello {
 pub(crate) struct Welcome {
     pub pid: i32,
     pub uid: u32,
-    /// Where the producer keeps the challenge with every bit flipped. No other process has those
-    /// bytes: not a namesake elsewhere, and not the consumer, whose own pid a liar might name.
+    /// Where the producer keeps its [`proof`].
     pub proof_address: u64,
     pub regions: Vec<Exposed>,
 }
@@ -99,7 +98,8 @@ impl Service for ShmService {
             )));
         }
         Scope::current().check_same(&scope)?;
-        let proof = self.proof.get_or_init(|| challenge.map(|byte| !byte));
+        let regions = self.regions.iter().map(|region| (region.address(), region.info().len));
+        let proof = self.proof.get_or_init(|| proof(&challenge, regions).into());
         let welcome = Welcome {
             pid: rustix::process::getpid().as_raw_pid(),
             uid: rustix::process::getuid().as_raw(),
@@ -108,6 +108,19 @@ impl Service for ShmService {
         };
         postcard::to_stdvec(&welcome).map_err(failed)
     }
+}
+
+/// No namesake elsewhere has these bytes. A liar who passes the challenge on to another engine on
+/// this host can name that engine's regions, which it could have asked for, and no other memory.
+pub(crate) fn proof(
+    challenge: &Challenge,
+    regions: impl Iterator<Item = (u64, u64)>,
+) -> blake3::Hash {
+    let mut hasher = blake3::Hasher::new_keyed(challenge);
+    for (address, len) in regions {
+        hasher.update(&address.to_le_bytes()).update(&len.to_le_bytes());
+    }
+    hasher.finalize()
 }
 
 fn expose(region: &Region) -> Exposed {

@@ -5,6 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use kvferry_engine::transfer::{Ends, Transfer};
@@ -16,7 +17,7 @@ use crate::listener::HANDSHAKE_TIMEOUT;
 use crate::payload::Memory;
 use crate::pool::Handle;
 use crate::receiver::{Order, Receiver, Share};
-use crate::socket::into_driven;
+use crate::socket::{break_if_unanswered, into_driven};
 use crate::wire::{CHUNK_BYTES, Hello, Key, Token, VERSION, Welcome, invalid};
 use crate::{Shared, failed};
 
@@ -69,7 +70,9 @@ impl TcpConnection {
                  `transport.tcp.ports` on the producer to ports that it lets through"
             ))
         };
-        let dials = try_join_all(tokens.into_iter().map(|token| dial(address, token)));
+        let dials = try_join_all(
+            tokens.into_iter().map(|token| dial(address, token, shared.stall_timeout)),
+        );
         let sockets = tokio::time::timeout(HANDSHAKE_TIMEOUT, dials).await;
         let sockets = sockets.map_err(io::Error::from).flatten().map_err(unreachable)?;
 
@@ -87,8 +90,13 @@ impl TcpConnection {
     }
 }
 
-async fn dial(address: SocketAddr, token: Token) -> io::Result<mio::net::TcpStream> {
+async fn dial(
+    address: SocketAddr,
+    token: Token,
+    patience: Duration,
+) -> io::Result<mio::net::TcpStream> {
     let mut socket = tokio::net::TcpStream::connect(address).await?;
+    break_if_unanswered(&socket, patience)?;
     socket.write_all(&token.consumer).await?;
     let mut answer = Key::default();
     socket.read_exact(&mut answer).await?;

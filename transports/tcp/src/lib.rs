@@ -45,8 +45,9 @@ impl TransportFactory for Tcp {
     fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {
         let options = context.parse_options::<Options>()?.checked()?;
         let listener = Listener::new(context.listen, options.clone());
+        let stall_timeout = context.stall_timeout;
         let pool = Pool::new(context.workers, options.threads);
-        Ok(Arc::new(TcpTransport(Arc::new(Shared { options, listener, pool }))))
+        Ok(Arc::new(TcpTransport(Arc::new(Shared { options, listener, pool, stall_timeout }))))
     }
 
     fn pins_memory(&self) -> bool {
@@ -59,6 +60,7 @@ struct Shared {
     options: Options,
     listener: Listener,
     pool: Pool,
+    stall_timeout: std::time::Duration,
 }
 
 struct TcpTransport(Arc<Shared>);

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use socket2::SockRef;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpSocket;
 
 /// Within one host, bytes that are received soon after they were sent are still in the processor's
@@ -14,6 +14,12 @@ use tokio::net::TcpSocket;
 const LOCAL_BUFFER_BYTES: usize = 512 << 10;
 /// Loopback takes tens of microseconds, unless it has been given a delay.
 const LOCAL_ROUND_TRIP: Duration = Duration::from_micros(500);
+
+/// The kernel counts probes in whole seconds.
+const SHORTEST_PROBE: Duration = Duration::from_secs(1);
+const LONGEST_PROBE: Duration = Duration::from_secs(60);
+/// It counts the timeout in milliseconds, in 31 bits.
+const LONGEST_PATIENCE: Duration = Duration::from_millis(i32::MAX as u64);
 
 /// Sets the congestion control of the streams that `listener` will accept, which send the payload.
 pub(crate) fn set_congestion_control(listener: &TcpSocket, chosen: Option<&str>) -> io::Result<()> {
@@ -27,6 +33,19 @@ pub(crate) fn set_congestion_control(listener: &TcpSocket, chosen: Option<&str>)
             listener.set_tcp_congestion(b"cubic").or_else(|_| listener.set_tcp_congestion(b"reno"));
     }
     Ok(())
+}
+
+/// Makes the kernel break a stream whose packets get no answer for `patience`. The engine's own
+/// stall timer cannot see that while other streams move, and the probes keep firewalls open.
+pub(crate) fn break_if_unanswered(
+    socket: &tokio::net::TcpStream,
+    patience: Duration,
+) -> io::Result<()> {
+    let (socket, pause) =
+        (SockRef::from(socket), (patience / 2).clamp(SHORTEST_PROBE, LONGEST_PROBE));
+    socket
+        .set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(SHORTEST_PROBE))?;
+    socket.set_tcp_user_timeout(Some(patience.clamp(2 * SHORTEST_PROBE, LONGEST_PATIENCE)))
 }
 
 /// Takes a socket from the control thread's runtime, for one of the transport's threads.

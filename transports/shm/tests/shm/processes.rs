@@ -141,3 +141,15 @@ fn a_process_that_merely_has_the_producers_pid_is_not_read() {
         }
     });
 }
+
+#[test]
+fn a_relayed_proof_does_not_cover_other_memory() {
+    let subject = Subject::new(Shm);
+    subject.run(async {
+        let pair = Pair::start(&subject, &[4096]).await;
+        let (_service, mut liar) = pair.producer.serve();
+        liar.regions[0].len += 1;
+        let refusal = pair.consumer.endpoint.connect(liar).await.err().unwrap();
+        assert!(refusal.to_string().contains("is not the producer"), "{refusal}");
+    });
+}

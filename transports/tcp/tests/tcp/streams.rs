@@ -88,3 +88,20 @@ fn a_read_of_more_tiny_pages_than_one_request_names_is_cut_further() {
         pair.close().await;
     });
 }
+
+#[test]
+fn the_kernel_probes_idle_streams() {
+    const KEEPALIVE_TIMER: &str = "02:";
+    let subject = Subject::new(Tcp);
+    subject.run(async {
+        let pair = Pair::start(&subject, &[4096]).await;
+        let port = format!(":{:04X}", greet(&*pair.producer.serve().0, 1).await.unwrap().port);
+        let is_probed = |row: &str| {
+            let fields: Vec<_> = row.split_whitespace().collect();
+            fields[2].ends_with(&port) && fields[5].starts_with(KEEPALIVE_TIMER)
+        };
+        let table = || std::fs::read_to_string("/proc/net/tcp").unwrap();
+        assert!((0..20).any(|_| table().lines().any(is_probed)));
+        pair.close().await;
+    });
+}
