@@ -23,7 +23,8 @@ pub(super) const HEADS: u32 = 6;
 pub(super) const BLOCKS: u32 = 8;
 pub(super) const LEASE_MS: u64 = 1000;
 pub(super) const PEER_TIMEOUT_MS: u64 = 800;
-const MAX_LEASE_MS: u64 = 4000;
+/// Longer than a retry that queues behind a first attempt keeps a hold, in calm weather.
+const MAX_LEASE_MS: u64 = 4500;
 /// Requests arrive, and faults strike, within this time.
 pub(super) const BUSY_MS: u64 = 2000;
 /// The "bounded time" of the second promise.
