@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use kvferry::connectors::{
-    self, Allocation, Blocks, Completion, Connector, Finish, GroupShape, Instance, Message,
-    Outcome, Params, Progress, Stat,
+    self, Allocation, Blocks, Completion, Connector, ConnectorConfig, Finish, GroupShape, Instance,
+    Message, Outcome, Params, Progress, Stat,
 };
 use kvferry::layout::BlockId;
 use kvferry::{Config, Digest, Error, ErrorKind};
@@ -28,6 +28,7 @@ struct InstanceSpec<'py> {
     groups: Vec<GroupSpec<'py>>,
     hash_tokens: u32,
     withhold_tokens: u32,
+    zeroes_before_step: bool,
     elastic: bool,
 }
 
@@ -41,6 +42,7 @@ impl InstanceSpec<'_> {
         let mut instance = Instance::new(self.ranks, groups);
         instance.hash_tokens = self.hash_tokens;
         instance.withhold_tokens = self.withhold_tokens;
+        instance.zeroes_before_step = self.zeroes_before_step;
         instance.elastic = self.elastic;
         Ok(instance)
     }
@@ -50,6 +52,9 @@ impl InstanceSpec<'_> {
 #[pyclass(frozen, module = "kvferry._native")]
 pub struct Stack {
     connector: Box<dyn Connector>,
+    /// The names of its offload connectors, less the number that tells unnamed ones apart.
+    #[pyo3(get)]
+    offloaders: Vec<String>,
 }
 
 #[pymethods]
@@ -58,7 +63,7 @@ impl Stack {
     fn new(config: &str) -> PyResult<Self> {
         let config: Config = config.parse().map_err(raise)?;
         let connector = config.connector().map_err(raise)?;
-        Ok(Self { connector })
+        Ok(Self { connector, offloaders: offloaders(&config.connectors) })
     }
 
     #[getter]
@@ -82,6 +87,14 @@ impl Stack {
         let side = py.detach(|| self.connector.worker(&instance, rank)).map_err(raise)?;
         Ok(WorkerSide(Side::new(side)))
     }
+}
+
+fn offloaders(connectors: &[ConnectorConfig]) -> Vec<String> {
+    let within = |config: &ConnectorConfig| match config.kind.as_str() {
+        "offload" => vec![config.name.as_ref().unwrap_or(&config.kind).clone()],
+        _ => offloaders(&config.connectors),
+    };
+    connectors.iter().flat_map(within).collect()
 }
 
 /// A side until it is shut down, and what it had counted when last asked.

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from string import digits
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ from kvferry._native import Cache, CudaEvent
 from kvferry.vllm import layout
 from kvferry.vllm.metrics import PromMetrics, Stats
 from kvferry.vllm.request import Prompt, can_be_cut, cut
-from kvferry.vllm.settings import Settings, config_error
+from kvferry.vllm.settings import Settings
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
@@ -72,9 +73,10 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         _log_as_vllm_does()
         self._settings = Settings(self._kv_transfer_config)
         self._instance = layout.Instance(vllm_config, kv_cache_config, self._settings)
-        if self._settings.stacked and self._replayed_groups():
-            raise config_error("a model that replays its window cannot offload yet")
         stack = self._settings.stack(vllm_config)
+        self._offloaders = set(stack.offloaders)
+        if self._offloaders:
+            layout.check_offloadable(kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = stack.scheduler(self._instance)
             self._live: dict[str, _Live] = {}
@@ -140,6 +142,12 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
             if live.offerable:
                 lookahead = self._vllm_config.num_hash_lookahead_tokens
                 cut(request, withheld, self._instance.hash_tokens, lookahead)
+            else:
+                _logs.logger.warning(
+                    "request %r is scored or ends in media, so prefill cannot stop short of its "
+                    "end, as a window or a state needs",
+                    request.request_id,
+                )
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
@@ -153,9 +161,6 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         # vLLM does not zero the groups named here. A load fills only its own tokens, not whole
         # blocks, so name just those that vLLM would otherwise rebuild by replay.
-        return self._replayed_groups()
-
-    def _replayed_groups(self) -> tuple[int, ...]:
         groups = enumerate(self._kv_cache_config.kv_cache_groups)
         return tuple(index for index, group in groups if group.prefix_replay_tokens)
 
@@ -186,7 +191,9 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
         sources = self._live[request.request_id].sources.items()
-        stored = sum(tokens for name, tokens in sources if name.startswith("offload"))
+        stored = sum(
+            tokens for name, tokens in sources if self._offloaders & {name, name.rstrip(digits)}
+        )
         split = {CacheHitSource.HOST: stored, CacheHitSource.P2P: num_external_tokens - stored}
         return {source: tokens for source, tokens in split.items() if tokens}
 
@@ -197,7 +204,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         for request_id, tokens in scheduler_output.num_scheduled_tokens.items():
             live = self._live[request_id]
             prefills |= live.offered
-            if self._settings.stacked:
+            if self._offloaders:
                 start = live.request.num_computed_tokens
                 self._scheduler.computed(live.prompt, start, start + tokens, self._tables)
         return Step(self._scheduler.build_step(), prefills)
@@ -215,11 +222,11 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         live = self._live.pop(request.request_id, None)
-        completed = live is not None and live.offerable and request.status in _COMPLETED
+        settled = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
         held, params = self._scheduler.finished(
             Prompt(request),
-            self._transferred(block_ids) if completed else None,
-            max(0, request.num_computed_tokens - request.num_in_flight_tokens),
+            self._transferred(block_ids) if request.status in _COMPLETED else None,
+            settled if live and live.offerable else 0,
             request.num_in_flight_tokens,
         )
         return held, params or None

@@ -51,11 +51,23 @@ class Instance:
         self.groups = [_group(group) for group in cache.transfer_groups]
         self.hash_tokens: int = cache.hash_block_size or config.cache_config.block_size
         self.elastic = settings.elastic
+        # vLLM zeroes new blocks, and copies partial hits into them, before a step's first hook.
+        copies = any(group.tokens_per_block > self.hash_tokens for group in self.groups)
+        self.zeroes_before_step: bool = cache.needs_kv_cache_zeroing or copies
         # Decode reruns the prompt's last token. A state that has absorbed it cannot, and a window
         # that has moved past it has freed the oldest token that it attends to.
         self.stops_short = any(group.recurrent or group.window is not None for group in self.groups)
         # A drafter that looks further ahead rewrites the KV of the last few tokens.
         self.withhold_tokens: int = max(int(self.stops_short), config.num_reprefillable_tokens)
+
+
+def check_offloadable(cache: KVCacheConfig) -> None:
+    """Offload counts on a window's blocks being computed, and then freed one by one."""
+    for group in cache.transfer_groups:
+        if group.prefix_replay_tokens:
+            raise config_error("a model that replays its window cannot offload yet")
+        if group.manager_cls is managers.ChunkedLocalAttentionManager:
+            raise config_error("a model with chunked local attention cannot offload yet")
 
 
 def _group(group: KVCacheGroup) -> Group:

@@ -50,7 +50,6 @@ class Settings:
         if config.kv_buffer_device not in ("cpu", "cuda"):
             raise config_error(f"`kv_buffer_device` is {config.kv_buffer_device}; use cuda or cpu")
         self.unpinned: bool = self.elastic or buffered
-        self.stacked = bool(self._options.get("connectors"))
 
     def _take(self, name: str, kind: Any, expected: str) -> Any:
         value = self._options.pop(name, None)
