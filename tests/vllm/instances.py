@@ -1,0 +1,283 @@
+"""vLLM's real scheduler, cache manager and connector driver in this process, around a mock model.
+
+The model writes into each cell of the cache a number that depends on the tokens so far, the layer
+and the head, and checks every cell that it would attend to. Tests choose when each step runs.
+"""
+
+import collections
+import time
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from servers import MODELS, PATIENCE_SECONDS, PORTS, SERIAL
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.hashing import sha256
+from vllm.v1.core import kv_cache_planning, kv_cache_utils
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
+from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+from vllm.v1.worker.utils import allocate_kv_cache
+
+HEADS, HEAD_SIZE, WINDOW = 2, 4, 32
+MAMBA_HEADS, MAMBA_GROUPS, CONV_ROWS = 4, 2, 3
+
+
+def layer_config(kind, tp, block_size, **spec):
+    heads = max(1, HEADS // tp)
+    spec |= {"block_size": block_size}
+    if kind == "mamba":
+        channels = (MAMBA_HEADS * 2 + 2 * MAMBA_GROUPS * 2) // tp
+        state = MambaSpec(
+            shapes=((CONV_ROWS, channels), (MAMBA_HEADS // tp, 2, 2)),
+            dtypes=(torch.float32,) * 2,
+            page_size_padded=block_size * heads * 2 * HEAD_SIZE * 4,
+            **spec,
+        )
+        return MambaManager.layer_config(state, enable_prefix_caching=True)
+    spec |= {"head_size": HEAD_SIZE, "dtype": torch.float32}
+    if kind == "mla":
+        latent = MLAAttentionSpec(num_kv_heads=1, max_tp_shards=1, **spec)
+        return FullAttentionManager.layer_config(latent)
+    dense = AttentionSpec(num_kv_heads=heads, **spec)
+    if kind == "chunked":
+        return ChunkedLocalAttentionManager.layer_config(dense, attention_chunk_size=WINDOW)
+    if kind == "window":
+        return SlidingWindowManager.layer_config(dense, sliding_window=WINDOW)
+    return FullAttentionManager.layer_config(dense)
+
+
+def make_config(role, options, tp=1, pp=1, blocks=64, block_size=16, layout="LBHNC", **flags):
+    options = {"listen": f"127.0.0.1:{next(PORTS)}", "kv_lease_duration": 600} | options
+    transfer = KVTransferConfig(
+        kv_connector="KvFerryConnector",
+        kv_role=role,
+        kv_connector_extra_config={key: value for key, value in options.items() if value},
+        kv_load_failure_policy=flags.pop("policy", "fail"),
+    )
+    config = EngineArgs(
+        model=str(MODELS / "llama"),
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        dtype="float32",
+        max_model_len=160,
+        max_num_seqs=16,
+        block_size=block_size,
+        num_gpu_blocks_override=blocks,
+        tensor_parallel_size=tp,
+        pipeline_parallel_size=pp,
+        kv_transfer_config=transfer,
+        **flags,
+    ).create_engine_config()
+    config.cache_config.kv_cache_layout = layout
+    return config
+
+
+class Rank:
+    def __init__(self, config, cache_config, tp_rank, stage):
+        self.tp_rank, self.tp = tp_rank, config.parallel_config.tensor_parallel_size
+        self.cache_config = cache_config
+        layout = KVCacheLayout[config.cache_config.kv_cache_layout]
+        self.tensors = allocate_kv_cache(cache_config, torch.device("cpu"), layout)
+        with mock.patch.multiple(
+            parallel_state,
+            get_tensor_model_parallel_rank=lambda: tp_rank,
+            get_pp_group=lambda: SimpleNamespace(rank_in_group=stage),
+        ):
+            self.connector = KVConnectorFactory.create_connector(
+                config, KVConnectorRole.WORKER, cache_config
+            )
+        with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector):
+            self.driver = ActiveKVConnector(config, self.tensors)
+
+    def mine(self, count):
+        """This rank's share of `count` heads or channels."""
+        first = self.tp_rank * count // self.tp
+        return torch.arange(first, first + max(1, count // self.tp))
+
+    def forward(self, prefixes, start, tables):
+        for group, table in zip(self.cache_config.kv_cache_groups, tables, strict=True):
+            for name, spec in group.kv_cache_specs.items():
+                values = torch.tensor(prefixes, dtype=torch.float32) + int(name.split(".")[1]) * 1e5
+                blocks = torch.tensor(table)[torch.arange(len(prefixes)) // group.block_size]
+                if isinstance(spec, MambaSpec):
+                    self.recur(self.tensors[name], values, blocks, start)
+                else:
+                    self.attend(self.tensors[name], spec, group, values, blocks, start)
+
+    def attend(self, cache, spec, group, values, blocks, start):
+        heads = torch.zeros(1) if isinstance(spec, MLAAttentionSpec) else self.mine(HEADS)
+        cells = (values[:, None] + heads / 2)[..., None].expand(-1, -1, cache.shape[3])
+        slots = torch.arange(len(values)) % group.block_size
+        chunked = group.manager_cls is ChunkedLocalAttentionManager
+        reach = start % WINDOW if chunked else group.sliding_window_reach or start
+        read = slice(max(0, start - reach), start)
+        assert torch.equal(cache[blocks[read], :, slots[read]], cells[read])
+        cache[blocks[start:], :, slots[start:]] = cells[start:]
+
+    def recur(self, pages, values, blocks, start):
+        groups = self.mine(MAMBA_GROUPS * 2)
+        channels = torch.cat([self.mine(MAMBA_HEADS * 2), groups + 10, groups + 20])
+        conv = channels + 100 * torch.arange(CONV_ROWS)[:, None]
+        cells = torch.cat([conv.flatten(), self.mine(MAMBA_HEADS * 4) + 500])
+        states = pages[:, 0, 0].view(torch.float32)[:, : len(cells)]
+        if start:
+            assert torch.equal(states[blocks[start - 1]], cells + values[start - 1])
+        states[blocks[-1]] = cells + values[-1]
+
+
+class Instance:
+    """`layers` names each layer's kind. `overlap` schedules a step before the last has ended."""
+
+    def __init__(self, role, layers=("full",), overlap=False, options=None, spec=None, **flags):
+        self.config = config = make_config(role, options or {}, **flags)
+        config.scheduler_config.async_scheduling = overlap
+        tp = config.parallel_config.tensor_parallel_size
+        pp = config.parallel_config.pipeline_parallel_size
+        block_size = config.cache_config.block_size
+        if "mamba" in layers:
+            config.cache_config.mamba_block_size = block_size
+        places = [(tp_rank, stage) for stage in range(pp) for tp_rank in range(tp)]
+        per_rank = [
+            {
+                f"layers.{index}.mixer": layer_config(kind, tp, block_size, **spec or {})
+                for index, kind in enumerate(layers)
+                if index * pp // len(layers) == stage
+            }
+            for _, stage in places
+        ]
+        groups = kv_cache_planning.get_global_kv_cache_groups(config, per_rank)
+        caches = kv_cache_planning.get_kv_cache_configs(
+            config, per_rank, [1 << 30] * len(places), groups
+        )
+        for cache in caches:
+            cache.hash_block_size = cache.cache_hit_alignment_tokens = block_size
+        config.cache_config.num_gpu_blocks = caches[0].num_blocks
+        self.ranks = [
+            Rank(config, cache, *place) for cache, place in zip(caches, places, strict=True)
+        ]
+        self.scheduler = (AsyncScheduler if overlap else Scheduler)(
+            config,
+            kv_cache_utils.generate_scheduler_kv_cache_config(caches),
+            StructuredOutputManager(config),
+            block_size,
+            collect_stats=True,
+        )
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
+            {
+                index: rank.connector.get_handshake_metadata()
+                for index, rank in enumerate(self.ranks)
+            }
+        )
+        kv_cache_utils.init_none_hash(sha256)
+        self.hasher = kv_cache_utils.get_request_block_hasher(block_size, sha256)
+        self.aggregator = KVOutputAggregator(len(self.ranks))
+        self.in_flight, self.depth = collections.deque(), 2 if overlap else 1
+        self.tokens, self.params, self.stats = {}, {}, collections.Counter()
+        self.computed = collections.Counter()
+
+    def add(self, prompt, params=None, max_tokens=3, name=None, sampling=None, **fields):
+        extra_args = params and {"kv_transfer_params": params}
+        sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra_args, **sampling or {})
+        name = name or f"request-{next(SERIAL)}"
+        request = Request(name, prompt, sampling, None, block_hasher=self.hasher, **fields)
+        self.scheduler.add_request(request)
+        self.tokens[name] = list(request.all_token_ids)
+        return request
+
+    def abort(self, request):
+        self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def step(self, scheduled=None):
+        step = scheduled or self.scheduler.schedule()
+        self.in_flight.append((step, self.execute(step)))
+        while len(self.in_flight) >= self.depth:
+            for outputs in self.scheduler.update_from_output(*self.in_flight.popleft()).values():
+                self.params |= {
+                    each.request_id: each.kv_transfer_params for each in outputs.outputs
+                }
+                if outputs.scheduler_stats:
+                    self.stats.update(outputs.scheduler_stats.kv_connector_stats or {})
+
+    def execute(self, step):
+        for rank in self.ranks:
+            rank.driver.pre_forward(step)
+        names = list(step.num_scheduled_tokens)
+        sampled = [self.forward(name, step.num_scheduled_tokens[name]) for name in names]
+        outputs = []
+        for rank in self.ranks:
+            output = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
+            output.kv_connector_output = rank.driver.post_forward(step.finished_req_ids)
+            if take_results := rank.driver.transfer_results_taker():
+                take_results(output)
+            outputs.append(output)
+        return self.aggregator.aggregate(outputs)
+
+    def forward(self, name, count):
+        tokens, end = self.tokens[name], self.scheduler.requests[name].num_computed_tokens
+        prefixes = [0]
+        for token in tokens[:end]:
+            prefixes.append((prefixes[-1] * 31 + token) % 65521)
+        for rank in self.ranks:
+            tables = self.scheduler.kv_cache_manager.get_block_ids(name)
+            rank.forward(prefixes[1:], end - count, tables)
+        self.computed[name] += count
+        if end < len(tokens):
+            return []
+        tokens.append(3 + prefixes[-1] % 500)
+        return tokens[-1:]
+
+    def stat(self, name, *labels):
+        keys = ((key, key.split(",")) for key in self.stats)
+        return sum(self.stats[key] for key, parts in keys if {name, *labels} <= set(parts))
+
+    def holds_nothing(self):
+        tracked = self.scheduler.requests or self.stat("kvferry_connector_requests")
+        return not tracked and self.scheduler.kv_cache_manager.usage == 0
+
+    def prefill(self, prompt, **fields):
+        request = self.add(prompt, {"do_remote_decode": True}, max_tokens=1, **fields)
+        run([self], request.is_finished)
+        return self.params[request.request_id]
+
+    def decode(self, prompt, params=None, **fields):
+        """Runs a request to its end, and returns how many tokens of its prompt it computed."""
+        request = self.add(prompt, params, **fields)
+        run([self], request.is_finished)
+        assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
+        return self.computed[request.request_id] - (request.num_output_tokens - 1)
+
+    def shutdown(self):
+        for connector in [self.scheduler.connector, *(rank.connector for rank in self.ranks)]:
+            connector.shutdown()
+
+
+def run(instances, done):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not done():
+        assert time.monotonic() < deadline
+        for instance in instances:
+            instance.step()
+        time.sleep(0.001)
+
+
+def drain(*instances):
+    run(instances, lambda: all(instance.holds_nothing() for instance in instances))

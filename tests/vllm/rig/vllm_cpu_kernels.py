@@ -1,0 +1,145 @@
+"""Plain torch in place of the C++ kernels that vLLM's wheel on PyPI lacks on a CPU.
+
+The scheduler, the cache manager, the model runner and the connectors stay stock. KV is stored as
+the GPU back ends store it: `[blocks, heads, tokens, K then V]`, in any stride order.
+"""
+
+import os
+
+import torch
+from torch.nn import functional
+
+# Looked up when a layer is built, and never called, since the servers turn custom ops off.
+UNUSED_OPS = (
+    "silu_and_mul",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "gelu_new",
+    "gelu_fast",
+    "gelu_quick",
+    "mul_and_silu",
+    "relu_squared",
+    "relu2_no_mul",
+)
+
+
+def store_kv(self, layer, key, value, cache, slots):
+    if cache.numel():
+        rows = (slots >= 0).nonzero()[:, 0]
+        slots, block_size = slots[rows], cache.shape[2]
+        cache[slots // block_size, :, slots % block_size] = torch.cat([key[rows], value[rows]], -1)
+
+
+def attend(self, layer, query, key, value, cache, metadata, output, **_):
+    if metadata is None:
+        return output
+    block_size, starts = cache.shape[2], metadata.query_start_loc.tolist()
+    for request, length in enumerate(metadata.seq_lens.tolist()):
+        start, end = starts[request], starts[request + 1]
+        if start == end:
+            continue
+        window = self.sliding_window if self.sliding_window > 0 else length
+        first = length - (end - start)
+        asking = torch.arange(first, length)[:, None]
+        seen = torch.arange(max(0, first - window + 1), length)
+        blocks = metadata.block_table[request].long()[seen // block_size]
+        kv = cache[blocks, :, seen % block_size].transpose(0, 1)[None]
+        attended = functional.scaled_dot_product_attention(
+            query[start:end].transpose(0, 1)[None],
+            kv[..., : self.head_size],
+            kv[..., self.head_size :],
+            (seen <= asking) & (seen > asking - window),
+            scale=self.scale,
+            enable_gqa=True,
+        )
+        output[start:end] = attended[0].transpose(0, 1)
+    return output
+
+
+def mla_decode(output, query, cache, scale, tables, lengths):
+    cache = cache.squeeze(1) if cache.dim() == 4 else cache
+    block_size = cache.shape[1]
+    for request, length in enumerate(lengths.tolist()):
+        seen = torch.arange(length)
+        latent = cache[tables[request].long()[seen // block_size], seen % block_size]
+        weights = (query[request] @ latent.T * scale).softmax(-1)
+        output[request] = weights @ latent[:, : output.shape[-1]]
+
+
+def mamba_step(state, x, dt, a, b, c, d):
+    """One token of Mamba2. `state` is `[heads, head size, state size]`."""
+    heads = state.shape[0]
+    b, c = (t.float().repeat_interleave(heads // t.shape[0], 0)[:, None] for t in (b, c))
+    state = state * (dt[..., None] * a).exp() + (dt * x)[..., None] * b
+    return state, (state * c).sum(-1) + (0 if d is None else x * d.reshape(heads, -1))
+
+
+def mamba_scan(output, states, x, dt, a, b, c, d, z, starts):
+    starts = starts.tolist()
+    for request in range(len(starts) - 1):
+        for t in range(starts[request], starts[request + 1]):
+            states[request], output[t] = mamba_step(
+                states[request], x[t], dt[t, :, None], a[:, None, None], b[t], c[t], d
+            )
+
+
+def mamba_update(states, x, dt, a, b, c, d, z, bias, softplus, sources, targets, null, output, *_):
+    dt = dt.float() + (0 if bias is None else bias)
+    dt = functional.softplus(dt) if softplus else dt
+    targets = sources if targets is None else targets
+    slots = zip(sources.flatten().tolist(), targets.flatten().tolist(), strict=True)
+    for i, (source, target) in enumerate(slots):
+        if source != null:
+            states[target], output[i] = mamba_step(
+                states[source].float(), x[i], dt[i], a, b[i], c[i], d
+            )
+
+
+def conv_update(x, states, weight, bias, activation, slots, starts, padding):
+    output = torch.zeros_like(x)
+    for i, slot in enumerate(slots.flatten().tolist()):
+        if slot != padding:
+            window = torch.cat([states[slot], x[i].reshape(-1, 1).to(states.dtype)], -1)
+            states[slot] = window[:, 1:]
+            y = (window * weight).sum(-1) + (0 if bias is None else bias)
+            output[i] = (functional.silu(y) if activation else y).view_as(output[i])
+    return output
+
+
+def sample(logits, requests, temperatures, seeds, positions, apply_temperature, **_):
+    """Triton's interpreter takes seconds a token for this."""
+    tokens = logits.argmax(-1)
+    for i, request in enumerate(requests.tolist()):
+        if request >= 0 and temperatures[request] != 0:
+            seed = (int(seeds[request]) + 7919 * int(positions[i])) % 2**63
+            scaled = logits[i].float() / (temperatures[request] if apply_temperature else 1)
+            generator = torch.Generator().manual_seed(seed)
+            tokens[i] = torch.multinomial(scaled.softmax(-1), 1, generator=generator)
+    return tokens
+
+
+def register():
+    ops = torch.ops._C
+    if os.environ.get("VLLM_TARGET_DEVICE") != "cpu" or hasattr(ops, "init_cpu_memory_env"):
+        return
+    ops.init_cpu_memory_env = lambda nodes: None
+    ops.get_scheduler_metadata = lambda *_: None
+    ops.mla_decode_kvcache = mla_decode
+    ops.mamba_chunk_scan_fwd_cpu = mamba_scan
+    ops.selective_state_update_cpu = mamba_update
+    ops.causal_conv1d_update_cpu_vec = conv_update
+    for name in UNUSED_OPS:
+        setattr(ops, name, None)
+
+    from vllm.v1.attention.backends import cpu_attn
+    from vllm.v1.kv_cache_layout import KVCacheLayout
+    from vllm.v1.sample.ops import topk_topp_sampler
+    from vllm.v1.worker.gpu.sample import sampler
+
+    cpu_attn.CPUAttentionBackendImpl.do_kv_cache_update = store_kv
+    cpu_attn.CPUAttentionBackendImpl.forward = attend
+    backend = cpu_attn.CPUAttentionBackend
+    backend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [cpu_attn.MultipleOf(16)])
+    backend.supported_kv_cache_layouts = classmethod(lambda _: tuple(KVCacheLayout))
+    topk_topp_sampler.HAS_TRITON = False  # That kernel crashes in Triton's interpreter.
+    sampler.gumbel_sample = sample

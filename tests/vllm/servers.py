@@ -1,0 +1,264 @@
+"""Real vLLM servers, and the checks that every handoff between them must pass."""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import ClassVar
+
+import psutil
+import pytest
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+MODELS = Path(os.environ["KVFERRY_TEST_MODELS"])
+LOGS = Path(tempfile.mkdtemp(prefix="kvferry-vllm-"))
+
+START_SECONDS = 900
+PATIENCE_SECONDS = 120
+
+# The suite has a network namespace to itself. These lie below the ports that the kernel hands out.
+PORTS = itertools.count(20000, 10)
+SERIAL = itertools.count()
+
+FOR_PREFILL = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    "remote_engine_id": None,
+    "remote_block_ids": None,
+    "remote_host": None,
+    "remote_port": None,
+}
+
+
+def eventually(read, expected, seconds=PATIENCE_SECONDS):
+    """Waits for `read()` to equal `expected`."""
+    deadline = time.monotonic() + seconds
+    while (found := read()) != expected and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert found == expected
+
+
+def new_prompt(tokens):
+    """Token ids that no cache has seen."""
+    generator = random.Random(next(SERIAL))
+    return [generator.randrange(3, 512) for _ in range(tokens)]
+
+
+def ferry(role, **options):
+    config = {"kv_connector": "KvFerryConnector", "kv_role": role}
+    return config | ({"kv_connector_extra_config": options} if options else {})
+
+
+class Process:
+    """An HTTP server in a process group of its own."""
+
+    live: ClassVar[list["Process"]] = []
+
+    def __init__(self, name, port, command, env=None):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+        self.env = os.environ | (env or {})
+        self.log = LOGS / f"{name}-{port}.log"
+
+    def start(self):
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                self.command, env=self.env, stdout=log, stderr=log, cwd=LOGS, start_new_session=True
+            )
+        Process.live.append(self)
+
+    def wait_until_ready(self):
+        deadline = time.monotonic() + START_SECONDS
+        while not self.healthy():
+            running = self.process.poll() is None and time.monotonic() < deadline
+            assert running, f"{self.log.name} did not start:\n{self.log_tail()}"
+            time.sleep(0.25)
+
+    def healthy(self):
+        try:
+            return requests.get(f"{self.url}/health", timeout=PATIENCE_SECONDS).ok
+        except requests.ConnectionError:
+            return False
+
+    def signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def kill(self):
+        if self in Process.live:
+            self.signal(signal.SIGKILL)
+            self.process.wait()
+            Process.live.remove(self)
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal(signal.SIGCONT)
+
+    def cpu_seconds(self):
+        parent = psutil.Process(self.process.pid)
+        return sum(sum(each.cpu_times()[:2]) for each in [parent, *parent.children(recursive=True)])
+
+    def log_tail(self):
+        return "\n".join(self.log.read_text(errors="replace").splitlines()[-80:])
+
+    def post(self, path, body=None, headers=None):
+        return requests.post(self.url + path, json=body, headers=headers, timeout=PATIENCE_SECONDS)
+
+    def complete(self, prompt, headers=None, **fields):
+        response = self.post("/v1/completions", completion(prompt, **fields), headers)
+        assert response.ok, response.text
+        return response.json()
+
+    def send(self, prompt, **fields):
+        """Sends a request and returns its socket. Closing that aborts the request."""
+        body = json.dumps(completion(prompt, **fields)).encode()
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE_SECONDS)
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\n"
+            b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
+        return connection
+
+
+def completion(prompt, **fields):
+    greedy = {"model": "m", "max_tokens": 3, "temperature": 0, "ignore_eos": True, "logprobs": 1}
+    return greedy | {"prompt": prompt, "return_tokens_as_token_ids": True} | fields
+
+
+class Server(Process):
+    def __init__(self, model, transfer, *flags, block_size=16, env=None, default_port=False):
+        port = next(PORTS)
+        self.ferry_port = 5600 if default_port else port + 1
+        env = {"VLLM_SERVER_DEV_MODE": "1"} | (env or {})
+        if not default_port:
+            env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(self.ferry_port)
+        command = [
+            *("vllm", "serve", MODELS / model, "--served-model-name", "m", "--dtype", "float32"),
+            *("--max-model-len", 512, "--max-num-seqs", 16, "--block-size", block_size),
+            *("--kv-cache-memory-bytes", "200M" if model == "smol" else "50M", "--enforce-eager"),
+            *("--kernel-config", '{"enable_jit_warmup":false}', '-cc.custom_ops=["none"]'),
+            *([] if model == "smol" else ["--skip-tokenizer-init"]),
+            *("--kv-transfer-config", json.dumps(transfer), *flags),
+        ]
+        super().__init__(model, port, command, env)
+
+    def prefill(self, prompt, headers=None, **fields):
+        """What a proxy asks of prefill. Returns the params for decode."""
+        fields = {"max_tokens": 1, "kv_transfer_params": FOR_PREFILL} | fields
+        return self.complete(prompt, headers, **fields)["kv_transfer_params"]
+
+    def alone(self, prompt, **fields):
+        """Its answer with nothing loaded and nothing cached."""
+        return self.complete(prompt, cache_salt=f"alone-{next(SERIAL)}", **fields)
+
+    def metric(self, name, **labels):
+        text = requests.get(f"{self.url}/metrics", timeout=PATIENCE_SECONDS).text
+        lines = (line for line in text.splitlines() if line.startswith(f"vllm:{name}{{"))
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families("\n".join(lines))
+            for sample in family.samples
+            if labels.items() <= sample.labels.items()
+        )
+
+    def external_tokens(self):
+        return self.metric("prompt_tokens_by_source_total", source="external_kv_transfer")
+
+    def pulled_bytes(self):
+        return self.metric("kvferry_pulled_bytes_total")
+
+    def unusable_tickets(self, **labels):
+        return self.metric("kvferry_connector_unusable_tickets_total", **labels)
+
+    def cache_usage(self):
+        return self.metric("kv_cache_usage_perc")
+
+    def forget_local_prefixes(self):
+        eventually(self.cache_usage, 0)
+        assert self.post("/reset_prefix_cache").ok
+
+    def pause(self):
+        """Requests still arrive, and their tickets are claimed, but none is scheduled."""
+        assert self.post("/pause?mode=keep&clear_cache=false").ok
+
+    def resume(self):
+        assert self.post("/resume").ok
+
+
+@contextlib.contextmanager
+def running(*processes):
+    try:
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.wait_until_ready()
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@contextlib.contextmanager
+def grows(read, amount):
+    before = read()
+    yield
+    eventually(lambda: read() - before, amount)
+
+
+@contextlib.contextmanager
+def loads(server, tokens, pulled_bytes):
+    """Right answers prove little, since a server that loads nothing computes the prompt."""
+    with grows(server.pulled_bytes, pulled_bytes), grows(server.external_tokens, tokens):
+        yield
+
+
+def assert_same(answer, reference):
+    expected = reference["choices"][0]["logprobs"]
+    for choice in answer["choices"]:
+        found = choice["logprobs"]
+        assert found["tokens"] == expected["tokens"]
+        assert found["token_logprobs"] == pytest.approx(expected["token_logprobs"], abs=1e-3)
+
+
+def assert_nothing_held(*servers):
+    """Well within the lease that the servers are given, so it is not expiry that frees them."""
+    for server in servers:
+        assert server.healthy()
+        eventually(server.cache_usage, 0)
+
+
+def hand_over(prefill, decode, prompt, tokens, pulled_bytes):
+    params = prefill.prefill(prompt)
+    with loads(decode, tokens, pulled_bytes):
+        answer = decode.complete(prompt, kv_transfer_params=params)
+    assert_same(answer, decode.alone(prompt))
+    assert_nothing_held(prefill, decode)
+
+
+def sample_eight(prefill, decode, prompt, tokens, pulled_bytes):
+    """Prefill holds eight siblings, and decode gets the ticket of one."""
+    sampling = {"n": 8, "temperature": 1.0, "top_k": 1}
+    params = prefill.prefill(prompt, **sampling)
+    eventually(lambda: prefill.cache_usage() > 0, True)
+    before = decode.external_tokens(), decode.pulled_bytes()
+    answer = decode.complete(prompt, kv_transfer_params=params, **sampling)
+    eventually(prefill.cache_usage, 0, seconds=1)
+
+    assert len(answer["choices"]) == 8
+    assert_same(answer, decode.alone(prompt))
+    # A sibling that arrives once the first has loaded finds the prefix cached, or the ticket spent.
+    assert tokens <= decode.external_tokens() - before[0] <= 8 * tokens
+    assert pulled_bytes <= decode.pulled_bytes() - before[1] <= 8 * pulled_bytes
+    assert_nothing_held(prefill, decode)

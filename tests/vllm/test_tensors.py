@@ -1,0 +1,112 @@
+"""Torch tensors: on the CPU, and on a stand-in for a GPU whose streams run late."""
+
+import ctypes
+import gc
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+from instances import drain, run
+from servers import new_prompt
+from vllm.v1.request import RequestStatus
+
+import kvferry
+
+
+def test_tensors_of_types_that_numpy_lacks_are_pulled_in_place():
+    source = torch.rand(4, 16, 2, 8).to(torch.bfloat16).transpose(1, 2)
+    expected, target = source[2].clone(), torch.zeros(4, 2, 16, 8, dtype=torch.bfloat16)
+    digest = kvferry.digest(b"prompt")
+    with kvferry.Engine() as producer, kvferry.Engine() as consumer:
+        for engine, tensor in ((producer, source), (consumer, target)):
+            engine.register(
+                kvferry.Cache("m", [kvferry.Group([kvferry.Attention("0", tensor)], 16)])
+            )
+        del source
+        gc.collect()
+        claim = consumer.claim("d", producer.offer("p", 16, digest, [[2]]), digest)
+        consumer.pull(claim, [(range(16), [1])])
+        while isinstance(event := consumer.wait(60), kvferry.Claimed):
+            pass
+    assert isinstance(event, kvferry.Pulled)
+    assert torch.equal(target[1], expected)
+
+
+def test_a_tensor_with_no_memory_behind_it_is_refused():
+    freed = torch.zeros(4, 2, 16, 8)
+    freed.untyped_storage().resize_(0)
+    for tensor, complaint in ((freed, "its storage"), (torch.zeros(1, device="meta"), "meta")):
+        with pytest.raises(kvferry.ConfigError, match=complaint):
+            kvferry.Cache("m", [kvferry.Group([kvferry.Attention("0", tensor)], 16)])
+
+
+class Gpu:
+    """Device 0 of the stand-in driver. The CPU cannot touch its addresses."""
+
+    def __init__(self):
+        self.driver = ctypes.CDLL(os.environ["KVFERRY_TEST_LIBCUDA"])
+        context = ctypes.c_size_t()
+        assert self.driver.cuInit(0) == 0
+        assert self.driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+        self.call("cuCtxSetCurrent", context.value)
+
+    def call(self, name, *arguments):
+        assert getattr(self.driver, name)(*map(ctypes.c_uint64, arguments)) == 0
+
+    def tensor_like(self, host):
+        """As much of a CUDA tensor as kvferry uses, holding a copy of `host`."""
+        address = ctypes.c_uint64()
+        self.call("cuMemAlloc_v2", ctypes.addressof(address), host.nbytes)
+        self.call("cuMemcpy", address.value, host.data_ptr(), host.nbytes)
+        storage = SimpleNamespace(data_ptr=lambda: address.value, nbytes=lambda: host.nbytes)
+        return SimpleNamespace(
+            **{name: getattr(host, name) for name in ("shape", "stride", "dtype", "element_size")},
+            device=SimpleNamespace(type="cuda", index=0),
+            is_cuda=True,
+            is_cpu=False,
+            data_ptr=storage.data_ptr,
+            untyped_storage=lambda: storage,
+        )
+
+    def fill_late(self, tensor, value):
+        """Queues a slow kernel on the default stream that sets every byte."""
+        size = tensor.untyped_storage().nbytes()
+        self.driver.standin_launch_fill(
+            0, *map(ctypes.c_uint64, (300_000, tensor.data_ptr(), size)), value
+        )
+
+
+def test_the_adapter_waits_for_the_producers_kernels_and_the_consumers_zeroing(start, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    gpu = Gpu()
+    stream = SimpleNamespace(device_index=0, cuda_stream=0)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    prefill, decode = start("kv_producer"), start("kv_consumer")
+    on_gpu = {}
+    for instance in (prefill, decode):
+        (rank,) = instance.ranks
+        ((name, host),) = rank.tensors.items()
+        on_gpu[instance] = gpu.tensor_like(host)
+        rank.connector.register_kv_caches({name: on_gpu[instance]})
+
+    prompt = new_prompt(32)
+    gpu.fill_late(on_gpu[prefill], 7)
+    request = decode.add(prompt, prefill.prefill(prompt))
+    execute = decode.execute
+
+    def zero_new_blocks_and_execute(step):
+        if step.kv_connector_metadata.message:
+            gpu.fill_late(on_gpu[decode], 0)
+        return execute(step)
+
+    monkeypatch.setattr(decode, "execute", zero_new_blocks_and_execute)
+    run([decode], lambda: decode.scheduler.finished_recving_kv_req_ids)
+    assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+
+    gpu.call("cuStreamSynchronize", 0)
+    gpu.call("cuMemcpy", host.data_ptr(), on_gpu[decode].data_ptr(), host.nbytes)
+    (blocks,) = decode.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+    assert host[blocks].view(torch.uint8).unique().tolist() == [7]
+    decode.abort(request)
+    drain(prefill, decode)
