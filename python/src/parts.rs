@@ -88,8 +88,7 @@ pub fn attention(name: &str, view: &View, shard: Shard, layer: &Attention) -> Re
     };
     let content = view.dense_bytes(3..4).ok_or("is not contiguous along its last axis")?;
     let page_tokens = narrow(cells.saturating_mul(layer.tokens_per_cell.into()))?;
-    if page_tokens == 0 || layer.tokens_per_block == 0 || layer.tokens_per_block % page_tokens != 0
-    {
+    if layer.tokens_per_block == 0 || !layer.tokens_per_block.is_multiple_of(page_tokens) {
         return Err(format!(
             "has pages of {page_tokens} tokens, which do not make up blocks of {}",
             layer.tokens_per_block
