@@ -181,8 +181,8 @@ fn rubbish_on_the_real_port_is_turned_away() {
 #[test]
 fn mutated_tickets_and_streams_panic_nothing() {
     let mut rng = fastrand::Rng::with_seed(1);
-    let targets: [(fn(&[u8]), _); 2] = [
-        (fuzz::ticket, fuzz::sample_ticket().to_string().into_bytes()),
+    let targets = [
+        (fuzz::ticket as fn(&[u8]), fuzz::sample_ticket().to_string().into_bytes()),
         (fuzz::wire, fuzz::sample_stream()),
     ];
     for (target, sample) in targets {
