@@ -2,7 +2,7 @@
 //!
 //! Each engine runs in a [`host`] process, which takes orders on its standard input and checks every
 //! byte and every ending that passes through it. The caller plays the router: it starts an
-//! [`Instance`] for each side, carries one [`Handoff`] or endless [`Traffic`] between them, and
+//! [`Instance`] for each side, carries one [`Handoff`] or endless traffic between them, and
 //! meanwhile kills, stops or cuts off whom it likes.
 //!
 //! This is test code. Whatever breaks a promise, or takes longer than [`PATIENCE`], panics.
