@@ -11,11 +11,24 @@ use tempfile::TempDir;
 /// The executable with `args`, untouched by settings in the caller's environment.
 pub fn kvferry(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_kvferry"));
+    heed_interrupts(&mut command);
     for name in ["KVFERRY_SECRET", "KVFERRY_LOG", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"] {
         command.env_remove(name);
     }
     command.args(args);
     command
+}
+
+/// As in a terminal, even if the tests run as a background job, which inherits an ignored SIGINT.
+#[allow(unsafe_code)]
+fn heed_interrupts(command: &mut Command) {
+    // SAFETY: `signal` is safe to call between `fork` and `exec`.
+    unsafe {
+        command.pre_exec(|| {
+            libc::signal(libc::SIGINT, libc::SIG_DFL);
+            Ok(())
+        })
+    };
 }
 
 /// Runs to the end and checks the exit code.

@@ -57,6 +57,8 @@ def test_shutting_down_wakes_a_waiter(start):
 
 def test_ctrl_c_interrupts_a_wait(start):
     engine = start()
+    # A shell's background job inherits an ignored SIGINT, and Python then installs no handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
         engine.wait()
