@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::iter::Peekable;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use kvferry_engine::memory;
 use kvferry_engine::transfer::{Location, Run, Transfer};
@@ -22,6 +23,10 @@ use crate::wire::Welcome;
 const WINDOW_STEPS: usize = 4;
 /// UCX picks a protocol by size, so the lane is tried with the least and the most that a get has.
 const PROBE_BYTES: [u64; 2] = [1, STEP_BYTES];
+
+/// How long a failed link waits for gets that may be emulated before it closes its endpoint. UCX
+/// aborts a producer that answers such a get to an endpoint which has gone.
+const DRAIN_TIME: Duration = Duration::from_secs(10);
 
 struct Job {
     read: Read,
@@ -62,6 +67,8 @@ pub(crate) struct Link {
     direct: bool,
     opening: Option<Reply<String>>,
     failure: Option<TransportError>,
+    /// Set while a failed link drains.
+    close_by: Option<Instant>,
     released: bool,
     local: Rc<Local>,
 }
@@ -82,6 +89,7 @@ impl Link {
             direct: false,
             opening: None,
             failure: None,
+            close_by: None,
             released: false,
             local,
         })
@@ -124,7 +132,17 @@ impl Link {
     pub fn advance(&mut self) -> bool {
         let outcome = self.land().and_then(|landed| Ok(landed | self.start()?));
         let outcome = outcome.and_then(|moved| self.peer.failure().map_or(Ok(moved), Err));
-        outcome.unwrap_or_else(|error| self.fail(error))
+        let moved = outcome.unwrap_or_else(|error| self.fail(error));
+        self.close_if_drained();
+        moved
+    }
+
+    fn close_if_drained(&mut self) {
+        let has_nothing_to_wait_for = self.flights.is_empty() || self.peer.failure().is_some();
+        if self.close_by.take_if(|due| has_nothing_to_wait_for || *due <= Instant::now()).is_some()
+        {
+            self.peer.close(!self.flights.is_empty());
+        }
     }
 
     fn start(&mut self) -> Result<bool, TransportError> {
@@ -247,7 +265,9 @@ impl Link {
             let _ = reply.send(Err(error.clone()));
         }
         self.failure = Some(error);
-        self.peer.close(!self.flights.is_empty());
+        self.close_by =
+            Some(Instant::now() + if self.direct { Duration::ZERO } else { DRAIN_TIME });
+        self.close_if_drained();
         true
     }
 

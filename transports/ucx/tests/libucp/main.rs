@@ -34,7 +34,7 @@ mod cma {
 }
 
 mod tcp {
-    use kvferry_engine::transport::TransportError;
+    use kvferry_engine::transport::{Read, TransportError};
 
     use super::*;
 
@@ -47,6 +47,23 @@ mod tcp {
     #[test]
     fn the_path_owns_up_to_emulation_and_keeps_to_the_engines_interface() {
         assert_path(&subject(), "emulated over tcp/lo");
+    }
+
+    #[test]
+    fn a_producer_outlives_consumers_that_hang_up_in_mid_read() {
+        let subject = subject();
+        subject.run(async {
+            let mut pair = Pair::start(&subject, &[16 << 20]).await;
+            for _ in 0..20 {
+                let (read, mut fence) = Read::new(pair.link.grant, contiguous(0, 0, 16 << 20));
+                let moment = Duration::from_millis(1);
+                let _ = tokio::time::timeout(moment, pair.link.connection.read(read)).await;
+                pair.reconnect().await;
+                fence.wait().await;
+            }
+            pair.read_and_check(&contiguous(0, 0, 8192), "after the hang-ups").await;
+            pair.close().await;
+        });
     }
 
     #[test]
