@@ -11,7 +11,7 @@ use kvferry::transport::{
     Caller, Capabilities, Connection, Context, Endpoint, GrantId, Grants, Producer, Read, Service,
     Transport, TransportError, TransportFactory, async_trait,
 };
-use kvferry::{Engine, EngineConfig};
+use kvferry::{Config, Role};
 
 /// Little enough to copy on the control thread. A transport for real use has threads for that.
 const PIECE_BYTES: u64 = 64 << 10;
@@ -88,18 +88,18 @@ impl Service for Serving {
         }
         // A peer's input: bound its size, then check that the hold has every byte of it.
         let (grant, piece): (GrantId, Transfer) =
-            serde_json::from_slice(&request).map_err(failed)?;
+            serde_json::from_slice(&request).map_err(TransportError::failed)?;
         if piece.bytes() > PIECE_BYTES || piece.batches.iter().any(|batch| batch.bytes() == 0) {
-            return Err(failed(format!("a piece has 1 to {PIECE_BYTES} bytes")));
+            return Err(TransportError::failed(format!("a piece has 1 to {PIECE_BYTES} bytes")));
         }
         let grant = self.grants.get(grant).ok_or(TransportError::GrantEnded)?;
         grant.check(&piece)?;
 
-        let buffer = [Region::allocate(piece.bytes()).map_err(failed)?];
+        let buffer = [Region::allocate(piece.bytes()).map_err(TransportError::failed)?];
         let mut copied = Ok(());
         grant.while_live(&mut || copied = memory::copy(&piece, &self.regions, &buffer))?;
         let mut payload = vec![0; piece.bytes() as usize];
-        copied.and_then(|()| buffer[0].read(0, &mut payload)).map_err(failed)?;
+        copied.and_then(|()| buffer[0].read(0, &mut payload)).map_err(TransportError::failed)?;
         Ok(payload)
     }
 }
@@ -114,21 +114,22 @@ struct Reading {
 impl Connection for Reading {
     /// Only this future writes the target, so dropping it is all that a cancel takes.
     async fn read(&self, read: Read) -> Result<(), TransportError> {
-        let target_lens: Vec<_> = self.regions.iter().map(|region| region.info().len).collect();
-        read.transfer().check_source(&self.source_lens).map_err(failed)?;
-        read.transfer().check_target(&target_lens).map_err(failed)?;
+        let target_lens = Region::lens(&self.regions);
+        read.transfer().check_source(&self.source_lens).map_err(TransportError::failed)?;
+        read.transfer().check_target(&target_lens).map_err(TransportError::failed)?;
 
-        let buffer = [Region::allocate(PIECE_BYTES).map_err(failed)?];
+        let buffer = [Region::allocate(PIECE_BYTES).map_err(TransportError::failed)?];
         for piece in read.transfer().chunks(PIECE_BYTES) {
             let gather = packed(&piece, |ends| &mut ends.target);
-            let request = serde_json::to_vec(&(read.grant(), gather)).map_err(failed)?;
+            let request =
+                serde_json::to_vec(&(read.grant(), gather)).map_err(TransportError::failed)?;
             let payload = self.service.call(request).await?;
             if payload.len() as u64 != piece.bytes() {
-                return Err(failed("the producer's answer has the wrong length"));
+                return Err(TransportError::failed("the producer's answer has the wrong length"));
             }
-            buffer[0].write(0, &payload).map_err(failed)?;
+            buffer[0].write(0, &payload).map_err(TransportError::failed)?;
             let scatter = packed(&piece, |ends| &mut ends.source);
-            memory::copy(&scatter, &buffer, &self.regions).map_err(failed)?;
+            memory::copy(&scatter, &buffer, &self.regions).map_err(TransportError::failed)?;
             read.advance(piece.bytes());
         }
         Ok(())
@@ -152,15 +153,10 @@ fn packed(piece: &Transfer, end: fn(&mut Ends<Location>) -> &mut Location) -> Tr
     Transfer { batches }
 }
 
-fn failed(cause: impl ToString) -> TransportError {
-    TransportError::Failed(cause.to_string())
-}
-
 fn main() -> Result<(), kvferry::Error> {
     // A config chooses it by name, here as the last resort.
-    let mut config = EngineConfig::default();
-    config.transports = ["shm", "tcp", "relay"].map(String::from).into();
-    let engine = Engine::builder(config).transports(kvferry::transports().with(Relay)).start()?;
+    let config: Config = r#"transports = ["shm", "tcp", "relay"]"#.parse()?;
+    let engine = config.start_with(Role::Solo, kvferry::transports().with(Relay))?;
     for transport in engine.transports() {
         println!("{}: {}", transport.name, transport.reason);
     }

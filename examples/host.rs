@@ -104,7 +104,8 @@ impl Host {
             Ok(())
         })?;
 
-        let finished = self.scheduler.finished(prompt, Finish::completed(&tables, prompt.tokens()));
+        let finished =
+            self.scheduler.finished(prompt, Finish::ran_to_end(&tables, prompt.tokens()));
         let pile = if finished.blocks == Blocks::Free { &mut self.free } else { &mut self.held };
         pile.extend(&tables[0]);
         Ok((sources, finished.params?))

@@ -11,17 +11,9 @@ const VARIABLES: [&str; 3] =
     ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
 
 /// Checks PyTorch's allocator settings against the parts of a stack.
-///
-/// ```
-/// use kvferry::allocator::Guard;
-///
-/// let guard = Guard::from_vars(|_| Some("expandable_segments:True".into()));
-/// assert!(guard.clone().part("transport `tcp`", false).check().is_ok());
-/// assert!(guard.part("transport `verbs`", true).check().is_err());
-/// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Guard {
+pub(crate) struct Guard {
     /// The variable that PyTorch reads, and its value.
     settings: Option<(&'static str, String)>,
     stable_pool: bool,

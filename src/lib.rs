@@ -10,7 +10,8 @@
 //! | Check the bytes in a test | [`pattern`] |
 //! | Add a transport | [`transport`], [`Config::start_with`] |
 
-pub mod allocator;
+mod allocator;
+#[doc(hidden)]
 pub mod cli;
 mod input;
 pub mod model;
@@ -20,7 +21,14 @@ mod settings;
 
 pub use kvferry_connectors as connectors;
 pub use kvferry_cuda as cuda;
-pub use kvferry_engine::*;
+pub use kvferry_engine::{
+    Claim, ClaimId, Digest, Engine, EngineBuilder, EngineConfig, Error, ErrorKind, Event, HoldId,
+    HoldStatus, Inspection, Offer, PeerStatus, Pull, PullId, PullStatus, RankReport, ReleaseCause,
+    Remedy, Role, Status, Ticket, TransportReport, config, layout, memory, plan, telemetry,
+    transfer, transport,
+};
+#[cfg(feature = "testing")]
+pub use kvferry_engine::{conformance, testing};
 pub use settings::Config;
 
 /// The built-in transports, fastest first. Add others with [`with`].
@@ -33,3 +41,7 @@ pub fn transports() -> transport::TransportRegistry {
         .with(kvferry_ucx::Ucx)
         .with(kvferry_tcp::Tcp)
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/layouts.md")]
+struct LayoutsPage;

@@ -76,9 +76,9 @@ impl Config {
         let is_json = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
         let parsed = if is_json { Self::from_json(&text) } else { text.parse() };
         let mut config = parsed.map_err(|cause| input::in_file(path, cause))?;
-        if let (Some(secret_file), Some(folder)) = (&mut config.engine.secret_file, path.parent()) {
-            *secret_file = folder.join(&*secret_file);
-        }
+        let folder = path.parent().unwrap_or(Path::new(""));
+        config.engine.secret_file = config.engine.secret_file.map(|file| folder.join(file));
+        look_for_secrets_in(folder, &mut config.connectors);
         Ok(config)
     }
 
@@ -109,6 +109,7 @@ impl Config {
     }
 
     /// Starts an engine with the built-in [`transports`], and the Prometheus endpoint if asked for.
+    /// The fields `role` and `connectors` are the stack's, and play no part.
     ///
     /// # Errors
     /// A setting is wrong, an address cannot be had, or PyTorch's allocator may remap memory that
@@ -184,6 +185,15 @@ impl FromStr for Config {
         } else {
             Self::from_toml(text)
         }
+    }
+}
+
+fn look_for_secrets_in(folder: &Path, connectors: &mut [ConnectorConfig]) {
+    for connector in connectors {
+        if let Some(Value::String(file)) = connector.options.get_mut("secret_file") {
+            *file = folder.join(&*file).to_string_lossy().into_owned();
+        }
+        look_for_secrets_in(folder, &mut connector.connectors);
     }
 }
 

@@ -91,6 +91,11 @@ impl ConnectorConfig {
         self
     }
 
+    /// Whether it is of `kind`, in any of the spellings that a registry takes.
+    pub fn is_kind(&self, kind: &str) -> bool {
+        canonical(&self.kind) == canonical(kind)
+    }
+
     fn read(value: &Value, depth: usize) -> Result<Self, Error> {
         let mut keys = table(value, "a connector")?;
         let (kind, role, mut options) = if let Some(kind) = take(&mut keys, "kv_connector")? {

@@ -38,7 +38,8 @@ pub trait Connector: Send + Sync {
 
 /// Decides what is loaded and saved. It sees block ids, never memory, and no call waits.
 ///
-/// No method has a default: a connector that ignores a call says so in its own code.
+/// A connector that ignores a call says so in its own code. Only methods that are added later will
+/// have defaults, so a wrapper should deny `clippy::missing_trait_methods`.
 pub trait SchedulerSide: Send {
     /// A request has joined the queue. `params` come from its client and may be anything.
     fn arrived(&mut self, request: &dyn Request, params: &Params) -> Arrival;
@@ -92,7 +93,8 @@ pub trait SchedulerSide: Send {
 /// Moves one rank's bytes. A step is `begin_step`, `start_loads`, the forward pass, `start_saves`;
 /// loads may also start after the forward pass.
 ///
-/// No method has a default: a connector that ignores a call says so in its own code.
+/// A connector that ignores a call says so in its own code. Only methods that are added later will
+/// have defaults, so a wrapper should deny `clippy::missing_trait_methods`.
 pub trait WorkerSide: Send {
     /// Takes the rank's cache. The result is a report for the scheduler side, best delivered
     /// before the first step.

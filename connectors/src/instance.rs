@@ -7,6 +7,7 @@ use crate::Allocation;
 
 /// A cache group as a scheduler knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct GroupShape {
     /// Which tokens it keeps.
     pub kind: GroupKind,
@@ -17,6 +18,11 @@ pub struct GroupShape {
 }
 
 impl GroupShape {
+    /// A group with no null block.
+    pub fn new(kind: GroupKind, tokens_per_block: u32) -> Self {
+        Self { kind, tokens_per_block, null_block: None }
+    }
+
     fn of(group: &Group) -> Self {
         let Group { kind, tokens_per_block, null_block, .. } = *group;
         Self { kind, tokens_per_block, null_block }
@@ -81,7 +87,7 @@ impl Instance {
 
     /// The token from which a [`Supply`](crate::Supply) counts, given a hit per group: the
     /// shortest among the full-attention groups, or among all if there are none.
-    pub fn start(&self, have: &[u32]) -> u32 {
+    pub fn first_token(&self, have: &[u32]) -> u32 {
         let shortest = |only_full: bool| {
             let groups = self.groups.iter().enumerate();
             groups
@@ -94,7 +100,7 @@ impl Instance {
 
     /// What a connector must load into each group, given the hit that it was last asked about.
     pub fn wanted(&self, have: &[u32], allocation: Allocation<'_>) -> Vec<Wanted> {
-        let end = self.start(have).saturating_add(allocation.tokens);
+        let end = self.first_token(have).saturating_add(allocation.tokens);
         let wanted = |(index, group): (usize, &GroupShape)| {
             let have = hit(have, index);
             let tokens = match group.kind {
@@ -111,7 +117,7 @@ impl Instance {
             if tokens.is_empty() || unused {
                 return Wanted::default();
             }
-            Wanted { tokens, blocks }
+            Wanted::new(tokens, blocks)
         };
         self.groups.iter().enumerate().map(wanted).collect()
     }

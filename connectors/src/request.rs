@@ -48,7 +48,7 @@ impl Arrival {
     }
 }
 
-/// What a connector can load, counted from the [start](crate::Instance::start) of the host's hit.
+/// What a connector can load, counted from the [first token](crate::Instance::first_token) of the host's hit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Supply {
@@ -142,13 +142,13 @@ pub struct Finish<'a> {
 
 impl<'a> Finish<'a> {
     /// It ran to its end.
-    pub fn completed(blocks: &'a [Vec<BlockId>], settled_tokens: u32) -> Self {
+    pub fn ran_to_end(blocks: &'a [Vec<BlockId>], settled_tokens: u32) -> Self {
         Self { aborted: false, blocks, settled_tokens, in_flight_tokens: 0 }
     }
 
     /// It was aborted, failed or was rejected.
     pub fn aborted() -> Self {
-        Self { aborted: true, ..Self::completed(&[], 0) }
+        Self { aborted: true, ..Self::ran_to_end(&[], 0) }
     }
 
     /// The same, with a step still computing `tokens` more.
@@ -158,7 +158,8 @@ impl<'a> Finish<'a> {
     }
 }
 
-/// When a finished request's blocks may be freed.
+/// When a finished request's blocks may be freed. A host must handle every case, so none will be
+/// added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Blocks {
     /// Now. No completion follows.

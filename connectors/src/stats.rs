@@ -8,6 +8,7 @@ use crate::{Outcome, Source};
 
 /// How a statistic moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum StatKind {
     /// It only grows.
     Counter,
@@ -119,7 +120,7 @@ impl Meter {
     }
 
     pub fn stat(&self, name: &str, kind: StatKind, value: u64) -> Stat {
-        Stat { connector: self.connector.clone(), name: name.into(), labels: vec![], value, kind }
+        Stat::new(&self.connector, name, kind, value)
     }
 
     pub fn stats(&self) -> Vec<Stat> {

@@ -64,7 +64,7 @@ pub(crate) fn foreign_message() -> Error {
     )
 }
 
-/// How a load or a save ended.
+/// How a load or a save ended. A host must handle every case, so none will be added.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
     /// The blocks hold the tokens that were asked for.
@@ -77,6 +77,7 @@ pub enum Outcome {
 
 /// The end of a request's load or save.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Completion {
     /// Whose it is.
     pub request: RequestId,

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// What happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A setting or a layout is wrong.
@@ -97,10 +98,22 @@ impl ErrorKind {
 
 /// A failure: its kind, for code, and its cause, for people.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[error("{message}")]
+#[error("{}", Printable(message))]
 pub struct Error {
     kind: ErrorKind,
     message: String,
+}
+
+/// Messages quote clients and peers, who must not be able to forge a line of a log.
+pub(crate) struct Printable<'a>(pub &'a str);
+
+impl fmt::Display for Printable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|it| match it.is_control() {
+            true => write!(f, "{}", it.escape_debug()),
+            false => write!(f, "{it}"),
+        })
+    }
 }
 
 impl Error {
@@ -134,5 +147,15 @@ impl From<crate::memory::MemoryError> for Error {
             MemoryError::Device(_) => ErrorKind::Device,
         };
         Self::new(kind, error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_from_a_peer_cannot_start_a_line_or_drive_a_terminal() {
+        assert_eq!(Error::invalid("é\n\x1b[2J").to_string(), r"é\n\u{1b}[2J");
     }
 }

@@ -59,3 +59,9 @@ impl From<PullId> for u64 {
         pull.0
     }
 }
+
+impl From<u64> for PullId {
+    fn from(number: u64) -> Self {
+        Self(number)
+    }
+}

@@ -11,7 +11,7 @@ use metrics::Label;
 
 /// Offers made.
 pub const OFFERS: &str = "kvferry_offers_total";
-/// Holds ended, by `cause`.
+/// Holds ended, by `cause`. Like the gauges of holds, it is left to the engine that offered.
 pub const RELEASES: &str = "kvferry_releases_total";
 /// Claims refused or lost, by `reason`.
 pub const CLAIM_FAILURES: &str = "kvferry_claim_failures_total";
@@ -21,6 +21,8 @@ pub const PULLS: &str = "kvferry_pulls_total";
 pub const PULLED_BYTES: &str = "kvferry_pulled_bytes_total";
 /// A histogram of those pulls' times, by `transport`.
 pub const PULL_SECONDS: &str = "kvferry_pull_seconds";
+/// The sum of those times, for hosts that export only counters.
+pub const PULL_MICROSECONDS: &str = "kvferry_pull_microseconds_total";
 /// Pulls that failed, by `reason`.
 pub const PULL_FAILURES: &str = "kvferry_pull_failures_total";
 /// Reads that broke their connection, by `transport`.
@@ -44,7 +46,7 @@ pub const OLDEST_HOLD_SECONDS: &str = "kvferry_oldest_hold_seconds";
 
 type Labels = Vec<(&'static str, String)>;
 
-/// One counter's value.
+/// One counter's or gauge's value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct Sample {
@@ -52,7 +54,7 @@ pub struct Sample {
     pub name: &'static str,
     /// Its labels.
     pub labels: Vec<(&'static str, String)>,
-    /// The count since the engine started.
+    /// A counter's count since the engine started, or a gauge's present amount.
     pub value: u64,
 }
 
@@ -76,6 +78,7 @@ impl Telemetry {
     pub fn pulled(&self, transport: &str, bytes: u64, elapsed: Duration) {
         self.count(PULLS, &[("transport", transport)]);
         self.add(PULLED_BYTES, &[("transport", transport)], bytes);
+        self.add(PULL_MICROSECONDS, &[("transport", transport)], elapsed.as_micros() as u64);
         metrics::histogram!(PULL_SECONDS, "transport" => transport.to_owned()).record(elapsed);
     }
 

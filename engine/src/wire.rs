@@ -178,8 +178,23 @@ pub(crate) enum Reply {
         addresses: Vec<SocketAddr>,
     },
     Card(Card),
-    Status(Status),
+    Status(#[serde(with = "as_json")] Status),
     Transport(Result<Vec<u8>, TransportError>),
+}
+
+/// Named fields, so that a status can gain some, with defaults, within one version of the wire.
+mod as_json {
+    use serde::{Deserialize, Deserializer, Serializer, de, ser};
+
+    use crate::Status;
+
+    pub fn serialize<S: Serializer>(status: &Status, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&serde_json::to_string(status).map_err(ser::Error::custom)?)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Status, D::Error> {
+        serde_json::from_str(&String::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
 }
 
 /// A rank's registered cache.

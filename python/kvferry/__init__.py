@@ -1,5 +1,6 @@
 """Moves a language model's KV cache from prefill workers to decode workers."""
 
+from kvferry import _native
 from kvferry._engine import Engine
 from kvferry._errors import (
     CancelledError,
@@ -15,6 +16,7 @@ from kvferry._errors import (
     MalformedTicketError,
     OverloadedError,
     PeerLostError,
+    Remedy,
     SpentTicketError,
     StaleTicketError,
     TicketError,
@@ -23,10 +25,10 @@ from kvferry._errors import (
     WithdrawnError,
 )
 from kvferry._events import Claimed, ClaimFailed, EngineFailed, Event, Failed, Pulled, Released
-from kvferry._layout import Attention, Group, State, Wanted
-from kvferry._native import VERSION, Cache, Claim, CudaEvent, Ticket, digest
+from kvferry._layout import Attention, Group, Layer, State, Wanted
+from kvferry._native import Cache, Claim, CudaEvent, Ticket, digest
 
-__version__ = VERSION
+__version__ = _native.VERSION
 
 __all__ = [
     "Attention",
@@ -50,11 +52,13 @@ __all__ = [
     "Group",
     "IncompatibleError",
     "InvalidRequestError",
+    "Layer",
     "MalformedTicketError",
     "OverloadedError",
     "PeerLostError",
     "Pulled",
     "Released",
+    "Remedy",
     "SpentTicketError",
     "StaleTicketError",
     "State",

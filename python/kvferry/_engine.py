@@ -46,24 +46,29 @@ class Engine(_native.Engine):
         """The sum of the counters of that name that have these labels."""
         return sum(
             value
-            for found, found_labels, value in self.counters()
+            for found, found_labels, value in self._counters()
             if found == name and labels.items() <= set(found_labels)
         )
 
-    async def next_event(self) -> Event:
-        """Waits for the next event in asyncio, in one task at a time.
+    async def next_event(self) -> Event | None:
+        """The next event, or `None` once the engine has stopped.
 
-        Shutting down does not end the wait. Cancel it, which loses no event.
+        Cancelling the wait loses no event.
         """
         import asyncio  # Slow to import, and most hosts never get here.
 
         loop = asyncio.get_running_loop()
         readable = asyncio.Event()
-        loop.add_reader(self.fileno(), readable.set)
+        # A loop keeps one reader for each descriptor, and several tasks may wait.
+        descriptor = os.dup(self.fileno())
+        loop.add_reader(descriptor, readable.set)
         try:
-            while (event := self.poll()) is None:
+            while not self.has_stopped():
+                if (event := self.poll()) is not None:
+                    return event
                 readable.clear()
                 await readable.wait()
-            return event
+            return self.poll()
         finally:
-            loop.remove_reader(self.fileno())
+            loop.remove_reader(descriptor)
+            os.close(descriptor)

@@ -15,9 +15,9 @@ class Error(Exception):
     remedy: Remedy
     """What to do about it."""
 
-    def __init_subclass__(cls, kind: str | None = None) -> None:
+    def __init_subclass__(cls, kind: str | None = None, remedy: Remedy = "recompute") -> None:
         if kind is not None:
-            cls.kind = kind
+            cls.kind, cls.remedy = kind, remedy
             _CLASSES[kind] = cls
 
 
@@ -28,19 +28,19 @@ def of_kind(kind: str, remedy: Remedy, message: str) -> Error:
     return error
 
 
-class ConfigError(Error, ValueError, kind="config"):
+class ConfigError(Error, ValueError, kind="config", remedy="fix_config"):
     """A setting or a layout is wrong."""
 
 
-class InvalidRequestError(Error, ValueError, kind="invalid_request"):
+class InvalidRequestError(Error, ValueError, kind="invalid_request", remedy="fix_config"):
     """The call is wrong: a block id, a token range, a role."""
 
 
-class IncompatibleError(Error, kind="incompatible"):
+class IncompatibleError(Error, kind="incompatible", remedy="fix_config"):
     """The two sides' models, geometries or wire versions do not match."""
 
 
-class UntrustedError(Error, kind="untrusted"):
+class UntrustedError(Error, kind="untrusted", remedy="fix_config"):
     """The two sides do not share a secret, or an address needs one."""
 
 
@@ -88,7 +88,7 @@ class DeviceError(Error, kind="device"):
     """The device or its driver failed."""
 
 
-class OverloadedError(Error, kind="overloaded"):
+class OverloadedError(Error, kind="overloaded", remedy="retry"):
     """A limit was reached."""
 
 
@@ -96,5 +96,5 @@ class CancelledError(Error, kind="cancelled"):
     """The caller cancelled, or deregistered the cache."""
 
 
-class EngineStoppedError(Error, kind="engine_stopped"):
+class EngineStoppedError(Error, kind="engine_stopped", remedy="restart"):
     """The engine has shut down or failed."""

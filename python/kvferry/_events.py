@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kvferry._errors import Error
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Released:
     """An offer has ended. On the engine that made it, its blocks may now be reused."""
 
@@ -15,7 +15,7 @@ class Released:
     """Such as `read`, `given_up`, `sibling`, `expired` or `withdrawn`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Claimed:
     """Every producer rank keeps the hold for this claim."""
 
@@ -23,7 +23,7 @@ class Claimed:
     claim: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ClaimFailed:
     """The claim was refused, or its hold was lost. Once a pull is issued, its own event decides."""
 
@@ -32,7 +32,7 @@ class ClaimFailed:
     error: Error
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Pulled:
     """A pull's blocks hold exactly the bytes that were offered."""
 
@@ -40,10 +40,13 @@ class Pulled:
     pull: int
     bytes: int
     transport: str
-    seconds: float
+    path: str | None
+    """The way that the bytes took, where a transport has several: UCX's lanes, or staging."""
+    elapsed: float
+    """In seconds."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Failed:
     """A pull failed. Its blocks are undefined, and nothing writes them any more."""
 
@@ -52,7 +55,7 @@ class Failed:
     error: Error
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EngineFailed:
     """The engine cannot go on. The blocks of a pull that gets no event must not be reused."""
 

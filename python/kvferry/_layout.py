@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
+    """The base of `Attention` and `State`."""
+
     kind: ClassVar[str]
 
     name: str
@@ -31,8 +33,8 @@ class Attention(Layer):
     """What the two sides compare, where the array's own type does not say it (fp8 as uint8)."""
     tokens_per_cell: int = 1
     """How many tokens one entry of the token axis stands for, in a compressed cache."""
-    packing: str | None = None
-    """Names a page that is not laid out as its shape says. It moves whole, between equals."""
+    opaque: str | None = None
+    """Names the packing of a page that its shape does not state. It moves whole, between equals."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,7 +62,8 @@ class Group:
     """The id that stands for "no block" in a table."""
 
 
-class Wanted(NamedTuple):
+@dataclass(frozen=True)
+class Wanted:
     """What a pull wants of one group, and where it goes."""
 
     tokens: range

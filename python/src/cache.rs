@@ -43,7 +43,7 @@ struct LayerSpec<'py> {
 struct AttentionSpec {
     dtype: Option<String>,
     tokens_per_cell: u32,
-    packing: Option<String>,
+    opaque: Option<String>,
 }
 
 #[derive(FromPyObject)]
@@ -67,10 +67,10 @@ fn layer(
     let shard = Shard::of(tp_rank, tp_size, replicas).map_err(refuse)?;
     let layer = match (kind.as_str(), group.recurrent) {
         ("attention", false) => {
-            let AttentionSpec { dtype, tokens_per_cell, packing } = object.extract()?;
+            let AttentionSpec { dtype, tokens_per_cell, opaque } = object.extract()?;
             array.view.dtype = dtype.unwrap_or(array.view.dtype);
-            let (tokens_per_block, packing) = (group.tokens_per_block, packing.as_deref());
-            let layer = parts::Attention { tokens_per_block, tokens_per_cell, packing };
+            let (tokens_per_block, opaque) = (group.tokens_per_block, opaque.as_deref());
+            let layer = parts::Attention { tokens_per_block, tokens_per_cell, opaque };
             parts::attention(&name, &array.view, shard, &layer)
         }
         ("state", true) => parts::state(&name, &array.view, shard),

@@ -1,19 +1,20 @@
 //! The engine, and what its calls take and return.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use kvferry::config::Secret;
 use kvferry::layout::{BlockId, Wanted};
-use kvferry::{Config, Digest, Error, Event, Offer, Pull, PullId, Role};
+use kvferry::{Config, Digest, Error, Offer, Pull, Role};
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods, PyString, PyType};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use crate::cache::Cache;
 use crate::errors::{exception, raise};
+use crate::events::to_event;
 use crate::memory::CudaEvent;
 
 /// How long a wait goes without looking for Ctrl-C.
@@ -39,9 +40,8 @@ fn to_json(value: &impl Serialize) -> PyResult<String> {
     serde_json::to_string(value).map_err(|cause| raise(Error::invalid(cause)))
 }
 
-fn from_json<T: DeserializeOwned>(what: &str, text: &str) -> PyResult<T> {
-    serde_json::from_str(text)
-        .map_err(|cause| raise(Error::invalid(format!("not {what}: {cause}"))))
+fn hash_of(id: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(id)
 }
 
 fn to_duration(name: &str, seconds: f64) -> PyResult<Duration> {
@@ -80,6 +80,16 @@ impl Ticket {
         self.0.hold().to_string()
     }
 
+    /// The digest that it was offered with.
+    #[getter]
+    fn digest(&self) -> [u8; 32] {
+        self.0.digest().0
+    }
+
+    fn __hash__(&self) -> u64 {
+        hash_of(self.0.hold())
+    }
+
     fn __str__(&self) -> String {
         self.0.to_string()
     }
@@ -94,14 +104,20 @@ impl Ticket {
 }
 
 /// A consumer's intent to load a ticket. Pickle it to carry it from a scheduler to its ranks.
-#[pyclass(frozen, module = "kvferry")]
+#[pyclass(frozen, eq, module = "kvferry")]
+#[derive(PartialEq)]
 pub struct Claim(kvferry::Claim);
 
 #[pymethods]
 impl Claim {
-    #[new]
-    fn unpickle(state: &str) -> PyResult<Self> {
-        from_json("a pickled claim", state).map(Self)
+    #[staticmethod]
+    fn _unpickle(state: &str) -> PyResult<Self> {
+        let wrong = |cause| raise(Error::invalid(format!("not a pickled claim: {cause}")));
+        serde_json::from_str(state).map(Self).map_err(wrong)
+    }
+
+    fn __hash__(&self) -> u64 {
+        hash_of(self.0.id())
     }
 
     /// The claim, as events name it.
@@ -126,9 +142,16 @@ impl Claim {
         format!("<Claim {} for {:?}>", self.0.id(), self.0.request())
     }
 
-    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyType>, (String,))> {
-        Ok((py.get_type::<Self>(), (to_json(&self.0)?,)))
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, (String,))> {
+        Ok((py.get_type::<Self>().getattr("_unpickle")?, (to_json(&self.0)?,)))
     }
+}
+
+/// A `kvferry.Wanted`.
+#[derive(FromPyObject)]
+struct WantedSpec<'py> {
+    tokens: Bound<'py, PyRange>,
+    blocks: Vec<BlockId>,
 }
 
 /// The base of `kvferry.Engine`, which documents it.
@@ -243,12 +266,12 @@ impl Engine {
     fn pull(
         &self,
         claim: &Claim,
-        wanted: Vec<(Bound<'_, PyRange>, Vec<BlockId>)>,
+        wanted: Vec<WantedSpec<'_>>,
         after: Option<&CudaEvent>,
     ) -> PyResult<u64> {
-        let wanted = wanted.into_iter().map(|(tokens, blocks)| {
+        let wanted = wanted.into_iter().map(|WantedSpec { tokens, blocks }| {
             match (tokens.start()?.try_into(), tokens.stop()?.try_into(), tokens.step()?) {
-                (Ok(start), Ok(end), 1) => Ok(Wanted { tokens: start..end, blocks }),
+                (Ok(start), Ok(end), 1) => Ok(Wanted::new(start..end, blocks)),
                 _ => Err(raise(Error::invalid(format!("{tokens} is not a stretch of tokens")))),
             }
         });
@@ -260,9 +283,8 @@ impl Engine {
     }
 
     /// Stops a pull. Its blocks are safe to reuse once its event has come.
-    fn cancel(&self, pull: u64) -> PyResult<()> {
-        self.0.cancel(from_json::<PullId>("a pull's id", &pull.to_string())?);
-        Ok(())
+    fn cancel(&self, pull: u64) {
+        self.0.cancel(pull.into());
     }
 
     /// The next event, if there is one now.
@@ -277,24 +299,29 @@ impl Engine {
         py: Python<'py>,
         timeout: Option<f64>,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let timeout =
-            timeout.map_or(Ok(Duration::MAX), |seconds| to_duration("timeout", seconds))?;
+        let timeout = timeout
+            .filter(|seconds| *seconds != f64::INFINITY)
+            .map_or(Ok(Duration::MAX), |seconds| to_duration("timeout", seconds))?;
         let started = Instant::now();
         loop {
             let slice = timeout.saturating_sub(started.elapsed()).min(SIGNAL_INTERVAL);
-            let slice_started = Instant::now();
+
             if let Some(event) = py.detach(|| self.0.wait(slice)) {
                 return to_event(py, event).map(Some);
             }
-            let stopped = slice_started.elapsed() < slice;
-            if stopped || started.elapsed() >= timeout {
-                return Ok(None);
+            if self.0.has_stopped() || started.elapsed() >= timeout {
+                return self.poll(py);
             }
             py.check_signals()?;
         }
     }
 
-    /// A descriptor that is readable while events wait, for `select` and its like.
+    /// Whether it has shut down or failed, and ended its work. Events may be left to take.
+    fn has_stopped(&self) -> bool {
+        self.0.has_stopped()
+    }
+
+    /// A descriptor for `select` and its like: readable while events wait, and once it has stopped.
     fn fileno(&self) -> PyResult<i32> {
         Ok(self.0.event_fd()?.as_raw_fd())
     }
@@ -311,7 +338,7 @@ impl Engine {
 
     /// Every counter's name, labels and value.
     #[expect(clippy::type_complexity, reason = "Python's tuples")]
-    fn counters(&self) -> Vec<(&'static str, Vec<(&'static str, String)>, u64)> {
+    fn _counters(&self) -> Vec<(&'static str, Vec<(&'static str, String)>, u64)> {
         self.0
             .counters()
             .into_iter()
@@ -330,28 +357,8 @@ impl Engine {
     }
 }
 
-/// The event as a class of `kvferry._events`.
-fn to_event(py: Python<'_>, event: Event) -> PyResult<Bound<'_, PyAny>> {
-    let events = py.import("kvferry._events")?;
-    match event {
-        Event::Released { request, hold, cause, .. } => {
-            events.call_method1("Released", (&*request, hold.to_string(), cause.name()))
-        }
-        Event::Claimed { request, claim, .. } => {
-            events.call_method1("Claimed", (&*request, claim.to_string()))
-        }
-        Event::ClaimFailed { request, claim, error, .. } => events
-            .call_method1("ClaimFailed", (&*request, claim.to_string(), exception(py, &error)?)),
-        Event::Pulled { request, pull, bytes, transport, elapsed, .. } => events.call_method1(
-            "Pulled",
-            (&*request, u64::from(pull), bytes, transport, elapsed.as_secs_f64()),
-        ),
-        Event::Failed { request, pull, error, .. } => {
-            events.call_method1("Failed", (&*request, u64::from(pull), exception(py, &error)?))
-        }
-        Event::EngineFailed { error, .. } => {
-            events.call_method1("EngineFailed", (exception(py, &error)?,))
-        }
-        other => Err(raise(Error::invalid(format!("this module has no class for {other:?}")))),
+impl Drop for Engine {
+    fn drop(&mut self) {
+        Python::try_attach(|py| self.shutdown(py));
     }
 }

@@ -5,6 +5,7 @@
 mod cache;
 mod engine;
 mod errors;
+mod events;
 mod logs;
 mod memory;
 mod parts;

@@ -76,7 +76,7 @@ pub struct Attention<'a> {
     pub tokens_per_block: u32,
     pub tokens_per_cell: u32,
     /// Names the packing of a page that is not what its shape says.
-    pub packing: Option<&'a str>,
+    pub opaque: Option<&'a str>,
 }
 
 pub fn attention(name: &str, view: &View, shard: Shard, layer: &Attention) -> Result<Layer> {
@@ -106,7 +106,7 @@ pub fn attention(name: &str, view: &View, shard: Shard, layer: &Attention) -> Re
     part.kernel_blocks = kernel_blocks;
     part.tokens_per_cell = layer.tokens_per_cell;
 
-    if let Some(packing) = layer.packing {
+    if let Some(packing) = layer.opaque {
         let (slots, slot_bytes) =
             match (view.dense_bytes(2..4), view.dense_bytes([2, 1, 3].into_iter())) {
                 (Some(head_bytes), _) => (heads, head_bytes),

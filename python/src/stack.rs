@@ -35,8 +35,9 @@ struct InstanceSpec<'py> {
 impl InstanceSpec<'_> {
     fn build(&self) -> PyResult<Instance> {
         let shape = |group: &GroupSpec| {
-            let GroupSpec { tokens_per_block, null_block, .. } = *group;
-            Ok(GroupShape { kind: group.kind()?, tokens_per_block, null_block })
+            let mut shape = GroupShape::new(group.kind()?, group.tokens_per_block);
+            shape.null_block = group.null_block;
+            Ok(shape)
         };
         let groups = self.groups.iter().map(shape).collect::<PyResult<_>>()?;
         let mut instance = Instance::new(self.ranks, groups);
@@ -90,15 +91,15 @@ impl Stack {
 }
 
 fn offloaders(connectors: &[ConnectorConfig]) -> Vec<String> {
-    let within = |config: &ConnectorConfig| match config.kind.as_str() {
-        "offload" => vec![config.name.as_ref().unwrap_or(&config.kind).clone()],
-        _ => offloaders(&config.connectors),
+    let within = |config: &ConnectorConfig| match config.is_kind("offload") {
+        true => vec![config.name.as_deref().unwrap_or("offload").to_owned()],
+        false => offloaders(&config.connectors),
     };
     connectors.iter().flat_map(within).collect()
 }
 
 /// A side until it is shut down, and what it had counted when last asked.
-struct Side<T> {
+struct Side<T: Send> {
     /// Never contended, since Python lends a side's class out exclusively. It makes `T` shareable.
     running: Mutex<Option<T>>,
     reported: HashMap<String, u64>,
@@ -129,6 +130,12 @@ impl<T: Send> Side<T> {
     fn shutdown(&mut self, py: Python<'_>) {
         let side = self.running.get_mut().take();
         py.detach(|| drop(side));
+    }
+}
+
+impl<T: Send> Drop for Side<T> {
+    fn drop(&mut self) {
+        Python::try_attach(|py| self.shutdown(py));
     }
 }
 
@@ -261,7 +268,7 @@ impl SchedulerSide {
     ) -> PyResult<(bool, Bound<'py, PyAny>)> {
         let (py, side) = (request.py(), self.0.get()?);
         let finish = tables.as_ref().map_or(Finish::aborted(), |tables| {
-            Finish::completed(tables, settled_tokens).in_flight(in_flight_tokens)
+            Finish::ran_to_end(tables, settled_tokens).in_flight(in_flight_tokens)
         });
         let finished = Request::lend(request, |request| side.finished(request, finish))?;
         let params = finished.params.unwrap_or_else(|error| {
@@ -338,7 +345,7 @@ impl WorkerSide {
     fn poll(&mut self) -> PyResult<Polled> {
         let output = self.0.get()?.poll().map_err(raise)?;
         let (mut loaded, mut failed, mut saved) = (Vec::new(), Vec::new(), Vec::new());
-        for Completion { request, outcome } in output.completions {
+        for Completion { request, outcome, .. } in output.completions {
             match outcome {
                 Outcome::Loaded => loaded.push(request.to_string()),
                 Outcome::LoadFailed(_) => failed.push(request.to_string()),

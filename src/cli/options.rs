@@ -32,7 +32,7 @@ impl EngineArgs {
 
 /// The settings of a trial that was given no config. Its caches hold only a test pattern, so its
 /// processes may let each other in where Yama would otherwise rule `shm` out.
-pub(super) fn trial_config() -> Config {
+fn trial_config() -> Config {
     let mut config = Config { stable_pool: true, ..Config::default() };
     config.engine.transport.insert("shm".into(), serde_json::json!({ "allow_ptrace": true }));
     config

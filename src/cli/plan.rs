@@ -53,7 +53,7 @@ struct Handoff {
 struct Side {
     tp: u32,
     pp: u32,
-    block_tokens: u32,
+    tokens_per_block: u32,
     /// What the request holds, over all groups.
     blocks: u32,
 }
@@ -177,12 +177,13 @@ impl Instance {
 impl Side {
     fn new(deployment: &Deployment, tokens: u32) -> Self {
         let at = deployment.arrangement();
-        let (block_tokens, blocks) = (deployment.tokens_per_block(), deployment.blocks_for(tokens));
-        Self { tp: at.tp, pp: at.pp, block_tokens, blocks }
+        let (tokens_per_block, blocks) =
+            (deployment.tokens_per_block(), deployment.blocks_for(tokens));
+        Self { tp: at.tp, pp: at.pp, tokens_per_block, blocks }
     }
 
     fn row(&self, name: &str) -> [String; 3] {
-        let (blocks, tokens) = (count(self.blocks.into(), "block"), self.block_tokens);
+        let (blocks, tokens) = (count(self.blocks.into(), "block"), self.tokens_per_block);
         let blocks = format!("{blocks} of {}", count(tokens.into(), "token"));
         [name.to_owned(), format!("TP{} PP{}", self.tp, self.pp), blocks]
     }

@@ -69,7 +69,7 @@ impl Report for Instance {
         }
         self.ranks.iter().try_for_each(|rank| {
             writeln!(out)?;
-            // A rank's holds are its scheduler's, so only those being read from it are news.
+            // A rank's holds are its scheduler's, so only those that it has granted are news.
             describe_engine(rank, |hold| hold.grants > 0, out)
         })
     }
@@ -98,7 +98,7 @@ fn describe_engine(
         let state = match (hold.claims, hold.grants) {
             (0, 0) => "no consumer has claimed it",
             (_, 0) => "claimed",
-            _ => "being read",
+            _ => "granted to a reader",
         };
         let [tokens, claims, grants] =
             [hold.tokens as usize, hold.claims, hold.grants].map(|number| number.to_string());

@@ -100,8 +100,8 @@ impl HandoffArgs {
         Arrangement {
             tp: self.prefill_tp.unwrap_or(1),
             pp: self.prefill_pp.unwrap_or(1),
-            block_tokens: self.prefill_block_size,
-            kernel_block_tokens: self.prefill_kernel_block_size,
+            tokens_per_block: self.prefill_block_size,
+            tokens_per_kernel_block: self.prefill_kernel_block_size,
             order: self.prefill_layout.unwrap_or_default(),
             kv: self.prefill_kv.unwrap_or_default(),
             conv: self.prefill_conv.unwrap_or_default(),
@@ -113,8 +113,8 @@ impl HandoffArgs {
         Arrangement {
             tp: self.decode_tp.unwrap_or(1),
             pp: self.decode_pp.unwrap_or(1),
-            block_tokens: self.decode_block_size,
-            kernel_block_tokens: self.decode_kernel_block_size,
+            tokens_per_block: self.decode_block_size,
+            tokens_per_kernel_block: self.decode_kernel_block_size,
             order: self.decode_layout.unwrap_or_default(),
             kv: self.decode_kv.unwrap_or_default(),
             conv: self.decode_conv.unwrap_or_default(),

@@ -17,9 +17,9 @@ pub struct Arrangement {
     /// Pipeline stages. Rank `r` is rank `r % tp` of stage `r / tp`.
     pub pp: u32,
     /// Tokens in a scheduler's block. By default 16, or what the model needs.
-    pub block_tokens: Option<u32>,
+    pub tokens_per_block: Option<u32>,
     /// Tokens in a kernel's block, where a scheduler's block holds several.
-    pub kernel_block_tokens: Option<u32>,
+    pub tokens_per_kernel_block: Option<u32>,
     /// The order of the attention cache's axes.
     pub order: AxisOrder,
     /// Where keys and values lie.
@@ -31,6 +31,7 @@ pub struct Arrangement {
 /// Layer, block, head and token (`n`), from the slowest axis to the fastest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum AxisOrder {
     /// Layer, block, head, token (head-major)
     #[default]
@@ -56,6 +57,7 @@ pub enum AxisOrder {
 /// Where a layer's keys and values lie.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum KvPlacement {
     /// Each value follows its key
     #[default]
@@ -67,6 +69,7 @@ pub enum KvPlacement {
 /// The axes of a conv state, the slower first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum ConvOrder {
     /// A row of channels for each past input (vLLM's SD)
     #[default]
@@ -89,8 +92,8 @@ impl Arrangement {
         Self {
             tp,
             pp: 1,
-            block_tokens: None,
-            kernel_block_tokens: None,
+            tokens_per_block: None,
+            tokens_per_kernel_block: None,
             order: AxisOrder::default(),
             kv: KvPlacement::default(),
             conv: ConvOrder::default(),
@@ -110,7 +113,7 @@ impl Arrangement {
                 "TP size {tp} and PP size {pp} must make from 1 to {MAX_RANKS} ranks"
             )));
         }
-        let sizes = [self.block_tokens, self.kernel_block_tokens];
+        let sizes = [self.tokens_per_block, self.tokens_per_kernel_block];
         match sizes.into_iter().flatten().find(|size| !(1..=MAX_BLOCK_TOKENS).contains(size)) {
             Some(size) => Err(Error::config(format!(
                 "a block holds from 1 to {MAX_BLOCK_TOKENS} tokens, not {size}"

@@ -65,7 +65,7 @@ impl Deployment {
 
     /// Tokens in a block of the first group, which is full attention if the model has any.
     pub fn tokens_per_block(&self) -> u32 {
-        self.groups[0].block_tokens
+        self.groups[0].tokens_per_block
     }
 
     /// The memory that one block of the pool takes on `rank`, with padding; 0 for no such rank.
@@ -89,7 +89,7 @@ impl Deployment {
         }
         let Placement { parts, block_bytes } = self.place(rank, blocks)?;
         let group = |(group, parts): (&CacheGroup, _)| {
-            let mut group = Group::new(group.kind, group.block_tokens, blocks, parts);
+            let mut group = Group::new(group.kind, group.tokens_per_block, blocks, parts);
             group.null_block = self.null_block();
             group
         };

@@ -10,8 +10,8 @@ use crate::layout::GroupKind;
 #[derive(Clone, Debug)]
 pub(super) struct CacheGroup {
     pub kind: GroupKind,
-    pub block_tokens: u32,
-    pub kernel_block_tokens: u32,
+    pub tokens_per_block: u32,
+    pub tokens_per_kernel_block: u32,
     /// Each with the number of its layer, in order.
     pub stores: Vec<(usize, Store)>,
 }
@@ -29,12 +29,12 @@ pub(super) fn groups(geometry: &Geometry, at: &Arrangement) -> Result<Vec<CacheG
     let mut groups = Vec::new();
     for (class, unit_bytes) in classes.iter().zip(unit_bytes) {
         let first = &class[0][0].1;
-        let (block_tokens, kernel_block_tokens) = sizes.of(first, unit_bytes);
+        let (tokens_per_block, tokens_per_kernel_block) = sizes.of(first, unit_bytes);
         let count = class.len().div_ceil(classes[0].len());
         groups.extend((0..count).map(|nth| CacheGroup {
             kind: first.kind,
-            block_tokens,
-            kernel_block_tokens,
+            tokens_per_block,
+            tokens_per_kernel_block,
             stores: class.iter().skip(nth).step_by(count).flatten().cloned().collect(),
         }));
     }
@@ -46,7 +46,7 @@ pub(super) fn groups(geometry: &Geometry, at: &Arrangement) -> Result<Vec<CacheG
 type Class = Vec<Vec<(usize, Store)>>;
 
 fn classes(geometry: &Geometry) -> Vec<Class> {
-    let key = |store: &Store| (store.kind, store.block_tokens);
+    let key = |store: &Store| (store.kind, store.tokens_per_block);
     let mut classes = Vec::<Vec<(usize, Store)>>::new();
     for (layer, stores) in geometry.layers.iter().enumerate() {
         for store in stores {
@@ -74,8 +74,8 @@ fn unit_bytes(store: &Store, tp: u32) -> Result<u64, Error> {
 }
 
 struct BlockSizes {
-    block_tokens: u32,
-    kernel_block_tokens: Option<u32>,
+    tokens_per_block: u32,
+    tokens_per_kernel_block: Option<u32>,
     /// Bytes a token in the widest attention layer, if narrower ones take more tokens to match.
     widest_token_bytes: Option<u64>,
 }
@@ -87,21 +87,25 @@ impl BlockSizes {
         classes: &[Class],
         unit_bytes: &[u64],
     ) -> Result<Self, Error> {
-        let kernel_block_tokens = at.kernel_block_tokens;
-        if let Some(block_tokens) = at.block_tokens {
-            return Ok(Self { block_tokens, kernel_block_tokens, widest_token_bytes: None });
+        let tokens_per_kernel_block = at.tokens_per_kernel_block;
+        if let Some(tokens_per_block) = at.tokens_per_block {
+            return Ok(Self {
+                tokens_per_block,
+                tokens_per_kernel_block,
+                widest_token_bytes: None,
+            });
         }
         let largest = |chosen: fn(&Store) -> bool| {
             let sized = classes.iter().zip(unit_bytes);
             sized.filter(|(class, _)| chosen(&class[0][0].1)).map(|(_, bytes)| *bytes).max()
         };
         let widest_token_bytes = largest(is_key_value);
-        let kernel = kernel_block_tokens.unwrap_or(geometry.block_tokens);
+        let kernel = tokens_per_kernel_block.unwrap_or(geometry.tokens_per_block);
         let Some((token_bytes, state_bytes)) =
             widest_token_bytes.zip(largest(|store| store.kind == GroupKind::State))
         else {
-            let block_tokens = geometry.block_tokens.next_multiple_of(kernel);
-            return Ok(Self { block_tokens, kernel_block_tokens, widest_token_bytes });
+            let tokens_per_block = geometry.tokens_per_block.next_multiple_of(kernel);
+            return Ok(Self { tokens_per_block, tokens_per_kernel_block, widest_token_bytes });
         };
         // An attention page grows, by whole kernel blocks, until a state fits in it.
         let tokens = state_bytes.div_ceil(token_bytes).next_multiple_of(kernel.into());
@@ -112,26 +116,26 @@ impl BlockSizes {
             )));
         }
         Ok(Self {
-            block_tokens: tokens as u32,
-            kernel_block_tokens: Some(kernel),
+            tokens_per_block: tokens as u32,
+            tokens_per_kernel_block: Some(kernel),
             widest_token_bytes,
         })
     }
 
     /// Tokens in a block and in a kernel block of `store`.
     fn of(&self, store: &Store, token_bytes: u64) -> (u32, u32) {
-        if let Some(fixed) = store.block_tokens {
+        if let Some(fixed) = store.tokens_per_block {
             return (fixed, fixed);
         }
         if store.kind == GroupKind::State {
-            return (self.block_tokens, self.block_tokens);
+            return (self.tokens_per_block, self.tokens_per_block);
         }
         let matched = (self.widest_token_bytes)
             .filter(|widest| widest.is_multiple_of(token_bytes))
-            .map(|widest| widest / token_bytes * u64::from(self.block_tokens))
+            .map(|widest| widest / token_bytes * u64::from(self.tokens_per_block))
             .filter(|tokens| *tokens <= MAX_BLOCK_TOKENS.into());
-        let tokens = matched.map_or(self.block_tokens, |tokens| tokens as u32);
-        (tokens, self.kernel_block_tokens.unwrap_or(tokens))
+        let tokens = matched.map_or(self.tokens_per_block, |tokens| tokens as u32);
+        (tokens, self.tokens_per_kernel_block.unwrap_or(tokens))
     }
 }
 
@@ -141,7 +145,7 @@ fn is_key_value(store: &Store) -> bool {
 
 impl CacheGroup {
     fn check(&self) -> Result<(), Error> {
-        let (block, kernel) = (self.block_tokens, self.kernel_block_tokens);
+        let (block, kernel) = (self.tokens_per_block, self.tokens_per_kernel_block);
         if !block.is_multiple_of(kernel) {
             return Err(Error::config(format!(
                 "a block of {block} tokens is not a whole number of kernel blocks of {kernel}"

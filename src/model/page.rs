@@ -53,8 +53,8 @@ fn rows_page(
     group: &CacheGroup,
     order: AxisOrder,
 ) -> Result<Page, Error> {
-    let kernel_blocks = group.block_tokens / group.kernel_block_tokens;
-    let row_count = u64::from(group.kernel_block_tokens / rows.tokens_per_row);
+    let kernel_blocks = group.tokens_per_block / group.tokens_per_kernel_block;
+    let row_count = u64::from(group.tokens_per_kernel_block / rows.tokens_per_row);
     let (heads, row) = (u64::from(shard.len), u64::from(cell.len));
     let strip = (row_count * row).next_multiple_of(rows.page_multiple_bytes.into());
     let (kernel_block, token, head) = match order {
@@ -86,7 +86,7 @@ fn rows_page(
             })?;
             part.opaque = Some(packing.to_owned());
             part.cell = Span::whole(payload);
-            part.tokens_per_cell = group.kernel_block_tokens;
+            part.tokens_per_cell = group.tokens_per_kernel_block;
             part.strides.token = strip;
             vec![part]
         }

@@ -10,7 +10,7 @@ pub(super) struct Geometry {
     pub family: &'static str,
     pub kv_dtype: KvDtype,
     /// The block size that its kernels prefer.
-    pub block_tokens: u32,
+    pub tokens_per_block: u32,
     /// Empty for a layer that keeps nothing.
     pub layers: Vec<Vec<Store>>,
 }
@@ -21,7 +21,7 @@ pub(super) struct Store {
     pub name: &'static str,
     pub kind: GroupKind,
     /// A block size that the model's code fixes, whatever the scheduler's.
-    pub block_tokens: Option<u32>,
+    pub tokens_per_block: Option<u32>,
     pub form: Form,
 }
 
@@ -85,11 +85,16 @@ pub(super) struct Units {
 
 impl Store {
     pub fn rows(name: &'static str, kind: GroupKind, rows: Rows) -> Self {
-        Self { name, kind, block_tokens: None, form: Form::Rows(rows) }
+        Self { name, kind, tokens_per_block: None, form: Form::Rows(rows) }
     }
 
     pub fn state(state: State) -> Self {
-        Self { name: "state", kind: GroupKind::State, block_tokens: None, form: Form::State(state) }
+        Self {
+            name: "state",
+            kind: GroupKind::State,
+            tokens_per_block: None,
+            form: Form::State(state),
+        }
     }
 
     /// Payload of all heads while it keeps `tokens`.

@@ -61,11 +61,11 @@ impl CacheGroup {
             GroupKind::State => 1,
             _ => tokens,
         };
-        tokens.saturating_sub(kept) / self.block_tokens..tokens.div_ceil(self.block_tokens)
+        tokens.saturating_sub(kept) / self.tokens_per_block..tokens.div_ceil(self.tokens_per_block)
     }
 }
 
 /// Wants the same `tokens` of every group, in the blocks of `tables`.
 pub fn wanted(tables: &[Vec<BlockId>], tokens: Range<u32>) -> Vec<Wanted> {
-    tables.iter().map(|table| Wanted { tokens: tokens.clone(), blocks: table.clone() }).collect()
+    tables.iter().map(|table| Wanted::new(tokens.clone(), table.clone())).collect()
 }

@@ -20,7 +20,7 @@ fn whole_cells(kind: GroupKind) -> Cache {
 }
 
 fn request(tokens: std::ops::Range<u32>, blocks: &[BlockId]) -> [Wanted; 1] {
-    [Wanted { tokens, blocks: blocks.to_vec() }]
+    [Wanted::new(tokens, blocks.to_vec())]
 }
 
 fn memory(cache: &Cache) -> Vec<u8> {

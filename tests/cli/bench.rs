@@ -50,6 +50,18 @@ fn any_model_moves_between_unlike_instances() {
 }
 
 #[test]
+fn window_recurrent_and_compressed_caches_move_as_planned() {
+    for model in ["gpt-oss-20b", "nemotron-3-nano-30b", "deepseek-v4-flash"] {
+        let handoff = ["--model", model, "--decode-tp=2", "--tokens=150", "--json"];
+        let planned = kvferry(&["plan"]).args(handoff).json();
+        let planned = planned["ranks"].as_array().unwrap().iter();
+        let bytes: u64 = planned.map(|rank| rank["bytes"].as_u64().unwrap()).sum();
+        let result = kvferry(&["bench", "--rounds=1"]).args(handoff).json();
+        assert_eq!((&result["bytes"], &result["verified"]), (&bytes.into(), &true.into()));
+    }
+}
+
+#[test]
 fn a_listener_serves_one_run_after_another() {
     let listener = Listener::start(&SHORT);
     for transport in ["tcp", "shm"] {

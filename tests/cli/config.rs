@@ -33,6 +33,8 @@ fn a_printed_config_has_the_defaults_and_reads_back_the_same() {
     let config = filled_in(STACK);
     assert_eq!((&config["lease"], &config["peer_timeout"]), (&"45s".into(), &"10s".into()));
     assert_eq!(filled_in(config.to_string()), config);
+    let tcp = &filled_in("[transport.tcp]\nthreads = 3")["transport"]["tcp"];
+    assert_eq!((&tcp["threads"], &tcp["window"]), (&3.into(), &"16MiB".into()));
     let text = doctor(&Files::new(), STACK).succeeds();
     assert_eq!(filled_in(text.split_once("filled in\n").unwrap().1), config);
 }
@@ -95,6 +97,17 @@ fn oversized_and_deeply_nested_configs_are_refused_in_a_few_words() {
     ] {
         let refusal = doctor(&files, text).is_refused();
         assert!(refusal.len() < 1000, "{} bytes", refusal.len());
+    }
+}
+
+#[test]
+fn a_secret_file_is_looked_for_beside_the_config_at_every_level() {
+    let files = Files::new();
+    let secret = files.write("secret", "sixteen bytes or more");
+    let text = "secret_file = 'secret'\n[[connectors]]\nkind = 'transfer'\nsecret_file = 'secret'";
+    let config = doctor(&files, text).arg("--json").json()["config"].take();
+    for table in [&config, &config["connectors"][0]] {
+        assert_eq!(table["secret_file"], secret);
     }
 }
 

@@ -59,6 +59,8 @@ fn a_store_that_never_evicts_supplies_every_whole_chunk_seen_before() {
     assert_eq!((&result["tokens"], &result["requests"]), (&tokens, &30.into()));
     assert_eq!((&result["failed"], &result["blocks_held_at_end"]), (&0.into(), &0.into()));
     assert_eq!(result["checked_bytes"], trace.tokens * 128);
+    let latencies = ["median_ms", "p90_ms", "p99_ms"].map(|key| result["latency"][key].as_f64());
+    assert!(latencies.is_sorted() && latencies[0] > Some(0.0), "{result}");
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use kvferry::model::{Arrangement, Deployment, Model};
-use kvferry::{Config, Digest, Offer, Role};
+use kvferry::model::{Arrangement, Deployment, Model, wanted};
+use kvferry::{Config, Digest, Offer, Pull, Role};
 
 use crate::command::{Files, Listener, Outcome, SHORT, assert_mentions, eventually, kvferry};
 
@@ -37,6 +37,27 @@ fn status_says_why_blocks_are_held_and_escapes_what_clients_wrote() {
     assert_mentions(line("forgotten"), &[r"forgotten\u{1b}[2J\n", "no consumer has claimed it"]);
     assert!(line("queued").ends_with("  claimed"), "{text}");
     assert_mentions(&text, &["scheduler of 1 rank: 2 holds", "rank 0 of 1", "inbound"]);
+}
+
+#[test]
+fn status_lists_a_pull_that_waits_with_its_stage() {
+    let model = Model::load("qwen3-0.6b", None).unwrap();
+    let cache = Deployment::new(&model, Arrangement::default()).unwrap().allocate(0, 4).unwrap();
+    let config: Config = "peer_timeout = '1h'".parse().unwrap();
+    let rankless = config.start(Role::Scheduler { ranks: 1 }).unwrap();
+    let consumer = config.start(Role::Solo).unwrap();
+    consumer.register(cache).unwrap();
+    let (digest, tables) = (Digest::of(b"prompt"), vec![vec![0]]);
+    let ticket = rankless.offer(Offer::new("prefill", 9, digest, tables.clone())).unwrap();
+    let claim = consumer.claim("stuck", &ticket, digest).unwrap();
+    consumer.pull(Pull::new(&claim, wanted(&tables, 0..9))).unwrap();
+
+    let address = consumer.address().to_string();
+    let pull = kvferry(&["status", &address, "--json"]).json()["pulls"][0].take();
+    assert!(pull["stage"] == "connecting" && pull["age"].is_f64(), "{pull}");
+    let text = kvferry(&["status", &address]).succeeds();
+    let line = text.lines().find(|line| line.contains("stuck")).unwrap();
+    assert_mentions(line, &[&rankless.address().to_string(), "connecting"]);
 }
 
 #[test]

@@ -81,8 +81,8 @@ def test_wrong_calls_are_refused_and_the_engine_goes_on(start):
         lambda: engine.offer("r", 16, b"short", [[1]]),
         lambda: engine.offer("r", 16, DIGEST, [[4]]),
         lambda: engine.offer("r", 16, DIGEST, [[1]], lease=float("nan")),
-        lambda: engine.pull(claim, [(range(0, 16, 2), [1])]),
-        lambda: engine.pull(claim, [(range(17), [1, 2])]),
+        lambda: engine.pull(claim, [kvferry.Wanted(range(0, 16, 2), [1])]),
+        lambda: engine.pull(claim, [kvferry.Wanted(range(17), [1, 2])]),
         lambda: engine.wait(-1),
     ]:
         with pytest.raises(kvferry.InvalidRequestError):

@@ -8,7 +8,8 @@ import pytest
 from handoffs import DIGEST, cache_of, hand_over, outcome, pull, random
 
 import kvferry
-from kvferry import Attention, Cache, Group, State
+from kvferry import Attention, Cache, Group, State, Wanted
+
 
 
 @pytest.fixture
@@ -68,11 +69,29 @@ def test_a_scheduler_and_two_ranks_split_heads_and_states(start):
         my_conv = np.zeros((4, 3, 3), np.float32).swapaxes(1, 2)  # Stored row by row.
         mine = cache(my_kv, my_conv, tp_rank=rank, tp_size=2)
         engine = start(mine, config, role="rank", rank=rank, ranks=2)
-        engine.pull(pickle.loads(carried), [(range(16), [1]), (range(16), [0])])
+        engine.pull(pickle.loads(carried), [Wanted(range(16), [1]), Wanted(range(16), [0])])
         assert isinstance(outcome(engine), kvferry.Pulled)
         assert np.array_equal(my_kv[1, 0], kv[2, rank])
         assert np.array_equal(my_conv[0], conv[3, 3 * rank : 3 * rank + 3])
-    assert outcome(producer) == kvferry.Released("prefill", ticket.hold, "read")
+    assert outcome(producer) == kvferry.Released(request="prefill", hold=ticket.hold, cause="read")
+
+
+def test_tickets_and_claims_equal_their_copies_and_can_key_a_dict(pair):
+    producer, consumer = pair
+    ticket = producer.offer("prefill", 16, DIGEST, [[1]])
+    claim = consumer.claim("decode", ticket, ticket.digest)
+    for original in ticket, claim:
+        assert {original: 1}[pickle.loads(pickle.dumps(original))] == 1
+    assert ticket != producer.offer("prefill", 16, DIGEST, [[1]])
+
+
+def test_an_inspection_has_plain_values(pair):
+    producer, consumer = pair
+    producer.offer("prefill", 16, DIGEST, [[1]])
+    (rank,) = consumer.inspect(producer.address)["ranks"]
+    assert rank["transport"] in ("shm", "tcp")
+    assert (rank["error"], rank["layout"]["groups"][0]["kind"]) == (None, "full")
+    assert isinstance(rank["status"]["holds"][0]["age"], float)
 
 
 def test_a_ticket_is_read_once(pair):
@@ -109,7 +128,7 @@ def test_a_cancelled_pull_ends_with_its_id(start):
         config = {"listen": f"127.0.0.1:{free.getsockname()[1]}"}
     without_its_rank = start(None, config, role="scheduler", ranks=1)
     claim = consumer.claim("decode", without_its_rank.offer("prefill", 16, DIGEST, [[1]]), DIGEST)
-    started = consumer.pull(claim, [(range(16), [1])])
+    started = consumer.pull(claim, [kvferry.Wanted(range(16), [1])])
     consumer.cancel(started)
     failed = outcome(consumer)
     assert (failed.pull, type(failed.error)) == (started, kvferry.CancelledError)

@@ -76,6 +76,19 @@ def test_events_can_be_awaited_and_the_wait_cancelled(start):
     assert asyncio.run(wait_twice()).cause == "expired"
 
 
+def test_shutting_down_ends_every_wait_in_asyncio_after_the_last_event(start):
+    engine = start(cache_of(random(4, 2, 16, 4)))
+    engine.offer("r", 16, DIGEST, [[1]])
+
+    async def events():
+        asyncio.get_running_loop().call_later(0.01, engine.shutdown)
+        waits = asyncio.gather(engine.next_event(), engine.next_event())
+        return await asyncio.wait_for(waits, PATIENCE_SECONDS)
+
+    released, end = sorted(asyncio.run(events()), key=lambda event: event is None)
+    assert (released.cause, end, engine.has_stopped()) == ("shutdown", None, True)
+
+
 def test_the_engines_log_goes_through_logging(start, caplog):
     caplog.set_level(logging.WARNING, "kvferry")
     producer = start(cache_of(random(4, 2, 16, 4)), {"transports": ["tcp"]})
@@ -86,6 +99,15 @@ def test_the_engines_log_goes_through_logging(start, caplog):
         time.sleep(0.01)
     (fallback,) = (record for record in caplog.records if "shm" in record.message)
     assert (fallback.name, fallback.levelname) == ("kvferry", "WARNING")
+
+
+def test_a_clients_request_id_cannot_forge_a_line_of_the_log(start, caplog):
+    caplog.set_level(logging.WARNING, "kvferry")
+    start(cache_of(random(4, 2, 16, 4))).offer("r\nERROR forged", 16, DIGEST, [[1]], lease=0.01)
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while "forged" not in caplog.text and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert r"r\nERROR forged" in caplog.text
 
 
 def test_importing_loads_no_framework_and_no_driver():

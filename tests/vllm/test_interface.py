@@ -14,11 +14,12 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request, RequestStatus
 
 from kvferry import Ticket
+from kvferry.vllm.layout import _model_name
 from kvferry.vllm.request import Prompt
 
 PULLED = "kvferry_pulled_bytes_total"
 UNUSABLE = "kvferry_connector_unusable_tickets_total"
-OFFLOAD = {"connectors": [{"kind": "offload", "size": "1MiB"}, {"kind": "transfer"}]}
+OFFLOAD = {"connectors": [{"kind": "Offload", "size": "1MiB"}, {"kind": "transfer"}]}
 MODELS = {
     "full": ("full", "full"),
     "window": ("window", "full"),
@@ -277,3 +278,10 @@ def test_nixls_variables_give_the_address(start, monkeypatch):
     assert envs.VLLM_NIXL_SIDE_CHANNEL_PORT == 5611
     params = start("kv_producer", options={"listen": None}).prefill(new_prompt(5))
     assert Ticket(params["kvferry_ticket"]).address == "127.0.0.2:5611"
+
+
+@pytest.mark.parametrize(
+    "source", ["Qwen/Qwen3-8B", "/hub/models--Qwen--Qwen3-8B/snapshots/1a2b", "/weights/Qwen3-8B/"]
+)
+def test_a_model_has_one_name_wherever_it_lies(source):
+    assert _model_name(source) == "Qwen3-8B"

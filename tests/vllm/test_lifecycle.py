@@ -179,6 +179,15 @@ def test_abort_while_decoding(pair):
     eventually(lambda: decode.metric("num_requests_running"), 0)
 
 
+def test_a_live_hold_shows_in_vllms_metrics(pair):
+    prefill, decode = pair
+    prompt = new_prompt(40)
+    params = prefill.prefill(prompt)
+    eventually(lambda: prefill.metric("kvferry_holds"), 1)
+    decode.complete(prompt, kv_transfer_params=params)
+    eventually(lambda: prefill.metric("kvferry_holds"), 0)
+
+
 def test_idle_servers_use_no_cpu(pair):
     hand_over(*pair, new_prompt(40), 40, 40 * TOKEN_BYTES)
     time.sleep(2)

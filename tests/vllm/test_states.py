@@ -34,7 +34,7 @@ def pull(mixer, whole_shapes, my_shapes, rank, ranks, **options):
         producer.register(cache(source, mixer, whole_shapes, **options))
         consumer.register(cache(target, mixer, my_shapes, rank, ranks, **options))
         claim = scheduler.claim("d", producer.offer("p", 5, DIGEST, [[0]]), DIGEST)
-        consumer.pull(claim, [(range(5), [0])])
+        consumer.pull(claim, [kvferry.Wanted(range(5), [0])])
         event = consumer.wait(120)
     return event.error if isinstance(event, kvferry.Failed) else target[0].tolist()
 

@@ -26,7 +26,7 @@ def test_tensors_of_types_that_numpy_lacks_are_pulled_in_place():
         del source
         gc.collect()
         claim = consumer.claim("d", producer.offer("p", 16, digest, [[2]]), digest)
-        consumer.pull(claim, [(range(16), [1])])
+        consumer.pull(claim, [kvferry.Wanted(range(16), [1])])
         while isinstance(event := consumer.wait(60), kvferry.Claimed):
             pass
     assert isinstance(event, kvferry.Pulled)

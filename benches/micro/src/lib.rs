@@ -35,5 +35,5 @@ pub fn request(tokens: u32, pool_blocks: u32) -> (Vec<Vec<BlockId>>, Vec<Wanted>
         Rng::with_seed(seed).shuffle(&mut pool);
         pool[..tokens.div_ceil(BLOCK_TOKENS) as usize].to_vec()
     };
-    (vec![table(1)], vec![Wanted { tokens: 0..tokens, blocks: table(2) }])
+    (vec![table(1)], vec![Wanted::new(0..tokens, table(2))])
 }

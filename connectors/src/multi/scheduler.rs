@@ -70,14 +70,14 @@ impl MultiScheduler {
         host_has: &[u32],
         covered: u32,
     ) -> Option<Share> {
-        let origin = self.instance.start(host_has);
+        let origin = self.instance.first_token(host_has);
         let covered = round_down(origin + covered, self.handover_tokens);
         let have = |(index, group): (usize, &GroupShape)| {
             hit(host_has, index).max(if group.is_full() { covered } else { 0 })
         };
         let have: Vec<_> = self.instance.groups.iter().enumerate().map(have).collect();
         let supply = self.children[child].lookup(request, &have)?;
-        Some(Share { start: self.instance.start(&have) - origin, supply })
+        Some(Share { start: self.instance.first_token(&have) - origin, supply })
     }
 
     /// How many tokens each child loads, and which one loads the last.
@@ -117,7 +117,7 @@ impl MultiScheduler {
 impl SchedulerSide for MultiScheduler {
     fn arrived(&mut self, request: &dyn Request, params: &Params) -> Arrival {
         let arrivals = self.children.iter_mut().map(|child| child.arrived(request, params));
-        Arrival { withhold_tokens: arrivals.map(|a| a.withhold_tokens).max().unwrap_or(0) }
+        Arrival::withholding(arrivals.map(|a| a.withhold_tokens).max().unwrap_or(0))
     }
 
     fn lookup(&mut self, request: &dyn Request, host_has: &[u32]) -> Option<Supply> {

@@ -52,7 +52,7 @@ impl MultiWorker {
             }
         } else {
             let connector = &self.names[child];
-            tracing::warn!(connector, %request, ?outcome, "dropped an undue completion");
+            tracing::warn!(connector, ?request, ?outcome, "dropped an undue completion");
         }
         self.wait_for(request, wait);
     }

@@ -84,7 +84,7 @@ impl<'a> Chain<'a> {
 
     /// The longest hit on a request of `tokens`, beyond what the host has.
     pub fn longest_hit(&self, tokens: u32, have: &[u32], stored: impl Fn(&Key) -> bool) -> Supply {
-        let start = self.instance.start(have);
+        let start = self.instance.first_token(have);
         let limit = self.instance.loadable(tokens);
         let is_missing = |group, position| !self.key(group, position).is_some_and(|k| stored(&k));
         let groups = self.instance.groups.iter().enumerate();

@@ -90,6 +90,7 @@ fn prime(host: &mut Host, round: u32) -> Prompt {
 }
 
 /// What it was given comes back, byte for byte, with one completion.
+#[doc(hidden)]
 pub fn supplies_what_it_was_given(host: &mut Host) {
     let again = prime(host, 0).generating(3);
     let served = host.serve(again);
@@ -99,6 +100,7 @@ pub fn supplies_what_it_was_given(host: &mut Host) {
 }
 
 /// A request with another's params gets nothing, and spoils nothing for their owner.
+#[doc(hidden)]
 pub fn supplies_nothing_for_another_prompt(host: &mut Host) {
     let again = prime(host, 0);
     let stranger = host.serve(Prompt::new("stranger", text(1)).params(again.params.clone()));
@@ -107,6 +109,7 @@ pub fn supplies_nothing_for_another_prompt(host: &mut Host) {
 }
 
 /// It supplies only what the host lacks, whether or not the groups' hits agree.
+#[doc(hidden)]
 pub fn loads_beside_a_local_hit(host: &mut Host) {
     for (round, have) in [[32, 32, 32], [48, 0, 16]].into_iter().enumerate() {
         let again = prime(host, round as u32).having(have);
@@ -117,6 +120,7 @@ pub fn loads_beside_a_local_hit(host: &mut Host) {
 }
 
 /// A request that loads nothing gets no completion, and what was kept for it is let go.
+#[doc(hidden)]
 pub fn lets_go_when_the_host_wants_nothing(host: &mut Host) {
     let declining = prime(host, 0).loading_at_most(0);
     assert_eq!(host.serve(declining).outcomes, []);
@@ -125,6 +129,7 @@ pub fn lets_go_when_the_host_wants_nothing(host: &mut Host) {
 }
 
 /// A host may take fewer tokens than were offered. The load is then right, or it fails.
+#[doc(hidden)]
 pub fn ends_a_load_that_the_host_cuts_short(host: &mut Host) {
     for tokens in [32, 41] {
         let again = prime(host, tokens).loading_at_most(tokens);
@@ -135,6 +140,7 @@ pub fn ends_a_load_that_the_host_cuts_short(host: &mut Host) {
 }
 
 /// A request that is aborted, even twice, at any step gets at most one completion after that.
+#[doc(hidden)]
 pub fn completes_once_wherever_an_abort_falls(host: &mut Host) {
     let abort_twice = |host: &mut Host, id: &str| {
         let (stage, before) = (host.stage(id), host.served(id).outcomes.len());
@@ -159,6 +165,7 @@ pub fn completes_once_wherever_an_abort_falls(host: &mut Host) {
 }
 
 /// Blocks that a preemption hands to another request are neither stored nor offered.
+#[doc(hidden)]
 pub fn stays_right_under_preemption(host: &mut Host) {
     host.submit(Prompt::new("first", text(0)).for_remote_decode());
     for round in 1..3 {
@@ -178,6 +185,7 @@ pub fn stays_right_under_preemption(host: &mut Host) {
 }
 
 /// Work that a deregistration cuts off still completes once, and the connector works afterwards.
+#[doc(hidden)]
 pub fn completes_once_across_a_sleep(host: &mut Host) {
     let again = prime(host, 0).generating(5);
     host.submit(again);
@@ -189,6 +197,7 @@ pub fn completes_once_across_a_sleep(host: &mut Host) {
 }
 
 /// Whatever a client sends, its request is computed.
+#[doc(hidden)]
 pub fn takes_any_params(host: &mut Host) {
     let junk = [json!(null), json!(-1.5), json!(""), json!("\u{0}é".repeat(500)), json!([{}])];
     for (round, value) in junk.into_iter().enumerate() {

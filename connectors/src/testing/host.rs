@@ -249,13 +249,13 @@ impl Host {
             return false;
         }
         let tokens = supply.tokens.min(prompt.load_limit);
-        let start = instance.start(&prompt.have);
+        let start = instance.first_token(&prompt.have);
         if tokens == 0 {
             // The host can compute on only from a hit that all groups share.
             let shared = (0..instance.groups.len()).all(|group| hit(&prompt.have, group) == start);
             prompt.have.truncate(if shared { usize::MAX } else { 0 });
         }
-        job.computed = instance.start(&prompt.have) + tokens;
+        job.computed = instance.first_token(&prompt.have) + tokens;
         let loadable = instance.loadable(prompt.tokens());
         assert!(tokens == 0 || job.computed <= loadable, "it offers tokens that must be computed");
         self.pool.extend(&mut job.tables, job.computed..job.computed, self.setup.lookahead_tokens);
@@ -315,7 +315,7 @@ impl Host {
     }
 
     fn finish(&mut self, job: &mut Job, aborted: bool) {
-        let completed = Finish::completed(&job.tables, job.computed);
+        let completed = Finish::ran_to_end(&job.tables, job.computed);
         let finish = if aborted { Finish::aborted() } else { completed };
         let finished = self.scheduler.finished(&job.prompt, finish);
         job.served.params.get_or_insert(finished.params);

@@ -48,6 +48,7 @@ impl Setup {
 
 /// Where a request is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Stage {
     /// It has no blocks.
     Waiting,

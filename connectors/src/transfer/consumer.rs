@@ -77,7 +77,8 @@ impl Consumer {
             None => Some(Supply::default()),
             Some(Waiting::Claimed { claim, answer: answer @ (None | Some(Ok(()))), have }) => {
                 hit.clone_into(have);
-                let tokens = claim.ticket().tokens().saturating_sub(shared.instance.start(hit));
+                let tokens =
+                    claim.ticket().tokens().saturating_sub(shared.instance.first_token(hit));
                 (answer.is_some() || tokens == 0).then(|| Supply::new(tokens))
             }
             Some(_) => {

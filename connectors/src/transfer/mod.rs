@@ -8,6 +8,7 @@ mod worker;
 use std::net::SocketAddr;
 
 use kvferry_engine::layout::Wanted;
+use kvferry_engine::telemetry::Sample;
 use kvferry_engine::transport::TransportRegistry;
 use kvferry_engine::{Claim, Engine, EngineConfig, Error, Role};
 use parking_lot::Mutex;
@@ -28,6 +29,7 @@ pub const REMOTE_PREFILL_KEY: &str = "do_remote_prefill";
 /// Which ends of a handoff an instance takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum TransferRole {
     /// It offers what it has prefilled.
     #[serde(alias = "kv_producer")]
@@ -136,9 +138,11 @@ struct Load {
 
 /// A side's own numbers, and those of its engine.
 fn stats(meter: &Meter, engine: &Engine) -> Vec<Stat> {
-    let counters = engine.counters().into_iter().map(|sample| Stat {
+    let stat = |kind, sample: Sample| Stat {
         labels: sample.labels.into_iter().map(|(key, value)| (key.into(), value)).collect(),
-        ..meter.stat(sample.name, StatKind::Counter, sample.value)
-    });
-    meter.stats().into_iter().chain(counters).collect()
+        ..meter.stat(sample.name, kind, sample.value)
+    };
+    let counters = engine.counters().into_iter().map(|sample| stat(StatKind::Counter, sample));
+    let gauges = engine.gauges().into_iter().map(|sample| stat(StatKind::Gauge, sample));
+    meter.stats().into_iter().chain(counters).chain(gauges).collect()
 }

@@ -31,7 +31,7 @@ impl Producer {
         self.requests.insert(request.id().into(), Stage::Prefilling(tokens));
         // A prompt with nothing to hand over must not be cut to none.
         let offers = tokens > 0 && shared.role != TransferRole::Consumer;
-        Arrival { withhold_tokens: if offers { request.tokens() - tokens } else { 0 } }
+        Arrival::withholding(if offers { request.tokens() - tokens } else { 0 })
     }
 
     pub fn finished(
@@ -49,7 +49,7 @@ impl Producer {
             Stage::Prefilling(tokens) => match offer(shared, request, tokens, finish) {
                 Ok(ticket) => ticket,
                 Err(error) => {
-                    tracing::warn!(request = %id, %error, "no ticket: decode will prefill again");
+                    tracing::warn!(request = ?id, %error, "no ticket: decode will prefill again");
                     shared.meter.add(metric::REFUSED_OFFERS, 1);
                     return Finished::new(Blocks::Free);
                 }

@@ -49,7 +49,7 @@ impl TransferWorker {
 
     fn fail(&mut self, request: RequestId, error: Error) {
         if error.kind() != ErrorKind::Cancelled {
-            tracing::warn!(%request, %error, "a load failed");
+            tracing::warn!(?request, %error, "a load failed");
         }
         self.completions.push(Completion::new(request, Outcome::LoadFailed(error)));
     }

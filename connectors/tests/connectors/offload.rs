@@ -216,7 +216,7 @@ impl Sides {
 
     fn save_block_0(&mut self) {
         let (request, _) = self.arrive("first");
-        let _ = self.scheduler.finished(&request, Finish::completed(&[vec![0]], 16));
+        let _ = self.scheduler.finished(&request, Finish::ran_to_end(&[vec![0]], 16));
         self.step();
     }
 

@@ -58,7 +58,7 @@ fn a_slow_child_keeps_an_ended_requests_blocks_until_it_writes_no_more() {
 fn two_saving_children_free_once_when_the_slower_has() {
     let (a, b) = (Scripted::saving(), Scripted::saving());
     let mut stack = Stack::new(&a, &b);
-    assert_eq!(stack.finish(Finish::completed(&[vec![1, 2, 3, 4]], 64)), Blocks::AfterSave);
+    assert_eq!(stack.finish(Finish::ran_to_end(&[vec![1, 2, 3, 4]], 64)), Blocks::AfterSave);
     let completions = stack.run(|step| match step {
         2 => b.report("a", Outcome::Saved),
         5 => a.report("a", Outcome::Saved),
@@ -73,11 +73,11 @@ fn an_abort_during_a_save_with_a_step_in_flight_frees_once() {
     let (a, b) = (Scripted::saving(), Scripted::default());
     let mut stack = Stack::new(&a, &b);
     let completed = [vec![1, 2, 3, 4]];
-    assert_eq!(stack.finish(Finish::completed(&completed, 64)), Blocks::AfterSave);
+    assert_eq!(stack.finish(Finish::ran_to_end(&completed, 64)), Blocks::AfterSave);
     let in_flight = stack.scheduler.build_step().unwrap();
     assert_eq!(stack.finish(Finish::aborted()), Blocks::AfterSave);
     assert_eq!(stack.deliver(&in_flight), []);
-    assert_eq!(stack.finish(Finish::completed(&completed, 64)), Blocks::AfterSave);
+    assert_eq!(stack.finish(Finish::ran_to_end(&completed, 64)), Blocks::AfterSave);
     let completions = stack.run(|step| {
         if step == 2 {
             a.report("a", Outcome::Saved);

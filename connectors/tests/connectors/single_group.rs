@@ -56,8 +56,10 @@ impl SingleGroupScheduler for Flat<Box<dyn SchedulerSide>> {
         settled: Option<u32>,
     ) -> Finished {
         let tables = [blocks.to_vec()];
-        self.0
-            .finished(request, settled.map_or(Finish::aborted(), |n| Finish::completed(&tables, n)))
+        self.0.finished(
+            request,
+            settled.map_or(Finish::aborted(), |n| Finish::ran_to_end(&tables, n)),
+        )
     }
     fn build_step(&mut self) -> Result<Message, Error> {
         self.0.build_step()

@@ -31,11 +31,13 @@ fn a_pull_needs_no_further_step_of_the_producer() {
     for (prefill_ranks, decode_ranks) in [(1, 2), (2, 1), (4, 2)] {
         let mut pair = Pair::transferring(Setup::dense(prefill_ranks), Setup::dense(decode_ranks));
         let request = pair.prefill("a", 0..50);
+        assert_eq!(pair.prefill.stat("transfer", "kvferry_holds"), 1);
         assert_eq!(pair.decode.serve(request).tokens_from("transfer"), 50);
         assert_eq!(pair.decode.stat("transfer", metric::LOADED_TOKENS), 50);
         assert_eq!(pair.decode.stat("transfer", "kvferry_pulled_bytes_total"), 50 * 16);
         assert_eq!(pair.prefill.stage("a"), Stage::Held);
         pair.settle();
+        assert_eq!(pair.prefill.stat("transfer", "kvferry_holds"), 0);
     }
 }
 
@@ -240,7 +242,7 @@ fn a_prompt_is_not_offered_until_its_last_token_is_computed() {
     let _ =
         scheduler.arrived(&request, &Params::from_iter([("do_remote_decode".into(), true.into())]));
     scheduler.allocated(&request, Allocation::new(&tables, 0));
-    let finished = scheduler.finished(&request, Finish::completed(&tables, 8).in_flight(2));
+    let finished = scheduler.finished(&request, Finish::ran_to_end(&tables, 8).in_flight(2));
     assert_eq!((finished.blocks, finished.params), (Blocks::Free, Ok(Params::new())));
 
     let mut pair = Pair::transferring(setup.clone(), setup);

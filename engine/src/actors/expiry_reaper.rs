@@ -59,7 +59,8 @@ impl Behaviour for ExpiryReaper {
                 }
             }
         }
-        if !self.watching_holds && self.runtime.outlet.oldest_hold().is_some() {
+        let Runtime { setup, outlet, .. } = &*self.runtime;
+        if !self.watching_holds && setup.role.schedules() && outlet.oldest_hold().is_some() {
             self.watching_holds = true;
             self.deadlines.set(Alarm(Timer::HoldAge, Some(now + GAUGE_INTERVAL)));
         }

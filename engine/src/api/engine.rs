@@ -14,7 +14,7 @@ use crate::config::limits::{LONGEST_DURATION, OFFER_BLOCKS, REQUEST_ID_BYTES};
 use crate::memory::{Cache, DeviceEvent};
 use crate::protocol::{ledger, roster, session};
 use crate::runtime::{Runtime, no_cache};
-use crate::telemetry::{CLAIM_FAILURES, OFFERS, Sample};
+use crate::telemetry::{CLAIM_FAILURES, HOLDS, OFFERS, OLDEST_HOLD_SECONDS, Sample};
 use crate::ticket::Terms;
 use crate::wire::HoldTerms;
 use crate::{
@@ -304,12 +304,18 @@ impl Engine {
         self.runtime.outlet.next().await
     }
 
-    /// A descriptor that is readable while events are waiting. Sleep on it; do not read it.
+    /// A descriptor that is readable while events are waiting, and for good once the engine
+    /// [has stopped](Self::has_stopped). Sleep on it; do not read it.
     ///
     /// # Errors
     /// The process has no descriptors left.
     pub fn event_fd(&self) -> std::io::Result<BorrowedFd<'_>> {
         self.runtime.outlet.fd()
+    }
+
+    /// Whether it has shut down or failed, and ended its work. Events may be left to take.
+    pub fn has_stopped(&self) -> bool {
+        self.runtime.outlet.is_finished()
     }
 }
 
@@ -351,6 +357,18 @@ impl Engine {
     /// Every counter of this engine. [`telemetry`](crate::telemetry) has their names.
     pub fn counters(&self) -> Vec<Sample> {
         self.runtime.setup.telemetry.samples()
+    }
+
+    /// Its live holds, and the oldest one's age in whole seconds. A rank leaves these to its
+    /// scheduler.
+    pub fn gauges(&self) -> Vec<Sample> {
+        let Runtime { setup, outlet, .. } = &*self.runtime;
+        if !setup.role.schedules() {
+            return Vec::new();
+        }
+        let age = outlet.oldest_hold().map_or(0, |since| since.elapsed().as_secs());
+        let gauges = [(HOLDS, outlet.hold_count() as u64), (OLDEST_HOLD_SECONDS, age)];
+        gauges.map(|(name, value)| Sample { name, labels: Vec::new(), value }).into()
     }
 
     /// The sum of this engine's counters called `name` that have all of `labels`.

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::ser::SerializeMap;
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::layout::Layout;
 use crate::{Error, Role};
@@ -42,10 +43,11 @@ pub struct HoldStatus {
     /// Tokens offered.
     pub tokens: u32,
     /// Time since the offer.
+    #[serde(with = "seconds")]
     pub age: Duration,
     /// Consumers that keep it. Ranks know this; a scheduler says 0.
     pub claims: usize,
-    /// Reads under way. Ranks know this; a scheduler says 0.
+    /// Readers that have asked for a grant and not finished. Ranks know this; a scheduler says 0.
     pub grants: usize,
 }
 
@@ -60,6 +62,7 @@ pub struct PullStatus {
     /// `connecting`, `asking`, `reading` or `confirming`.
     pub stage: String,
     /// Time since the call.
+    #[serde(with = "seconds")]
     pub age: Duration,
 }
 
@@ -94,6 +97,7 @@ pub struct RankReport {
     /// Its cache, if it has registered one.
     pub layout: Option<Layout>,
     /// The transport that the inspecting engine would read it through, or why there is none.
+    #[serde(flatten, serialize_with = "transport_or_error")]
     pub transport: Result<String, Error>,
     /// The way that its bytes would take, where that transport has several.
     pub path: Option<String>,
@@ -109,4 +113,28 @@ pub struct TransportReport {
     pub usable: bool,
     /// What it runs on, or why it does not.
     pub reason: String,
+}
+
+fn transport_or_error<S: Serializer>(
+    transport: &Result<String, Error>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let mut fields = serializer.serialize_map(Some(2))?;
+    fields.serialize_entry("transport", &transport.as_ref().ok())?;
+    fields.serialize_entry("error", &transport.as_ref().err())?;
+    fields.end()
+}
+
+mod seconds {
+    use std::time::Duration;
+
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_f64(time.as_secs_f64())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+        Duration::try_from_secs_f64(f64::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
 }

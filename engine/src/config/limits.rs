@@ -41,6 +41,8 @@ pub(crate) const REQUEST_ID_BYTES: usize = 1024;
 pub(crate) const RANKS: u32 = 1024;
 /// Claims on one hold over its life: one per sibling of the largest sampled family.
 pub(crate) const ATTEMPTS_PER_HOLD: usize = 16_384;
+/// Claims on one producer whose grants are fetched ahead. Each keeps its block tables in memory.
+pub(crate) const CLAIMS_GRANTED_AHEAD: usize = 64;
 /// Ended holds whose cause, and closed grants whose verdict, are kept for a late question.
 pub(crate) const RECENT_ENDINGS: usize = 4096;
 /// Transport connections, and unanswered transport calls, on one link.

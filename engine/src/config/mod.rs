@@ -12,6 +12,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use limits::Limits;
+#[doc(hidden)]
 pub use parse::{from_value, unknown};
 pub use size::ByteSize;
 

@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::Error;
+
 /// A number of bytes, written as `4096`, `64MB` or `1.5 GiB`. `GB` is 10^9 and `GiB` is 2^30.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ByteSize(pub u64);
@@ -22,10 +24,11 @@ const UNITS: [(&str, u64); 9] = [
 ];
 
 impl FromStr for ByteSize {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let wrong = || format!("{text:?} is not a size; write it like 4096, 64MB or 1.5GiB");
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let wrong =
+            || Error::config(format!("{text:?} is not a size; write it like 4096, 64MB or 1.5GiB"));
         let text = text.trim();
         let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
         let unit = format!("{}B", unit.strip_suffix(['b', 'B']).unwrap_or(unit));

@@ -37,6 +37,7 @@ impl Layout {
 
 /// Which of a request's tokens a group keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum GroupKind {
     /// Every token.
@@ -202,10 +203,18 @@ impl Part {
 
 /// What a request wants of one group, and where it goes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Wanted {
     /// The tokens to load; empty for none. A window group loads no more than its window before
     /// the end. A state group loads the whole state as of the end.
     pub tokens: Range<u32>,
     /// The request's block table, from token 0 on.
     pub blocks: Vec<BlockId>,
+}
+
+impl Wanted {
+    /// These tokens, into the blocks of this table.
+    pub fn new(tokens: Range<u32>, blocks: Vec<BlockId>) -> Self {
+        Self { tokens, blocks }
+    }
 }

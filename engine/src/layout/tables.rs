@@ -16,6 +16,7 @@ impl Layout {
     /// # Errors
     /// [`InvalidRequest`](crate::ErrorKind::InvalidRequest): a table is missing or too short, or
     /// names a block twice or outside the pool.
+    #[doc(hidden)]
     pub fn check_offer(&self, tokens: u32, blocks: &[Vec<BlockId>]) -> Result<(), Error> {
         self.check_each_group(blocks, |group, table| {
             if group.parts.is_empty() {
@@ -30,7 +31,7 @@ impl Layout {
     /// # Errors
     /// [`InvalidRequest`](crate::ErrorKind::InvalidRequest): the tokens were not offered or start
     /// inside a cell, or their blocks are missing, null, repeated or outside the pool.
-    pub fn check_wanted(&self, wanted: &[Wanted], offered_tokens: u32) -> Result<(), Error> {
+    pub(crate) fn check_wanted(&self, wanted: &[Wanted], offered_tokens: u32) -> Result<(), Error> {
         self.check_each_group(wanted, |group, wanted| {
             group.check_tokens(&wanted.tokens, offered_tokens)?;
             if group.parts.is_empty() || wanted.tokens.is_empty() {

@@ -19,7 +19,7 @@ impl Cache {
     /// Names the part that is malformed or does not fit, or two parts of one group that share
     /// bytes.
     pub fn new(layout: Layout, regions: Vec<Region>) -> Result<Self, crate::Error> {
-        layout.check(&regions.iter().map(|region| region.info().len).collect::<Vec<_>>())?;
+        layout.check(&Region::lens(&regions))?;
         layout.check_apart(&regions.iter().map(Region::address).collect::<Vec<_>>())?;
         Ok(Self { layout: Arc::new(layout), regions: regions.into() })
     }

@@ -9,9 +9,8 @@ use crate::transfer::{Axis, Ends, Location, Shape, Transfer};
 /// # Errors
 /// The transfer reaches outside a region, in which case nothing is copied, or a device failed.
 pub fn copy(transfer: &Transfer, source: &[Region], target: &[Region]) -> Result<(), MemoryError> {
-    let lens = |regions: &[Region]| regions.iter().map(|r| r.info().len).collect::<Vec<_>>();
-    transfer.check_source(&lens(source))?;
-    transfer.check_target(&lens(target))?;
+    transfer.check_source(&Region::lens(source))?;
+    transfer.check_target(&Region::lens(target))?;
 
     if let Some(device) = source.iter().chain(target).find_map(Region::device) {
         // SAFETY: every row is in bounds, and the regions are borrowed until the event completes.

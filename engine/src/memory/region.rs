@@ -15,6 +15,7 @@ use crate::transfer::{Batch, Ends, Location, Shape, Transfer};
 
 /// Where memory is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Place {
     /// Ordinary memory.
@@ -122,6 +123,11 @@ impl Region {
     pub fn info(&self) -> RegionInfo {
         let place = if self.device.is_some() { Place::Device } else { Place::Host };
         RegionInfo { len: self.len, place, elastic: self.elastic }
+    }
+
+    /// The length of each, as a transfer's bounds checks take them.
+    pub fn lens(regions: &[Self]) -> Vec<u64> {
+        regions.iter().map(|region| region.info().len).collect()
     }
 
     /// The device that it is on, if any.

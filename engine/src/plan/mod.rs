@@ -88,11 +88,16 @@ impl Plan {
             .collect()
     }
 
+    /// The producer ranks that some pull could read.
+    pub(crate) fn possible_sources(&self) -> impl Iterator<Item = u32> {
+        (0..).zip(&self.sources).filter(|(_, it)| !it.routes.is_empty()).map(|(rank, _)| rank)
+    }
+
     /// What a pull of `wanted` copies from producer rank `source`, which holds `offered_tokens`
     /// tokens in the block tables `offered`. It lies within both layouts, whatever the arguments.
     ///
     /// # Errors
-    /// [`ErrorKind::InvalidRequest`]: `wanted` fails [`Layout::check_wanted`], or the producer's
+    /// [`ErrorKind::InvalidRequest`]: `wanted` does not fit the local layout, or the producer's
     /// tables do not hold those tokens.
     pub fn transfer(
         &self,

@@ -73,7 +73,7 @@ async fn open(setup: Setup, addresses: &Addresses) -> Result<Arc<Runtime>, Error
             ranks: watch::Sender::default(),
             synced_generation: watch::Sender::default(),
         },
-        outlet: Outlet::new(setup.config.limits, setup.telemetry.clone()),
+        outlet: Outlet::new(setup.role, setup.config.limits, setup.telemetry.clone()),
         links: dashmap::DashMap::new(),
         next_number: AtomicU64::new(0),
         setup,

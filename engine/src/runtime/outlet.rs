@@ -17,7 +17,7 @@ use crate::actors::ProducerId;
 use crate::config::Limits;
 use crate::ids::{ClaimId, HoldId, PullId};
 use crate::telemetry::{self, Telemetry};
-use crate::{Error, ErrorKind, Event, ReleaseCause};
+use crate::{Error, ErrorKind, Event, ReleaseCause, Role};
 
 pub(crate) struct Outlet {
     open: Mutex<Open>,
@@ -54,6 +54,8 @@ struct Queue {
     changed: event_listener::Event,
     waker: OnceLock<Waker>,
     telemetry: Arc<Telemetry>,
+    /// A rank has only shares of its scheduler's holds, and would count and log each again.
+    records_holds: bool,
 }
 
 #[derive(Default)]
@@ -85,7 +87,7 @@ impl Queue {
     fn push(&self, event: Event) {
         self.record(&event);
         let mut waiting = self.waiting.lock();
-        if waiting.events.is_empty() {
+        if waiting.events.is_empty() && !waiting.finished {
             self.waker.get().map(Waker::raise);
         }
         waiting.untaken[Kind::of(&event) as usize] += 1;
@@ -94,10 +96,17 @@ impl Queue {
         self.changed.notify(usize::MAX);
     }
 
+    fn record_holds(&self, change: f64) {
+        if self.records_holds {
+            metrics::gauge!(telemetry::HOLDS).increment(change);
+        }
+    }
+
     /// Requests' ids and peers' messages are logged as `Debug`, which escapes them.
     fn record(&self, event: &Event) {
         let telemetry = &self.telemetry;
         match event {
+            Event::Released { .. } if !self.records_holds => {}
             Event::Released { request, cause, .. } => {
                 match cause {
                     ReleaseCause::Expired => tracing::warn!(?request, "a hold's lease ran out"),
@@ -127,9 +136,10 @@ impl Queue {
 }
 
 impl Outlet {
-    pub fn new(limits: Limits, telemetry: Arc<Telemetry>) -> Self {
+    pub fn new(role: Role, limits: Limits, telemetry: Arc<Telemetry>) -> Self {
         let (waiting, changed, waker) = Default::default();
-        let queue = Arc::new(Queue { waiting, changed, waker, telemetry });
+        let queue =
+            Arc::new(Queue { waiting, changed, waker, telemetry, records_holds: role.schedules() });
         Self { open: Mutex::default(), queue, limits }
     }
 
@@ -153,7 +163,7 @@ impl Outlet {
         let mut open = self.open.lock();
         self.check_room(&open, Kind::Hold)?;
         if open.holds.insert(hold, (request, Instant::now())).is_none() {
-            metrics::gauge!(telemetry::HOLDS).increment(1);
+            self.queue.record_holds(1.0);
         }
         Ok(())
     }
@@ -191,6 +201,10 @@ impl Outlet {
         self.open.lock().holds.values().next().map(|(_, since)| *since)
     }
 
+    pub fn hold_count(&self) -> usize {
+        self.open.lock().holds.len()
+    }
+
     pub fn has_give_ups(&self) -> bool {
         self.open.lock().claims.values().any(Option::is_none)
     }
@@ -203,11 +217,9 @@ impl Outlet {
     pub fn emit(&self, event: Event) {
         let mut open = self.open.lock();
         let due = match &event {
-            Event::Released { hold, .. } => open
-                .holds
-                .remove(hold)
-                .inspect(|_| metrics::gauge!(telemetry::HOLDS).decrement(1))
-                .is_some(),
+            Event::Released { hold, .. } => {
+                open.holds.remove(hold).inspect(|_| self.queue.record_holds(-1.0)).is_some()
+            }
             Event::Claimed { claim, .. } => open.claims.contains_key(claim),
             Event::ClaimFailed { claim, .. } => open.claims.remove(claim).is_some(),
             Event::Pulled { pull, .. } | Event::Failed { pull, .. } => {
@@ -247,8 +259,15 @@ impl Outlet {
 
     /// Wakes whoever waits for an event that will not come.
     pub fn finish(&self) {
-        self.queue.waiting.lock().finished = true;
+        let mut waiting = self.queue.waiting.lock();
+        waiting.finished = true;
+        self.queue.waker.get().map(Waker::raise_for_good);
+        drop(waiting);
         self.queue.changed.notify(usize::MAX);
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.queue.waiting.lock().finished
     }
 
     pub fn poll(&self) -> Option<Event> {
@@ -297,6 +316,9 @@ impl Outlet {
         let waker = Waker::new()?;
         if !waiting.events.is_empty() {
             waker.raise();
+        }
+        if waiting.finished {
+            waker.raise_for_good();
         }
         Ok(self.queue.waker.get_or_init(|| waker).fd())
     }

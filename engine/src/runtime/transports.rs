@@ -82,6 +82,7 @@ impl Transports {
                 named,
                 stall_timeout: config.stall_timeout,
                 workers: workers.clone(),
+                fall_back: Arc::new(fall_back(config, telemetry, &name)),
                 ..Context::default()
             };
             if let Some((_, options)) =
@@ -105,7 +106,12 @@ impl Transports {
                 Err(error) if named && !fall_back(config, telemetry, &name)(&error.to_string()) => {
                     return Err(forbidden(&name, &error));
                 }
-                Err(error) => (false, error.to_string()),
+                Err(error) => {
+                    if !named {
+                        tracing::info!(transport = &*name, %error, "not usable here");
+                    }
+                    (false, error.to_string())
+                }
             };
             transports.reports.push(TransportReport { name: name.to_string(), usable, reason });
         }

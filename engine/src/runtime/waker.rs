@@ -1,6 +1,7 @@
 //! A descriptor that a host can sleep on.
 
 use std::io::{self, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
@@ -20,6 +21,10 @@ impl Waker {
     pub fn raise(&self) {
         // One byte always fits, and both ends are ours.
         let _ = (&self.near).write(&[1]);
+    }
+
+    pub fn raise_for_good(&self) {
+        let _ = self.near.shutdown(Shutdown::Write);
     }
 
     pub fn lower(&self) {

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::{StagingConfig, staged};
-use crate::transport::{Context, Transport, TransportError, TransportFactory};
+use crate::transport::{Context, OptionTable, Transport, TransportError, TransportFactory};
 
 impl StagingConfig {
     /// `factory`'s transport as an engine uses it: able to take device and elastic regions.
+    #[doc(hidden)]
     pub fn wrap(self, factory: impl TransportFactory) -> impl TransportFactory {
         Wrapped { inner: factory, options: self }
     }
@@ -26,6 +27,10 @@ impl<F: TransportFactory> TransportFactory for Wrapped<F> {
         self.options.check().map_err(|error| TransportError::Config(error.to_string()))?;
         let workers = context.workers.clone();
         Ok(staged(self.inner.start(context)?, workers, self.options.clone(), |_| true))
+    }
+
+    fn default_options(&self) -> OptionTable {
+        self.inner.default_options()
     }
 
     fn pins_memory(&self) -> bool {

@@ -5,6 +5,7 @@ pub mod conformance;
 pub mod fuzz;
 mod network;
 mod panics;
+#[doc(hidden)]
 pub mod simulator;
 #[doc(hidden)]
 pub mod workbench;

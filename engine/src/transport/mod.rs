@@ -21,9 +21,10 @@ use std::sync::Arc;
 pub use async_trait::async_trait;
 pub use grant::{Grant, GrantId, Grants};
 pub use read::{Fence, Read};
-pub use registry::{Context, TransportFactory, TransportRegistry};
+pub use registry::{Context, OptionTable, TransportFactory, TransportRegistry, option_table};
 pub use workers::Workers;
 
+use crate::error::Printable;
 use crate::memory::{Region, RegionInfo};
 
 /// What a transport can do. The default claims the least.
@@ -57,17 +58,29 @@ impl Default for Capabilities {
 #[non_exhaustive]
 pub enum TransportError {
     /// Its options are wrong. The engine does not start.
-    #[error("{0}")]
+    #[error("{}", Printable(.0))]
     Config(String),
     /// It cannot work on this machine, memory or peer. Says why, and what would help.
-    #[error("{0}")]
+    #[error("{}", Printable(.0))]
     Unusable(String),
     /// It broke. The engine drops the connection and tries the next transport.
-    #[error("{0}")]
+    #[error("{}", Printable(.0))]
     Failed(String),
     /// The grant is unknown or has ended. No other transport would do better.
     #[error("the grant has ended")]
     GrantEnded,
+}
+
+impl TransportError {
+    /// [`Failed`](Self::Failed), for `cause`.
+    pub fn failed(cause: impl ToString) -> Self {
+        Self::Failed(cause.to_string())
+    }
+
+    /// [`Unusable`](Self::Unusable), for `cause`.
+    pub fn unusable(cause: impl ToString) -> Self {
+        Self::Unusable(cause.to_string())
+    }
 }
 
 /// A way to move bytes between engines.

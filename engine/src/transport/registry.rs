@@ -4,10 +4,22 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Capabilities, Transport, TransportError, Workers};
 use crate::config;
+
+/// A transport's table in a config.
+pub type OptionTable = serde_json::Map<String, serde_json::Value>;
+
+/// The fields of `options` that are set, as a table.
+pub fn option_table(options: &impl Serialize) -> OptionTable {
+    let Ok(serde_json::Value::Object(table)) = serde_json::to_value(options) else {
+        return OptionTable::new();
+    };
+    table.into_iter().filter(|(_, value)| !value.is_null()).collect()
+}
 
 /// What a transport is started with.
 #[derive(Clone)]
@@ -23,9 +35,16 @@ pub struct Context {
     pub workers: Workers,
     /// Its table in the config, `[transport.NAME]`.
     pub options: serde_json::Value,
+    pub(crate) fall_back: Arc<dyn Fn(&str) -> bool + Send + Sync>,
 }
 
 impl Context {
+    /// Whether the config lets the transport take a slower path of its own. If so, that is logged
+    /// with its `cause`, and counted.
+    pub fn may_fall_back(&self, cause: &str) -> bool {
+        (self.fall_back)(cause)
+    }
+
     /// The options as a type of the transport's own.
     ///
     /// # Errors
@@ -43,6 +62,7 @@ impl Default for Context {
             named: true,
             stall_timeout: crate::EngineConfig::default().stall_timeout,
             workers: Workers::default(),
+            fall_back: Arc::new(|_| true),
             options,
         }
     }
@@ -58,6 +78,11 @@ pub trait TransportFactory: Send + Sync {
     /// # Errors
     /// [`TransportError::Config`] for wrong options, otherwise why it cannot work here.
     fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError>;
+
+    /// The options that it takes where the config gives none, for `kvferry doctor` to print.
+    fn default_options(&self) -> OptionTable {
+        OptionTable::new()
+    }
 
     /// Whether it pins memory, for checks that run before anything is started.
     fn pins_memory(&self) -> bool {

@@ -118,6 +118,17 @@ fn a_config_can_forbid_every_fallback() {
 }
 
 #[test]
+fn a_transport_that_cannot_register_or_serve_is_passed_over_and_counted() {
+    for fail in [Mock::fail_register, Mock::fail_serve] {
+        let (rig, fast, _slow) = fast_then_slow();
+        fail(&fast, Some(TransportError::unusable("no such card")));
+        let (prefill, decode) = rig.pair();
+        assert_eq!(decode.load(&prefill.hold(&[1], 1), &[1]).unwrap(), "slow");
+        assert_eq!(decode.counter(telemetry::FALLBACKS, &[("transport", "fast")]), 1);
+    }
+}
+
+#[test]
 fn a_cut_link_fails_its_pull_and_the_next_request_reconnects() {
     let (rig, gate) = (Rig::new(), Gate::new());
     let (prefill, decode) = rig.pair();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kvferry_engine::memory::{DeviceEvent, MemoryError};
 use kvferry_engine::transport::TransportError;
-use kvferry_engine::{Digest, ErrorKind, Event, ReleaseCause};
+use kvferry_engine::{Digest, ErrorKind, Event, ReleaseCause, telemetry};
 use kvferry_mock::{Gate, Script};
 
 use crate::rig::*;
@@ -131,6 +131,7 @@ fn a_ticket_used_twice_fails_although_its_blocks_are_offered_again() {
     released(&prefill);
     prefill.hold(&[1], 2);
     assert_eq!(decode.load(&ticket, &[1]).unwrap_err().kind(), ErrorKind::SpentTicket);
+    assert_eq!(decode.counter(telemetry::PULL_FAILURES, &[("reason", "spent_ticket")]), 1);
 }
 
 #[test]

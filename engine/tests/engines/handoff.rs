@@ -19,6 +19,8 @@ fn a_pull_delivers_the_offered_bytes_and_releases_the_hold() {
         assert_drained(&prefill);
         assert_drained(&decode);
         assert_eq!(decode.counter(telemetry::PULLED_BYTES, &[("transport", "mock")]), 3 * 1024);
+        assert_eq!(decode.counter(telemetry::PULLS, &[("transport", "mock")]), 1);
+        assert_ne!(decode.counter(telemetry::PULL_MICROSECONDS, &[("transport", "mock")]), 0);
         assert_eq!(prefill.counter(telemetry::RELEASES, &[("cause", "read")]), 1);
     }
 }
@@ -87,13 +89,13 @@ fn an_async_host_takes_events_on_its_own_runtime() {
 }
 
 #[test]
-fn the_descriptor_is_readable_exactly_while_events_wait() {
+fn the_descriptor_is_readable_exactly_while_events_wait_and_after_the_end() {
     let prefill = Rig::new().solo();
     let fd = prefill.event_fd().unwrap().try_clone_to_owned().unwrap();
     let socket = socket2::Socket::from(fd);
     let readable = || match socket.peek(&mut [std::mem::MaybeUninit::uninit()]) {
         Err(error) if error.kind() == WouldBlock => false,
-        peeked => peeked.unwrap() == 1,
+        peeked => peeked.is_ok(),
     };
     assert!(!readable());
     prefill.withdraw(&prefill.hold(&[1], 1));
@@ -104,4 +106,6 @@ fn the_descriptor_is_readable_exactly_while_events_wait() {
         assert!(prefill.poll().is_some());
     }
     assert!(!readable());
+    prefill.shutdown();
+    assert!(readable() && prefill.has_stopped());
 }

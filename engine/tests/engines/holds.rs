@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvferry_engine::{Digest, ErrorKind, Event, ReleaseCause, Ticket, telemetry};
+use kvferry_engine::{Digest, Engine, ErrorKind, Event, ReleaseCause, Ticket, telemetry};
 use kvferry_mock::{Gate, Mock, Script};
 
 use crate::rig::*;
@@ -97,6 +97,25 @@ fn a_stranger_with_the_ticket_frees_every_rank_even_if_it_exits_at_once() {
     });
     rig.solo().give_up(&ticket).unwrap();
     assert_eq!(released(&prefill.scheduler), ReleaseCause::GivenUp);
+}
+
+#[test]
+fn a_release_that_beats_its_offer_to_the_ranks_is_kept_and_counted() {
+    let rig = Rig::new();
+    let (prefill, decode) = (rig.instance(2), rig.solo());
+    decode.load(&prefill.offer(&[1], 1), &[1]).unwrap();
+    released(&prefill.scheduler);
+    let kept = |rank: &Node| rank.counter(telemetry::EARLY_MESSAGES, &[("outcome", "kept")]);
+    let before = kept(&prefill.ranks[0]);
+
+    rig.network.freeze(prefill.scheduler.address());
+    decode.give_up(&prefill.offer(&[2], 2)).unwrap();
+    eventually("the rank has kept it", || kept(&prefill.ranks[0]) == before + 1);
+    rig.network.thaw(prefill.scheduler.address());
+    assert_eq!(released(&prefill.scheduler), ReleaseCause::GivenUp);
+
+    let releases = |engine: &Engine| engine.counter(telemetry::RELEASES, &[]);
+    assert_eq!((releases(&prefill.scheduler), releases(&prefill.ranks[0])), (2, 0));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Whole engines, with their threads and actors, over the mock transport and links in memory.
 
+mod ahead;
 mod faults;
 mod fences;
 mod handoff;

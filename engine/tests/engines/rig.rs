@@ -161,7 +161,7 @@ pub fn offer_of(blocks: &[u32], fill: u8) -> Offer {
 
 pub fn pull_of(claim: &Claim, blocks: &[u32]) -> Pull {
     let tokens = 0..blocks.len() as u32 * TOKENS_PER_BLOCK;
-    Pull::new(claim, vec![Wanted { tokens, blocks: blocks.into() }])
+    Pull::new(claim, vec![Wanted::new(tokens, blocks.into())])
 }
 
 pub fn claim(engine: &Engine, ticket: &Ticket) -> Claim {

@@ -111,7 +111,7 @@ fn wrong_blocks_and_token_ranges_are_named_and_fail_only_their_call() {
             assert!(error.to_string().contains(&block.to_string()), "{error}");
         }
     }
-    let beyond = Pull::new(&claim, vec![Wanted { tokens: 0..17, blocks: vec![1, 2] }]);
+    let beyond = Pull::new(&claim, vec![Wanted::new(0..17, vec![1, 2])]);
     assert!(decode.pull(beyond).unwrap_err().to_string().contains("17"));
     assert!(prefill.offer(Offer::new("r", 17, Digest::of(b""), vec![vec![1]])).is_err());
     assert!(

@@ -104,7 +104,7 @@ impl Sparse {
             let bytes = u32::to_le_bytes(seed + 1).repeat(Self::PAGE_BYTES as usize / 4);
             producer.regions()[0].write(page, &bytes).unwrap();
         }
-        let wanted = vec![Wanted { tokens: 0..Self::TOKENS, blocks }];
+        let wanted = vec![Wanted::new(0..Self::TOKENS, blocks)];
         Self { producer, consumer, offered: vec![offered], wanted, rank }
     }
 

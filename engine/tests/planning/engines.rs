@@ -6,7 +6,7 @@ use kvferry_engine::layout::{BlockId, Wanted};
 use kvferry_engine::memory::Cache;
 use kvferry_engine::transport::TransportRegistry;
 use kvferry_engine::{
-    Digest, Engine, EngineConfig, Error, ErrorKind, Event, Offer, Pull, ReleaseCause, Role,
+    Digest, Engine, EngineConfig, Error, ErrorKind, Event, Offer, Pull, ReleaseCause, Role, Ticket,
 };
 use kvferry_mock::Mock;
 
@@ -50,10 +50,16 @@ impl Instance {
         offered: &[Vec<BlockId>],
         wanted: &[Wanted],
     ) -> Vec<Result<u64, Error>> {
-        let digest = Digest::of(b"prompt");
-        let offer = Offer::new("prefill-1", tokens, digest, offered.to_vec());
-        let ticket = producer.scheduler.offer(offer).unwrap();
-        let claim = self.scheduler.claim("decode-1", &ticket, digest).unwrap();
+        self.load(&producer.offer(tokens, offered), wanted)
+    }
+
+    fn offer(&self, tokens: u32, offered: &[Vec<BlockId>]) -> Ticket {
+        let offer = Offer::new("prefill-1", tokens, Digest::of(b"prompt"), offered.to_vec());
+        self.scheduler.offer(offer).unwrap()
+    }
+
+    fn load(&self, ticket: &Ticket, wanted: &[Wanted]) -> Vec<Result<u64, Error>> {
+        let claim = self.scheduler.claim("decode-1", ticket, ticket.digest()).unwrap();
         for rank in &self.ranks {
             rank.pull(Pull::new(&claim, wanted.to_vec())).unwrap();
         }
@@ -98,6 +104,36 @@ fn random_layouts_pull_exactly() {
         let _consumer = verify(&handoff, &producer);
         producer.assert_released();
     });
+}
+
+/// vllm#52234.
+#[test]
+fn a_ticket_used_twice_loads_neither_attention_nor_state() {
+    let state = |name, layers| Tensor::state(name, 2, 8).layers(layers);
+    let model = [
+        Tensor::attention(2, 8).layers(0..1),
+        state("a", 1..2),
+        state("b", 2..3),
+        state("c", 3..4),
+    ];
+    let side = || {
+        let tables = model.chunks(1).flat_map(|tensor| Side::new(tensor, 1).tables).collect();
+        Side { tables, ..Side::new(&model, 1) }
+    };
+    let handoff = Handoff::new(side(), side(), 40);
+    let Handoff { tokens, offered, wanted, .. } = &handoff;
+    let (producer, rank) = (Instance::start(&handoff.producers()), handoff.consumer.rank(0));
+    let cache = poisoned(&rank);
+    let consumer = Instance::start(std::slice::from_ref(&cache));
+    let ticket = producer.offer(*tokens, offered);
+    let bytes = consumer.load(&ticket, wanted).remove(0).unwrap();
+    producer.assert_released();
+
+    let reads = consumer.mock.reads().len();
+    producer.offer(*tokens, offered);
+    assert_refused(consumer.load(&ticket, wanted).remove(0), ErrorKind::SpentTicket, &["spent"]);
+    assert_eq!(consumer.mock.reads().len(), reads);
+    handoff.assert_pulled(&rank, &cache, bytes);
 }
 
 #[test]

@@ -167,7 +167,7 @@ fn an_indexer_cache_arrives_with_the_main_one() {
 #[test]
 fn a_group_of_an_unknown_kind_is_refused_by_name() {
     let json = serde_json::to_string(&Side::new(&[Tensor::attention(1, 4)], 1).layouts()[0]);
-    let json = json.unwrap().replace("Full", "Sparse");
+    let json = json.unwrap().replace("full", "Sparse");
     let error = serde_json::from_str::<kvferry_engine::layout::Layout>(&json).unwrap_err();
     assert!(error.to_string().contains("Sparse"), "{error}");
 }

@@ -37,8 +37,7 @@ impl Handoff {
     pub fn new(producer: Side, consumer: Side, tokens: u32) -> Self {
         let offered = tables(&producer, tokens, (1..producer.pool).rev());
         let wanted = tables(&consumer, tokens, (1..consumer.pool).rev());
-        let wanted =
-            wanted.into_iter().map(|blocks| Wanted { tokens: 0..tokens, blocks }).collect();
+        let wanted = wanted.into_iter().map(|blocks| Wanted::new(0..tokens, blocks)).collect();
         Self { producer, consumer, tokens, offered, wanted }
     }
 
@@ -83,8 +82,7 @@ impl Handoff {
 
     /// A producer rank's memory, and how many bytes of it are the request's.
     pub fn offered_image(&self, rank: &Rank) -> (Image, u64) {
-        let everything =
-            |blocks: &Vec<_>| Wanted { tokens: 0..self.tokens, blocks: blocks.clone() };
+        let everything = |blocks: &Vec<_>| Wanted::new(0..self.tokens, blocks.clone());
         image(&self.producer, rank, &self.offered.iter().map(everything).collect::<Vec<_>>(), JUNK)
     }
 
@@ -126,7 +124,7 @@ fn image(side: &Side, rank: &Rank, contents: &[Wanted], background: u8) -> (Imag
     let mut image: Image = rank.region_lens.iter().map(|&n| vec![background; n as usize]).collect();
     let mut payload_bytes = 0;
     for array in &rank.arrays {
-        let (table, Wanted { tokens, blocks }) =
+        let (table, Wanted { tokens, blocks, .. }) =
             (&side.tables[array.table], &contents[array.table]);
         let mut previous_cell = None;
         for token in tokens.clone().filter(|&token| keeps(table.kind, token, tokens.end)) {

@@ -33,7 +33,7 @@ fn null_placeholders_keep_their_positions_and_are_never_copied() {
     handoff.offered[0] = vec![0, 0, 0, 0, 0, 6, 7];
     let blocks = vec![0, 0, 0, 0, 14, 12, 10];
     for start in [0, 64] {
-        handoff.wanted[0] = Wanted { tokens: start..112, blocks: blocks.clone() };
+        handoff.wanted[0] = Wanted::new(start..112, blocks.clone());
         assert_eq!(block_pairs(&handoff), [(6, 12), (7, 10)]);
     }
     handoff.wanted[0].tokens = 96..112;
@@ -99,6 +99,6 @@ fn a_long_table_does_not_make_an_unfinished_prompt_available() {
 #[test]
 fn a_full_prefix_hit_reads_no_rank() {
     let mut handoff = alike(&[Tensor::attention(1, 4), Tensor::state("ssm", 1, 4)], 32);
-    handoff.wanted = vec![Wanted { tokens: 32..32, blocks: Vec::new() }, Wanted::default()];
+    handoff.wanted = vec![Wanted::new(32..32, Vec::new()), Wanted::default()];
     assert!(handoff.verify()[0].is_empty());
 }

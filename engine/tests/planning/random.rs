@@ -43,7 +43,7 @@ pub fn handoff(rng: &mut Rng) -> Handoff {
     let offered = allocate(rng, &mut producer, tokens);
     let blocks = allocate(rng, &mut consumer, tokens);
     let wanted = consumer.tables.iter().zip(blocks);
-    let wanted = wanted.map(|(table, blocks)| Wanted { tokens: range(rng, table, tokens), blocks });
+    let wanted = wanted.map(|(table, blocks)| Wanted::new(range(rng, table, tokens), blocks));
     Handoff { wanted: wanted.collect(), producer, consumer, tokens, offered }
 }
 

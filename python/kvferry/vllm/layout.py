@@ -132,7 +132,7 @@ def _attention(config: VllmConfig, name: str, spec: AttentionSpec, tensor: torch
         replicas=max(1, tp_size // shards),
         dtype=dtype,
         tokens_per_cell=spec.tokens_per_state,
-        packing=_packing(config, name, spec, tensor),
+        opaque=_packing(config, name, spec, tensor),
     )
 
 

@@ -93,6 +93,10 @@ pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyho
     let starting = spinner("allocating the pools");
     if let Some(address) = args.listen {
         config.engine.listen = address;
+        // A listener lives long and has the secret, so only its config may let others trace it.
+        if args.engine.config.is_none() {
+            config.engine.transport.clear();
+        }
         let prefill = Instance::start(launcher, "prefill", &config, scenario.prefill.clone())?;
         drop(starting);
         return source::listen(prefill, &scenario, args.json, out);

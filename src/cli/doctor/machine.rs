@@ -67,7 +67,7 @@ fn yama(ptrace_scope: &str) -> &'static str {
         "0" => "ptrace_scope 0; processes of one user can read each other",
         "1" => "ptrace_scope 1; for shm, set `transport.shm.allow_ptrace = true` on prefill",
         "2" => "ptrace_scope 2; shm needs CAP_SYS_PTRACE, or `sysctl kernel.yama.ptrace_scope=1`",
-        _ => "ptrace_scope 3; until a reboot, shm can only read pools that kvferry allocates",
+        _ => "ptrace_scope 3; shm cannot work until a reboot",
     }
 }
 

@@ -8,12 +8,13 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use serde::Serialize;
+use serde_json::Value;
 
 use self::machine::Machine;
 use self::peer::{Peer, Reader};
 use self::self_test::SelfTest;
 use super::handoff::Memory;
-use super::options::{beside, load_config, trial_config};
+use super::options::{beside, load_config};
 use super::output::{Report, table};
 use super::process::Launcher;
 use crate::model::ModelArgs;
@@ -90,16 +91,13 @@ pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyho
     let accepted = args.config.is_some().then(|| check(&config).map_err(in_file));
 
     // What follows runs on memory of its own, beside any instance that uses this config.
-    let own = match args.config {
-        Some(_) => Config { stable_pool: true, ..beside(&config) },
-        None => trial_config(),
-    };
+    let own = Config { stable_pool: true, ..beside(&config) };
     let findings = Findings {
         version: env!("CARGO_PKG_VERSION"),
         machine: Machine::examine(),
         peer: args.peer.map(|address| Peer::meet(&own, address, &reader)),
         self_test: args.self_test.map(|memory| SelfTest::run(launcher, &own, &transports, memory)),
-        config: args.config.is_some().then_some(config),
+        config: args.config.is_some().then(|| with_transports_defaults(config)),
         transports,
     };
     findings.print(args.json, out)?;
@@ -108,6 +106,21 @@ pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyho
     findings.peer.as_ref().map(Peer::verdict).transpose()?;
     findings.self_test.as_ref().map(SelfTest::verdict).transpose()?;
     Ok(())
+}
+
+fn with_transports_defaults(mut config: Config) -> Config {
+    let EngineConfig { transports: chosen, transport: tables, .. } = &mut config.engine;
+    let registry = crate::transports();
+    for factory in registry.iter() {
+        let name = factory.name().to_owned();
+        if chosen.is_empty() || chosen.contains(&name) {
+            let mut options = factory.default_options();
+            options
+                .extend(tables.get(&name).and_then(Value::as_object).cloned().unwrap_or_default());
+            tables.insert(name, options.into());
+        }
+    }
+    config
 }
 
 /// Starts every transport, whether or not the config names it, with the config's options.

@@ -83,11 +83,14 @@ fn hand_over(
     let (mut prefill, mut decode) = (start("prefill", 0)?, start("decode", 1)?);
     let handoff = checked_handoff(&mut prefill, &mut decode, Prompt { seed: 1, tokens: TOKENS })?;
     let path = handoff.ranks.into_iter().find_map(|rank| rank.path);
-    if let Some(lane) = lane {
-        let path = path.as_deref().unwrap_or("no lane");
-        ensure!(path.contains(lane), "UCX chose {path}, not {lane}; see UCX_TLS");
-    }
+    lane.map(|lane| check_lane(path.as_deref(), lane)).transpose()?;
     Ok(format!("every byte verified{}", path.map(|path| format!(" ({path})")).unwrap_or_default()))
+}
+
+fn check_lane(path: Option<&str>, lane: &str) -> anyhow::Result<()> {
+    let path = path.unwrap_or("no lane");
+    ensure!(path.starts_with(lane), "UCX chose {path}, not {lane}; see UCX_TLS");
+    Ok(())
 }
 
 impl Report for SelfTest {
@@ -99,5 +102,19 @@ impl Report for SelfTest {
             [trial.transport.clone(), verdict.to_owned(), trial.detail.clone()]
         });
         table(out, rows)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check_lane;
+
+    #[test]
+    fn only_a_direct_read_over_the_lane_passes() {
+        assert!(check_lane(Some("cuda_ipc/cuda"), "cuda_ipc").is_ok());
+        for path in ["rc_verbs/mlx5_0:1", "emulated over cuda_ipc/cuda"] {
+            assert!(check_lane(Some(path), "cuda_ipc").unwrap_err().to_string().contains(path));
+        }
+        assert!(check_lane(None, "cuda_ipc").is_err());
     }
 }

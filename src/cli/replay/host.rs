@@ -211,7 +211,7 @@ impl Host {
     }
 
     fn finish(&mut self, live: &mut Live) -> Result<Option<Stage>, Error> {
-        let finish = Finish::completed(&live.tables, live.prompt.tokens);
+        let finish = Finish::ran_to_end(&live.tables, live.prompt.tokens);
         let finished = self.scheduler.finished(&live.prompt, finish);
         self.updates.push(Update::Finished(std::mem::take(&mut live.served), finished.params?));
         Ok((finished.blocks != connectors::Blocks::Free).then_some(Stage::Saving))

@@ -68,16 +68,16 @@ impl Reader<'_> {
         let head_dim = self.keys.dimension(&[HEAD_DIM])?;
         let window = self.keys.dimension(&[WINDOW])?;
         let rows = self.compressed_rows(head_dim)?;
-        let windowed = |name, tokens, block_tokens, rows| Store {
-            block_tokens: Some(block_tokens),
+        let windowed = |name, tokens, tokens_per_block, rows| Store {
+            tokens_per_block: Some(tokens_per_block),
             ..Store::rows(name, GroupKind::Window { tokens }, rows)
         };
         let padded = |own| Rows { page_multiple_bytes: rows.page_multiple_bytes, ..own };
         // A compressor keeps a value and a score for each element; a sparse one keeps two of each.
         let compressor = |name, ratio, elements: u32| {
-            let (overlap, block_tokens) = if ratio == SPARSE_RATIO { (2, 4) } else { (1, 8) };
+            let (overlap, tokens_per_block) = if ratio == SPARSE_RATIO { (2, 4) } else { (1, 8) };
             let rows = padded(Rows::vector(2 * overlap * elements, KvDtype::Fp32));
-            windowed(name, overlap * ratio, block_tokens, rows)
+            windowed(name, overlap * ratio, tokens_per_block, rows)
         };
         let layer = |ratio| {
             let every = |name, rows| {

@@ -43,7 +43,7 @@ pub(super) fn geometry(config: &Value, kv_dtype: Option<KvDtype>) -> Result<Geom
         _ => model_dtype,
     });
     let reader = Reader { keys, family, layers: layer_count(keys)?, model_dtype, kv_dtype };
-    let (layers, block_tokens) = match family.scheme {
+    let (layers, tokens_per_block) = match family.scheme {
         Scheme::Attention(windows) => (reader.attention(windows)?, 16),
         Scheme::Latent if reader.is_sparse() => (reader.sparse_latent()?, 64),
         Scheme::Latent => (reader.latent()?, 16),
@@ -54,7 +54,7 @@ pub(super) fn geometry(config: &Value, kv_dtype: Option<KvDtype>) -> Result<Geom
     if layers.iter().all(Vec::is_empty) {
         return Err(Error::config("no layer of this model keeps a cache"));
     }
-    Ok(Geometry { family: family.name, kv_dtype, block_tokens, layers })
+    Ok(Geometry { family: family.name, kv_dtype, tokens_per_block, layers })
 }
 
 /// An 8-bit type here describes the weights, and does not count.

@@ -80,7 +80,7 @@ fn every_kind_of_model_passes_from_and_to_every_order() {
             let mut other = Arrangement::tp([4, 1][nth / 3]).order(orders[(nth + 1) % 6]);
             (one.pp, one.kv, one.conv) = (2, KvPlacement::Apart, ConvOrder::ChannelsFirst);
             if model.name() != "deepseek_v4" {
-                (other.block_tokens, other.kernel_block_tokens) = (Some(12), Some(4));
+                (other.tokens_per_block, other.tokens_per_kernel_block) = (Some(12), Some(4));
             }
             hand_over(&model, one, other, 53);
             hand_over(&model, other, one, 131);
@@ -166,8 +166,8 @@ fn tables_hold_only_the_window_and_the_state() {
 fn an_arrangement_that_does_not_suit_the_model_is_refused_by_name() {
     let tp = Arrangement::tp;
     let blocks = |block, kernel| Arrangement {
-        block_tokens: Some(block),
-        kernel_block_tokens: kernel,
+        tokens_per_block: Some(block),
+        tokens_per_kernel_block: kernel,
         ..tp(1)
     };
     let cases = [

@@ -18,6 +18,7 @@ pub enum CudaError {
     MissingSymbol(&'static str),
     /// No GPU has this index.
     #[error("there is no GPU {ordinal}: this process sees {count}; check CUDA_VISIBLE_DEVICES")]
+    #[non_exhaustive]
     NoSuchDevice {
         /// The index that was asked for.
         ordinal: u32,
@@ -29,6 +30,7 @@ pub enum CudaError {
     Setting(String),
     /// The driver returned an error.
     #[error("{call} failed: {description}")]
+    #[non_exhaustive]
     Call {
         /// The driver's function.
         call: &'static str,

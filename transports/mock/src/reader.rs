@@ -74,11 +74,10 @@ impl Reader {
     }
 
     fn check_bounds(&self) -> Result<(), TransportError> {
-        let lens = |regions: &[Region]| regions.iter().map(|r| r.info().len).collect::<Vec<_>>();
         let source = self.source.upgrade().ok_or_else(gone)?;
         let transfer = self.read.transfer();
-        transfer.check_source(&lens(&source.regions)).map_err(failed)?;
-        transfer.check_target(&lens(&self.target)).map_err(failed)
+        transfer.check_source(&Region::lens(&source.regions)).map_err(TransportError::failed)?;
+        transfer.check_target(&Region::lens(&self.target)).map_err(TransportError::failed)
     }
 
     fn in_order(&self, mut pieces: Vec<Transfer>) -> VecDeque<Transfer> {
@@ -108,7 +107,8 @@ impl Reader {
 
     fn land(&self, piece: &Transfer) -> Result<(), TransportError> {
         let source = self.source.upgrade().ok_or_else(gone)?;
-        let copy = || memory::copy(piece, &source.regions, &self.target).map_err(failed);
+        let copy =
+            || memory::copy(piece, &source.regions, &self.target).map_err(TransportError::failed);
         if !self.mock.capabilities.serves_under_grant {
             return copy();
         }
@@ -137,10 +137,6 @@ impl Reader {
     }
 }
 
-pub(crate) fn failed(cause: impl ToString) -> TransportError {
-    TransportError::Failed(cause.to_string())
-}
-
 fn gone() -> TransportError {
-    failed("the producer has closed the connection")
+    TransportError::failed("the producer has closed the connection")
 }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::Mock;
-use crate::reader::{POLL, Reader, failed};
+use crate::reader::{POLL, Reader};
 
 /// The services of this process, by a random key that another process will not have.
 static SERVICES: Mutex<BTreeMap<[u8; 8], Weak<MockService>>> = Mutex::new(BTreeMap::new());
@@ -123,8 +123,8 @@ impl Connection for MockConnection {
                 let _ = done.send(reader.run());
             }
         };
-        transport.workers.spawn("mock", body).map_err(failed)?;
-        result.await.unwrap_or_else(|_| Err(failed("the mock's thread panicked")))
+        transport.workers.spawn("mock", body).map_err(TransportError::failed)?;
+        result.await.unwrap_or_else(|_| Err(TransportError::failed("the mock's thread panicked")))
     }
 }
 

@@ -18,10 +18,10 @@ use std::sync::Arc;
 
 use kvferry_engine::memory::{Place, Region};
 use kvferry_engine::transport::{
-    Capabilities, Connection, Context, Endpoint, Grants, Producer, Service, Transport,
-    TransportError, TransportFactory, async_trait,
+    Capabilities, Connection, Context, Endpoint, Grants, OptionTable, Producer, Service, Transport,
+    TransportError, TransportFactory, async_trait, option_table,
 };
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::connection::ShmConnection;
 use crate::peer::Peer;
@@ -37,7 +37,7 @@ const MAX_THREADS: usize = 256;
 pub struct Shm;
 
 /// The `[transport.shm]` table.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Options {
     /// Threads that copy from all peers.
@@ -58,6 +58,10 @@ impl TransportFactory for Shm {
         "shm"
     }
 
+    fn default_options(&self) -> OptionTable {
+        option_table(&Options::default())
+    }
+
     fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {
         let options @ Options { threads, .. } = context.parse_options()?;
         if !(1..=MAX_THREADS).contains(&threads) {
@@ -66,7 +70,8 @@ impl TransportFactory for Shm {
             )));
         }
         permission::probe()?;
-        Ok(Arc::new(ShmTransport { options, pool: Arc::new(Pool::new(context.workers, threads)) }))
+        let pool = Arc::new(Pool::new(context.workers.clone(), threads));
+        Ok(Arc::new(ShmTransport { options, pool, context }))
     }
 
     fn pins_memory(&self) -> bool {
@@ -78,6 +83,7 @@ impl TransportFactory for Shm {
 struct ShmTransport {
     options: Options,
     pool: Arc<Pool>,
+    context: Context,
 }
 
 #[async_trait]
@@ -96,7 +102,7 @@ impl Transport for ShmTransport {
 
     fn register(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError> {
         if regions.iter().any(|region| region.info().place != Place::Host) {
-            return Err(unusable("process_vm_readv reaches only host memory"));
+            return Err(TransportError::unusable("process_vm_readv reaches only host memory"));
         }
         Ok(Arc::new(ShmEndpoint { transport: self.clone(), regions: regions.into() }))
     }
@@ -121,15 +127,10 @@ impl Endpoint for ShmEndpoint {
     }
 
     async fn connect(&self, producer: Producer) -> Result<Arc<dyn Connection>, TransportError> {
-        let peer = Peer::meet(&producer, self.regions.clone()).await?;
-        Ok(Arc::new(ShmConnection::open(peer, self.transport.pool.clone()).map_err(failed)?))
+        let peer = Peer::meet(&producer, self.regions.clone(), &self.transport.context).await?;
+        Ok(Arc::new(
+            ShmConnection::open(peer, self.transport.pool.clone())
+                .map_err(TransportError::failed)?,
+        ))
     }
-}
-
-fn failed(cause: impl ToString) -> TransportError {
-    TransportError::Failed(cause.to_string())
-}
-
-fn unusable(cause: impl ToString) -> TransportError {
-    TransportError::Unusable(cause.to_string())
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use kvferry_engine::memory::{Place, Region};
 use kvferry_engine::transfer::{Batch, Ends, Transfer};
-use kvferry_engine::transport::{Producer, TransportError};
+use kvferry_engine::transport::{Context, Producer, TransportError};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::io::Interest;
@@ -15,9 +15,9 @@ use tokio::io::unix::AsyncFd;
 
 use crate::local::Stores;
 use crate::mapped::Mapping;
+use crate::permission;
 use crate::remote::{self, Gather};
 use crate::service::{Challenge, Exposed, Hello, Scope, VERSION, Welcome, proof};
-use crate::{failed, permission, unusable};
 
 pub(crate) struct Peer {
     pid: Pid,
@@ -35,16 +35,23 @@ enum Source {
 }
 
 impl Peer {
-    pub async fn meet(producer: &Producer, targets: Arc<[Region]>) -> Result<Self, TransportError> {
+    pub async fn meet(
+        producer: &Producer,
+        targets: Arc<[Region]>,
+        context: &Context,
+    ) -> Result<Self, TransportError> {
         if producer.regions.iter().any(|region| region.place != Place::Host) {
-            return Err(unusable("the producer's cache is not in host memory"));
+            return Err(TransportError::unusable("the producer's cache is not in host memory"));
         }
         let mut challenge = Challenge::default();
-        getrandom::fill(&mut challenge).map_err(failed)?;
+        getrandom::fill(&mut challenge).map_err(TransportError::failed)?;
         let hello = Hello { version: VERSION, scope: Scope::current(), challenge };
-        let answer = producer.service.call(postcard::to_stdvec(&hello).map_err(failed)?).await?;
+        let answer = producer
+            .service
+            .call(postcard::to_stdvec(&hello).map_err(TransportError::failed)?)
+            .await?;
 
-        let malformed = || failed("the producer's answer is malformed");
+        let malformed = || TransportError::failed("the producer's answer is malformed");
         let welcome: Welcome = postcard::from_bytes(&answer).map_err(|_| malformed())?;
         let source_lens: Vec<_> = producer.regions.iter().map(|region| region.len).collect();
         let regions = || welcome.regions.iter().zip(source_lens.iter().copied());
@@ -57,8 +64,20 @@ impl Peer {
         let expected = proof(&challenge, regions().map(|(region, len)| (region.address, len)));
         let pidfd = prove(pid, &welcome, expected.into())?;
 
-        let sources = regions().map(|(region, len)| Source::open(pid, region, len)).collect();
-        let target_lens = targets.iter().map(|region| region.info().len).collect();
+        let mut unmapped = None;
+        let open = |(region, len): (&Exposed, _)| {
+            let mapping = region.file.map(|file| Mapping::new(pid, file, len));
+            let mapping = mapping.and_then(|it| it.map_err(|cause| unmapped = Some(cause)).ok());
+            mapping.map_or(Source::Remote(region.address), Source::Mapped)
+        };
+        let sources = regions().map(open).collect();
+        if let Some(cause) = unmapped {
+            let cause = format!("cannot map the shared pool of process {pid}: {cause}");
+            if !context.may_fall_back(&cause) {
+                return Err(TransportError::Unusable(cause));
+            }
+        }
+        let target_lens = Region::lens(&targets);
         let peer = Self { pid, pidfd, sources, source_lens, targets, target_lens };
         // The pidfd was opened before the proof was read, so if it is alive now, the proof was its.
         peer.check_alive()?;
@@ -82,13 +101,15 @@ impl Peer {
         match rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default()))) {
             Ok(0) => Ok(()),
             Ok(_) => Err(exited()),
-            Err(cause) => Err(failed(format!("cannot watch the producer: {cause}"))),
+            Err(cause) => {
+                Err(TransportError::failed(format!("cannot watch the producer: {cause}")))
+            }
         }
     }
 
     pub fn check_bounds(&self, transfer: &Transfer) -> Result<(), TransportError> {
-        transfer.check_source(&self.source_lens).map_err(failed)?;
-        transfer.check_target(&self.target_lens).map_err(failed)
+        transfer.check_source(&self.source_lens).map_err(TransportError::failed)?;
+        transfer.check_target(&self.target_lens).map_err(TransportError::failed)
     }
 
     pub fn copy(
@@ -123,7 +144,7 @@ impl Peer {
         });
         copied.and_then(|()| reading.flush()).map_err(|cause| match cause.raw_os_error() {
             Some(libc::ESRCH) => exited(),
-            _ => failed(format!("cannot read the producer's memory: {cause}")),
+            _ => TransportError::failed(format!("cannot read the producer's memory: {cause}")),
         })
     }
 }
@@ -137,7 +158,7 @@ fn follow_source(Batch { shape, .. }: &mut Batch) {
 
 fn prove(pid: Pid, welcome: &Welcome, expected: Challenge) -> Result<OwnedFd, TransportError> {
     let stranger = || {
-        unusable(format!(
+        TransportError::unusable(format!(
             "process {pid} here is not the producer, which has exited, or is on another host or in \
              another pid namespace"
         ))
@@ -145,7 +166,7 @@ fn prove(pid: Pid, welcome: &Welcome, expected: Challenge) -> Result<OwnedFd, Tr
     let explain = |cause: io::Error| match cause.raw_os_error() {
         Some(libc::EPERM) => permission::denied(welcome.uid),
         Some(libc::ESRCH | libc::EFAULT | libc::EINVAL | libc::ENOENT) => stranger(),
-        _ => failed(format!("cannot reach the producer's process: {cause}")),
+        _ => TransportError::failed(format!("cannot reach the producer's process: {cause}")),
     };
     let pidfd = pidfd_open(pid, PidfdFlags::empty()).map_err(|cause| explain(cause.into()))?;
     let mut found = Challenge::default();
@@ -153,19 +174,6 @@ fn prove(pid: Pid, welcome: &Welcome, expected: Challenge) -> Result<OwnedFd, Tr
     (found == expected).then_some(pidfd).ok_or_else(stranger)
 }
 
-impl Source {
-    fn open(pid: Pid, region: &Exposed, len: u64) -> Self {
-        match region.file.map(|file| Mapping::new(pid, file, len)) {
-            Some(Ok(mapping)) => return Self::Mapped(mapping),
-            Some(Err(cause)) => {
-                tracing::warn!(%pid, %cause, "cannot map a shared region; using process_vm_readv");
-            }
-            None => {}
-        }
-        Self::Remote(region.address)
-    }
-}
-
 pub(crate) fn exited() -> TransportError {
-    failed("the producer's process has exited")
+    TransportError::failed("the producer's process has exited")
 }

@@ -6,12 +6,12 @@ use kvferry_engine::transport::TransportError;
 use rustix::io::Errno;
 use rustix::process::{PTracer, PidfdFlags, getpid, pidfd_open, set_ptracer};
 
-use crate::{remote, unusable};
+use crate::remote;
 
 /// Tries the system calls on this process itself, which only seccomp or an old kernel forbids.
 pub(crate) fn probe() -> Result<(), TransportError> {
     let forbidden = |call: &str, cause: io::Error| {
-        unusable(format!(
+        TransportError::unusable(format!(
             "{call} fails here: {cause}; it needs Linux 5.3 and, in a container, a seccomp profile \
              that allows it"
         ))
@@ -28,7 +28,9 @@ pub(crate) fn allow_ptrace() -> Result<(), TransportError> {
     match set_ptracer(PTracer::Any) {
         // A kernel without Yama does not know the call, and does not need it.
         Ok(()) | Err(Errno::INVAL) => Ok(()),
-        Err(cause) => Err(unusable(format!("the producer cannot grant ptrace rights: {cause}"))),
+        Err(cause) => Err(TransportError::unusable(format!(
+            "the producer cannot grant ptrace rights: {cause}"
+        ))),
     }
 }
 
@@ -66,5 +68,5 @@ pub(crate) fn denied(uid: u32) -> TransportError {
              consumer CAP_SYS_PTRACE"
         )
     };
-    unusable(format!("the kernel forbids reading the producer's memory: {cause}"))
+    TransportError::unusable(format!("the kernel forbids reading the producer's memory: {cause}"))
 }

@@ -10,7 +10,6 @@ use kvferry_engine::transport::{Read, TransportError, Workers};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
-use crate::failed;
 use crate::local::Stores;
 use crate::peer::Peer;
 use crate::remote::Gather;
@@ -43,7 +42,7 @@ impl Drop for Outcome {
         let verdict = match (self.error.get_mut().take(), *self.missing_bytes.get_mut()) {
             (Some(error), _) => Err(error),
             (None, 0) => Ok(()),
-            (None, _) => Err(failed("the read was interrupted")),
+            (None, _) => Err(TransportError::failed("the read was interrupted")),
         };
         let _ = self.verdict.take().map(|sender| sender.send(verdict));
     }
@@ -171,7 +170,7 @@ impl Pool {
         let job = Arc::new(Job { read, peer, stores: Stores::for_read_of(bytes), outcome });
         let threads = bytes.div_ceil(PIECE_BYTES).max(1) as usize;
         self.queue.push(Task::Copy(job, pieces), threads);
-        verdict.await.map_err(failed)?
+        verdict.await.map_err(TransportError::failed)?
     }
 
     /// Drops `peer` on one of the threads: unmapping gigabytes takes too long for the caller's.

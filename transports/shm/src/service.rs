@@ -8,8 +8,6 @@ use kvferry_engine::memory::Region;
 use kvferry_engine::transport::{Service, TransportError, async_trait};
 use serde::{Deserialize, Serialize};
 
-use crate::{failed, unusable};
-
 pub(crate) const VERSION: u32 = 1;
 
 pub(crate) type Challenge = [u8; 32];
@@ -64,10 +62,10 @@ impl Scope {
             a.is_some() && b.is_some() && a != b
         }
         if differ(&self.boot_id, &other.boot_id) {
-            return Err(unusable("the producer is on another host"));
+            return Err(TransportError::unusable("the producer is on another host"));
         }
         if differ(&self.pid_namespace, &other.pid_namespace) {
-            return Err(unusable(
+            return Err(TransportError::unusable(
                 "the producer is in another pid namespace; let the containers share one (Docker's \
                  `--pid`, Kubernetes' `shareProcessNamespace` or `hostPID`)",
             ));
@@ -90,10 +88,10 @@ impl ShmService {
 #[async_trait]
 impl Service for ShmService {
     async fn answer(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
-        let Hello { version, scope, challenge } =
-            postcard::from_bytes(&request).map_err(|_| failed("the greeting is malformed"))?;
+        let Hello { version, scope, challenge } = postcard::from_bytes(&request)
+            .map_err(|_| TransportError::failed("the greeting is malformed"))?;
         if version != VERSION {
-            return Err(unusable(format!(
+            return Err(TransportError::unusable(format!(
                 "the consumer speaks version {version} of the shm transport, the producer {VERSION}"
             )));
         }
@@ -106,7 +104,7 @@ impl Service for ShmService {
             proof_address: proof.as_ptr().expose_provenance() as u64,
             regions: self.regions.iter().map(expose).collect(),
         };
-        postcard::to_stdvec(&welcome).map_err(failed)
+        postcard::to_stdvec(&welcome).map_err(TransportError::failed)
     }
 }
 

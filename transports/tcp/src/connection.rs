@@ -12,6 +12,7 @@ use kvferry_engine::transfer::{Ends, Transfer};
 use kvferry_engine::transport::{Connection, Producer, Read, TransportError, async_trait};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use crate::Shared;
 use crate::job::Job;
 use crate::listener::HANDSHAKE_TIMEOUT;
 use crate::payload::Memory;
@@ -19,7 +20,6 @@ use crate::pool::Handle;
 use crate::receiver::{Order, Receiver, Share};
 use crate::socket::{break_if_unanswered, into_driven};
 use crate::wire::{CHUNK_BYTES, Hello, Key, Token, VERSION, Welcome, invalid};
-use crate::{Shared, failed};
 
 /// Streams kept for reads of at most one chunk, which so never queue behind a long read's bytes
 /// in the kernel's buffers.
@@ -56,16 +56,17 @@ impl TcpConnection {
     ) -> Result<Self, TransportError> {
         let bulk_streams = shared.options.streams();
         let streams = bulk_streams + bulk_streams.min(EXPRESS_STREAMS);
-        let hello = postcard::to_stdvec(&Hello { version: VERSION, streams }).map_err(failed)?;
+        let hello = postcard::to_stdvec(&Hello { version: VERSION, streams })
+            .map_err(TransportError::failed)?;
         let welcome = postcard::from_bytes(&producer.service.call(hello).await?).ok();
         let Welcome { port, tokens } = welcome
             .filter(|welcome: &Welcome| welcome.tokens.len() == streams)
-            .ok_or_else(|| failed("the producer's answer is malformed"))?;
+            .ok_or_else(|| TransportError::failed("the producer's answer is malformed"))?;
 
         let address = SocketAddr::new(producer.host, port);
         // Not `Unusable`, which the engine is slow to try again: an outage may be brief.
         let unreachable = |cause| {
-            failed(format!(
+            TransportError::failed(format!(
                 "cannot open a stream to {address}: {cause}; if a firewall lies between, set \
                  `transport.tcp.ports` on the producer to ports that it lets through"
             ))
@@ -79,7 +80,10 @@ impl TcpConnection {
         let lane = |(socket, seat)| {
             let (orders, inbox) = mpsc::channel();
             let receiver = Receiver::new(socket, memory.clone(), inbox, shared.options.window.0);
-            Ok(Lane { orders, handle: shared.pool.drive(seat, receiver).map_err(failed)? })
+            Ok(Lane {
+                orders,
+                handle: shared.pool.drive(seat, receiver).map_err(TransportError::failed)?,
+            })
         };
         let seated = sockets.into_iter().zip(shared.pool.reserve(streams)..);
         let mut bulk = seated.map(lane).collect::<Result<Vec<_>, TransportError>>()?;
@@ -109,8 +113,8 @@ async fn dial(
 #[async_trait]
 impl Connection for TcpConnection {
     async fn read(&self, read: Read) -> Result<(), TransportError> {
-        read.transfer().check_source(&self.region_lens.source).map_err(failed)?;
-        read.transfer().check_target(&self.region_lens.target).map_err(failed)?;
+        read.transfer().check_source(&self.region_lens.source).map_err(TransportError::failed)?;
+        read.transfer().check_target(&self.region_lens.target).map_err(TransportError::failed)?;
         let lanes = if read.transfer().bytes() <= CHUNK_BYTES { &self.express } else { &self.bulk };
         let shares = share_out(read.transfer(), lanes.len());
         let mut guard = AbandonOnDrop { lanes, abandoned: Arc::default() };
@@ -159,5 +163,5 @@ impl Drop for AbandonOnDrop<'_> {
 }
 
 fn closed() -> TransportError {
-    failed("a stream to the producer has closed")
+    TransportError::failed("a stream to the producer has closed")
 }

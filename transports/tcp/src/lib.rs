@@ -22,8 +22,8 @@ use std::sync::Arc;
 
 use kvferry_engine::memory::Region;
 use kvferry_engine::transport::{
-    Capabilities, Connection, Context, Endpoint, Grants, Producer, Service, Transport,
-    TransportError, TransportFactory, async_trait,
+    Capabilities, Connection, Context, Endpoint, Grants, OptionTable, Producer, Service, Transport,
+    TransportError, TransportFactory, async_trait, option_table,
 };
 
 use crate::connection::TcpConnection;
@@ -40,6 +40,10 @@ pub struct Tcp;
 impl TransportFactory for Tcp {
     fn name(&self) -> &str {
         "tcp"
+    }
+
+    fn default_options(&self) -> OptionTable {
+        option_table(&Options::default())
     }
 
     fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {
@@ -103,8 +107,4 @@ impl Endpoint for TcpEndpoint {
     async fn connect(&self, producer: Producer) -> Result<Arc<dyn Connection>, TransportError> {
         Ok(Arc::new(TcpConnection::open(&self.shared, self.memory.clone(), producer).await?))
     }
-}
-
-fn failed(cause: impl ToString) -> TransportError {
-    TransportError::Failed(cause.to_string())
 }

@@ -4,7 +4,7 @@ use std::num::NonZero;
 
 use kvferry_engine::config::ByteSize;
 use kvferry_engine::transport::TransportError;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tokio::net::TcpSocket;
 
 use crate::socket::set_congestion_control;
@@ -14,7 +14,7 @@ use crate::wire::MAX_STREAMS;
 const DEFAULT_THREADS: usize = 8;
 const MAX_THREADS: usize = MAX_STREAMS / 2;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
     /// Threads that move the bytes of all peers.

@@ -18,7 +18,7 @@ impl Memory {
         if regions.iter().any(|region| region.info().place != Place::Host) {
             return Err(TransportError::Unusable("sockets reach only host memory".into()));
         }
-        let lens = regions.iter().map(|region| region.info().len).collect();
+        let lens = Region::lens(regions);
         Ok(Arc::new(Self { regions: regions.into(), lens }))
     }
 }

@@ -8,7 +8,6 @@ use kvferry_engine::transfer::Transfer;
 use kvferry_engine::transport::TransportError;
 use mio::net::TcpStream;
 
-use crate::failed;
 use crate::job::Job;
 use crate::payload::{End, Memory, Payload};
 use crate::pool::Stream;
@@ -91,7 +90,7 @@ impl Receiver {
         if let Some(frame) = Request::encode(share.job.read.grant(), &chunk) {
             let payload = match Payload::new(self.memory.clone(), chunk, End::Target) {
                 Ok(payload) => payload,
-                Err(cause) => return share.job.fail(failed(cause)),
+                Err(cause) => return share.job.fail(TransportError::failed(cause)),
             };
             self.unsent.extend(frame);
             self.credit_bytes -= bytes as i64;
@@ -144,7 +143,9 @@ impl Receiver {
                 Some(Status::Served) => job.confirm(asked.bytes),
                 Some(Status::GrantEnded) => job.fail(TransportError::GrantEnded),
                 Some(Status::NotHeld) => {
-                    job.fail(failed("the producer refused a read of bytes that the hold lacks"));
+                    job.fail(TransportError::failed(
+                        "the producer refused a read of bytes that the hold lacks",
+                    ));
                 }
             }
         }
@@ -173,6 +174,7 @@ impl Stream for Receiver {
 
     fn broke(&mut self, cause: &io::Error) {
         self.take_orders();
-        self.jobs().for_each(|job| job.fail(failed(format!("a stream broke: {cause}"))));
+        self.jobs()
+            .for_each(|job| job.fail(TransportError::failed(format!("a stream broke: {cause}"))));
     }
 }

@@ -6,12 +6,12 @@ use std::sync::{Arc, OnceLock, Weak};
 use kvferry_engine::transport::{Grants, Service, TransportError, async_trait};
 use parking_lot::Mutex;
 
+use crate::Shared;
 use crate::listener::Invitation;
 use crate::payload::Memory;
 use crate::pool::Handle;
 use crate::sender::Sender;
 use crate::wire::{Hello, MAX_STREAMS, Token, VERSION, Welcome};
-use crate::{Shared, failed};
 
 pub(crate) struct TcpService {
     this: Weak<Self>,
@@ -38,15 +38,15 @@ impl TcpService {
 #[async_trait]
 impl Service for TcpService {
     async fn answer(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
-        let Hello { version, streams } =
-            postcard::from_bytes(&request).map_err(|_| failed("the greeting is malformed"))?;
+        let Hello { version, streams } = postcard::from_bytes(&request)
+            .map_err(|_| TransportError::failed("the greeting is malformed"))?;
         if version != VERSION {
             return Err(TransportError::Unusable(format!(
                 "the consumer speaks version {version} of the tcp transport, the producer {VERSION}"
             )));
         }
         if !(1..=MAX_STREAMS).contains(&streams) {
-            return Err(failed(format!(
+            return Err(TransportError::failed(format!(
                 "a connection has 1 to {MAX_STREAMS} streams, not {streams}"
             )));
         }
@@ -59,12 +59,14 @@ impl Service for TcpService {
         })?;
 
         let tokens = (0..streams).map(|_| Token::random()).collect::<Result<Vec<_>, _>>();
-        let tokens = tokens.map_err(failed)?;
-        self.tokens.set(tokens.clone()).map_err(|_| failed("the connection has had its tokens"))?;
+        let tokens = tokens.map_err(TransportError::failed)?;
+        self.tokens
+            .set(tokens.clone())
+            .map_err(|_| TransportError::failed("the connection has had its tokens"))?;
         for (&token, seat) in tokens.iter().zip(pool.reserve(streams)..) {
             listener.invite(Invitation { token, service: self.this.clone(), seat });
         }
-        postcard::to_stdvec(&Welcome { port, tokens }).map_err(failed)
+        postcard::to_stdvec(&Welcome { port, tokens }).map_err(TransportError::failed)
     }
 }
 

@@ -1,6 +1,6 @@
-//! Bindings to the part of UCX's UCP interface that kvferry uses.
+//! Bindings to the part of UCX's UCP interface that kvferry uses. They may change in any release.
 //!
-//! Nothing is linked: [`Ucp`] resolves the functions from a library that is loaded at run time.
+//! Nothing is linked: `Ucp` resolves the functions from a library that is loaded at run time.
 //! They are generated from the headers of UCX 1.22, which document each item. To generate them
 //! again, run `transports/ucx-sys/regenerate INCLUDE_DIR`.
 
@@ -8,4 +8,5 @@
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings;
 
+#[doc(hidden)]
 pub use bindings::*;

@@ -19,10 +19,10 @@ use std::sync::Arc;
 
 use kvferry_engine::memory::Region;
 use kvferry_engine::transport::{
-    Capabilities, Context, Endpoint, Transport, TransportError, TransportFactory, Workers,
-    async_trait,
+    Capabilities, Context, Endpoint, OptionTable, Transport, TransportError, TransportFactory,
+    Workers, async_trait, option_table,
 };
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::endpoint::UcxEndpoint;
@@ -36,7 +36,7 @@ use crate::sys::Library;
 pub struct Ucx;
 
 /// The `[transport.ucx]` table. Everything else is set with UCX's own `UCX_*` variables.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Options {
     allow_emulation: bool,
@@ -52,6 +52,10 @@ impl Default for Options {
 impl TransportFactory for Ucx {
     fn name(&self) -> &str {
         "ucx"
+    }
+
+    fn default_options(&self) -> OptionTable {
+        option_table(&Options::default())
     }
 
     fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {

@@ -48,7 +48,7 @@ impl Local {
             memories: regions.iter().map(map).collect::<Result<_, _>>()?,
             context,
             regions: regions.to_vec(),
-            region_lens: regions.iter().map(|region| region.info().len).collect(),
+            region_lens: Region::lens(regions),
             allow_emulation: setup.allow_emulation && gpu.is_none(),
         })
     }

@@ -50,7 +50,7 @@ impl Registered {
     ) -> Result<Self, TransportError> {
         let domain = open(library, &port.device)
             .map_err(|cause| TransportError::Unusable(format!("cannot open {port}: {cause}")))?;
-        let region_lens: Vec<_> = regions.iter().map(|region| region.info().len).collect();
+        let region_lens = Region::lens(regions);
         let pin = |region: &Region, access| {
             domain.pin(region, access).map_err(|cause| {
                 let (place, hint) = match region.device() {

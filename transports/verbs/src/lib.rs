@@ -19,7 +19,8 @@ use std::sync::Arc;
 
 use kvferry_engine::memory::Region;
 use kvferry_engine::transport::{
-    Capabilities, Context, Endpoint, Transport, TransportError, TransportFactory, async_trait,
+    Capabilities, Context, Endpoint, OptionTable, Transport, TransportError, TransportFactory,
+    async_trait, option_table,
 };
 
 use crate::driver::Drivers;
@@ -35,6 +36,10 @@ pub struct Verbs;
 impl TransportFactory for Verbs {
     fn name(&self) -> &str {
         "verbs"
+    }
+
+    fn default_options(&self) -> OptionTable {
+        option_table(&Options::default())
     }
 
     fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {

@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use kvferry_engine::config::ByteSize;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// Queue pairs to one peer. It also bounds what a peer can make a producer create.
 pub(crate) const MAX_QUEUE_PAIRS: usize = 16;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
     /// The devices to choose from, separated by commas.

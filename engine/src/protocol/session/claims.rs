@@ -29,9 +29,13 @@ impl Session {
     pub(super) fn claim(&mut self, now: Instant, claim: Claim) {
         let id = claim.id;
         let (answered, over) = Default::default();
-        self.claims.entry(id).or_insert(OpenClaim { claim, first_sent_at: None, answered, over });
+        let open = OpenClaim { claim: claim.clone(), first_sent_at: None, answered, over };
+        self.claims.entry(id).or_insert(open);
         self.dial();
         self.renew(now, id);
+        if self.claims.contains_key(&id) {
+            self.ask_ahead(&claim);
+        }
     }
 
     pub(super) fn renew(&mut self, now: Instant, id: ClaimId) {
@@ -86,6 +90,7 @@ impl Session {
 
     fn forget_claim(&mut self, id: ClaimId) -> Option<Claim> {
         let open = self.claims.remove(&id)?;
+        self.return_ahead(&open.claim);
         self.effects.push_back(Effect::Alarm(Alarm(Timer::Renew(id), None)));
         Some(open.claim)
     }

@@ -1,5 +1,6 @@
 //! A consumer's dealings with one incarnation of one producer instance.
 
+mod ahead;
 mod claims;
 mod pulls;
 
@@ -8,6 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::ahead::Ahead;
 use self::claims::OpenClaim;
 use self::pulls::OpenPull;
 use super::{Alarm, Effects};
@@ -108,6 +110,10 @@ pub(crate) struct Session {
     links: Links,
     claims: BTreeMap<ClaimId, OpenClaim>,
     pulls: BTreeMap<PullId, OpenPull>,
+    /// Grants that wait for their pull, by the id under which they were asked for.
+    ahead: BTreeMap<PullId, Ahead>,
+    /// From such an id to the pull that has taken its grants over.
+    heirs: BTreeMap<PullId, PullId>,
     last_used: Instant,
 }
 
@@ -124,6 +130,8 @@ impl Session {
             links: Links::Down,
             claims: BTreeMap::new(),
             pulls: BTreeMap::new(),
+            ahead: BTreeMap::new(),
+            heirs: BTreeMap::new(),
             last_used: now,
         }
     }
@@ -231,10 +239,23 @@ impl Session {
             Answer::Kept(id) => self.claim_answered(id, rank, false),
             Answer::Over(id) => self.claim_answered(id, rank, true),
             Answer::ClaimRefused(id, error) => self.claim_refused(id, rank, error),
-            Answer::Granted { pull, grant, blocks } => self.granted(pull, rank, grant, &blocks),
-            Answer::Lasted(pull) => self.lasted(now, pull, rank),
-            Answer::PullRefused(pull, error) => self.fail_pull(pull, error),
+            Answer::Granted { pull, grant, blocks } => match self.ahead.get_mut(&pull) {
+                Some(ahead) => {
+                    ahead.grants.entry(rank).and_modify(|it| *it = Some((grant, blocks)));
+                }
+                None => self.granted(self.heir_of(pull), rank, grant, &blocks),
+            },
+            Answer::Lasted(pull) => self.lasted(now, self.heir_of(pull), rank),
+            Answer::PullRefused(pull, error) => match self.ahead.get_mut(&pull) {
+                // The pull asks this rank again, and so hears why.
+                Some(ahead) => _ = ahead.grants.remove(&rank),
+                None => self.fail_pull(self.heir_of(pull), error),
+            },
         }
+    }
+
+    fn heir_of(&self, pull: PullId) -> PullId {
+        self.heirs.get(&pull).copied().unwrap_or(pull)
     }
 
     fn check_idle(&mut self, now: Instant) {

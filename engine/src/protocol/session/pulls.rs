@@ -108,13 +108,32 @@ impl Session {
                 return self.effects.push_back(Effect::Plan(self.epoch, first_turn + self.rank));
             }
         };
-        for rank in plan.sources(&open.pull.wanted) {
-            open.sources.insert(rank, Source::Asked);
-            self.effects.push_back(Effect::Send(rank, open.request(Ask::Read(open.reader))));
-        }
+        let sources = plan.sources(&open.pull.wanted);
+        open.sources.extend(sources.iter().map(|&rank| (rank, Source::Asked)));
         open.stage = Stage::Reading;
+        self.ask(id, &sources);
         self.await_answers(now, id);
         self.advance(now, id);
+    }
+
+    /// Asks each source for its grant, unless the claim has done so.
+    fn ask(&mut self, id: PullId, sources: &[u32]) {
+        let Some(pull) = self.pulls.get(&id).map(|open| open.pull.clone()) else { return };
+        let ahead = self.take_ahead(&pull.claim);
+        let Some(open) = self.pulls.get_mut(&id) else { return };
+        if ahead.is_some() {
+            open.reader = pull.claim.reader_ahead();
+            self.heirs.insert(open.reader.pull, id);
+        }
+        let mut grants = ahead.map(|ahead| ahead.grants).unwrap_or_default();
+        let read = open.request(Ask::Read(open.reader));
+        let unasked = sources.iter().filter(|rank| !grants.contains_key(rank));
+        self.effects.extend(unasked.map(|&rank| Effect::Send(rank, read)));
+        for &rank in sources {
+            if let Some((grant, blocks)) = grants.remove(&rank).flatten() {
+                self.granted(id, rank, grant, &blocks);
+            }
+        }
     }
 
     fn await_answers(&mut self, now: Instant, id: PullId) {
@@ -224,6 +243,7 @@ impl Session {
 
     fn forget_pull(&mut self, id: PullId) -> Option<OpenPull> {
         let open = self.pulls.remove(&id)?;
+        self.heirs.remove(&open.reader.pull);
         let timer = Effect::Alarm(Alarm(Timer::Unanswered(id), None));
         self.effects.extend([Effect::StopReads(id), timer]);
         Some(open)

@@ -6,7 +6,8 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::node::{CELLS_PER_REQUEST, LOADED, Node, OFFERED};
-use super::{CANARY_WAIT, Subject};
+use super::{CANARY_WAIT, Subject, eventually};
+use crate::config::Secret;
 use crate::{ErrorKind, ReleaseCause, Role};
 
 const CELL_BYTES: u64 = 128;
@@ -61,6 +62,32 @@ pub async fn a_spent_or_expired_ticket_fails_by_name_and_loads_nothing(subject: 
     assert_eq!(consumer.load(&spent).await, Err(ErrorKind::SpentTicket));
     assert_eq!(consumer.load(&expired).await, Err(ErrorKind::Expired));
     consumer.assert_loaded(1);
+}
+
+pub async fn a_stale_or_foreign_ticket_fails_by_name_and_loads_nothing(subject: &Subject) {
+    let (earlier, consumer) = solos(subject, CELL_BYTES);
+    hand_off(&earlier, &consumer, 1).await;
+    let stale = earlier.fill_and_offer(2);
+    let address = earlier.engine.address().to_string();
+    drop(earlier);
+    let restarted = Node::start(subject, Role::Solo, |config| config.listen = address);
+    let restarted = restarted.with_cache(CELL_BYTES);
+    let fresh = restarted.fill_and_offer(3);
+    let links = || consumer.engine.status().expect("the consumer runs").peers.len();
+    eventually("the consumer has lost the earlier run", || links() == 0).await;
+    assert_eq!(consumer.load(&stale).await, Err(ErrorKind::StaleTicket));
+
+    let stranger = Node::start(subject, Role::Solo, |config| {
+        config.secret = Some(Secret::new("the secret of another deployment"));
+    });
+    let stranger = stranger.with_cache(CELL_BYTES);
+    let foreign = stranger.fill_and_offer(4);
+    let refusal = consumer.engine.claim("decode", &foreign, foreign.digest()).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::ForeignTicket);
+    consumer.assert_loaded(1);
+
+    assert_eq!(consumer.load(&fresh).await, Ok(()));
+    consumer.assert_loaded(3);
 }
 
 pub async fn a_pull_whose_hold_is_withdrawn_in_mid_read_fails(subject: &Subject) {

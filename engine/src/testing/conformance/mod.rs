@@ -54,6 +54,7 @@ macro_rules! conformance {
         $crate::conformance!(@cases $subject, handoffs:
             a_handoff_between_unequal_tp_sizes_delivers_each_head
             a_spent_or_expired_ticket_fails_by_name_and_loads_nothing
+            a_stale_or_foreign_ticket_fails_by_name_and_loads_nothing
             a_pull_whose_hold_is_withdrawn_in_mid_read_fails
             a_pull_whose_lease_ends_in_mid_read_fails
             nothing_is_written_after_the_event_of_a_cancelled_pull

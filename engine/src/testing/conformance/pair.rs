@@ -76,7 +76,7 @@ impl Side {
 
     /// Opens a grant on all of the regions that does not end.
     pub fn grant_all(&self) -> GrantId {
-        let lens: Vec<_> = self.regions.iter().map(|region| region.info().len).collect();
+        let lens = Region::lens(&self.regions);
         self.grants.open(&lens, u64::MAX)
     }
 

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::eventually;
 use crate::memory::Region;
 use crate::transport::{
-    Capabilities, Connection, Context, Endpoint, Grants, Producer, Read, Service, Transport,
-    TransportError, TransportFactory, async_trait,
+    Capabilities, Connection, Context, Endpoint, Grants, OptionTable, Producer, Read, Service,
+    Transport, TransportError, TransportFactory, async_trait,
 };
 
 #[derive(Default)]
@@ -54,6 +54,10 @@ impl TransportFactory for Paused<dyn TransportFactory> {
 
     fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {
         Ok(self.wrap(self.inner.start(context)?))
+    }
+
+    fn default_options(&self) -> OptionTable {
+        self.inner.default_options()
     }
 
     fn pins_memory(&self) -> bool {

@@ -13,7 +13,7 @@ use crate::protocol::session::{Delivery, Effect, Epoch, Input, ReadOrder, Sessio
 use crate::runtime::outlet::{Ending, Outlet};
 use crate::transport::GrantId;
 use crate::wire::{Answer, Ask, Message, Request};
-use crate::{Error, ErrorKind, Event};
+use crate::{Error, ErrorKind, Event, Role};
 
 pub(super) struct Consumer {
     pub rank: u32,
@@ -58,7 +58,7 @@ impl Consumer {
 
 impl World<'_> {
     pub fn start_consumer(&mut self, instance: usize, rank: u32, ranks: u32) -> Pid {
-        let outlet = Outlet::new(self.config.limits, self.host.telemetry.clone());
+        let outlet = Outlet::new(Role::Solo, self.config.limits, self.host.telemetry.clone());
         let (sessions, stopped, ended) = Default::default();
         let consumer = Consumer { rank, ranks, outlet, sessions, stopped, ended };
         self.spawn(instance, |_, _| Machines::Consumer(Box::new(consumer)))

@@ -136,7 +136,7 @@ impl Host<'_> {
 
     fn pull(&mut self, call: u64, Load { source, pages, cached, watched }: Load) -> Reply {
         let blocks = pages.iter().map(|page| page.0).collect();
-        let wanted = vec![Wanted { tokens: tokens_in(cached)..tokens_in(pages.len()), blocks }];
+        let wanted = vec![Wanted::new(tokens_in(cached)..tokens_in(pages.len()), blocks)];
         let watched = if watched { pages[cached..].to_vec() } else { Vec::new() };
         watched.iter().for_each(|page| self.wake(page.0));
 

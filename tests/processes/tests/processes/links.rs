@@ -12,7 +12,7 @@ use crate::scene::{NEVER, Queued, SHORT, SOME, Scene, Side, setup};
 const DATA_PORTS: RangeInclusive<u16> = 7000..=7009;
 
 /// Each instance gets a host of its own, and the victim two ranks.
-fn scene(mut setup: Setup, victim: Side) -> (Scene, Network) {
+pub fn scene(mut setup: Setup, victim: Side) -> (Scene, Network) {
     let mut network = Network::default();
     let ports = serde_json::json!({ "ports": [DATA_PORTS.start(), DATA_PORTS.end()] });
     setup.config.transport.insert("tcp".into(), ports);

@@ -53,8 +53,22 @@ fn scene(transport: &str, timeouts: Duration, victim: Victim) -> Scene {
     })
 }
 
+#[test]
+#[ignore = "needs root"]
+fn ranks_on_hosts_of_their_own_are_killed_and_stopped() {
+    for victim in [PRODUCER_RANK, CONSUMER_RANK] {
+        for blow in [Blow::Kill, Blow::Stop] {
+            let (scene, _network) = crate::links::scene(setup("tcp", SHORT), victim.side);
+            strike(scene, blow, victim);
+        }
+    }
+}
+
 fn survive(transport: &str, blow: Blow, victim: Victim) {
-    let scene = scene(transport, SHORT, victim);
+    strike(scene(transport, SHORT, victim), blow, victim);
+}
+
+fn strike(scene: Scene, blow: Blow, victim: Victim) {
     let instance = scene.instance(victim.side);
     let process = instance.process(victim.member);
     let Queued { held, claimant } = scene.queue();

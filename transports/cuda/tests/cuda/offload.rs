@@ -45,7 +45,7 @@ fn saves_and_loads_wait_for_the_hosts_kernels_and_are_batched_copies_of_pinned_m
 
     let first = Prompt::new("first", 0..tokens);
     let _ = scheduler.arrived(&first, &Params::new());
-    let _ = scheduler.finished(&first, Finish::completed(&[OFFERED.to_vec()], tokens));
+    let _ = scheduler.finished(&first, Finish::ran_to_end(&[OFFERED.to_vec()], tokens));
     worker.begin_step(&scheduler.build_step().unwrap()).unwrap();
     worker.start_saves(Some(after_slow_fill(0xAA)));
     assert_eq!(outcome(&mut *scheduler, &mut *worker), Outcome::Saved);

@@ -153,7 +153,7 @@ impl Side {
 
     pub fn prepare_pull(&self, ticket: &Ticket, blocks: &[BlockId]) -> Pull {
         let claim = self.engine.claim("pulled", ticket, ticket.digest()).unwrap();
-        Pull::new(&claim, vec![Wanted { tokens: 0..ticket.tokens(), blocks: blocks.to_vec() }])
+        Pull::new(&claim, vec![Wanted::new(0..ticket.tokens(), blocks.to_vec())])
     }
 
     /// Pulls, and returns the transport's name.
