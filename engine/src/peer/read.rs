@@ -72,7 +72,9 @@ async fn attempts(
             Ok(()) => {
                 route.delivered(runtime, &connected);
                 let (transport, path) = (connected.name.clone(), connected.connection.path());
-                return Ok(Delivery { transport, path, confirmed: connected.serves_under_grant });
+                let confirmed =
+                    connected.serves_under_grant || fence.as_ref().is_some_and(Fence::is_confirmed);
+                return Ok(Delivery { transport, path, confirmed });
             }
             Err(TransportError::GrantEnded) => {
                 // The producer's ledger says why, over the control link. Its word is awaited.

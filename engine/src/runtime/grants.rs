@@ -7,18 +7,21 @@ use std::time::{Duration, Instant};
 use dashmap::DashMap;
 use parking_lot::RwLock;
 
+use super::Setup;
 use super::health::Health;
+use crate::Role;
 use crate::ids::LinkId;
 use crate::layout::Layout;
 use crate::plan::HeldBytes;
 use crate::transfer::Transfer;
-use crate::transport::{Grant, GrantId, Grants, TransportError};
+use crate::transport::{Board, Grant, GrantId, Grants, TransportError};
 use crate::wire::{BlockTables, Card};
 
 pub(crate) struct GrantTable {
     health: Arc<Health>,
     fence_timeout: Duration,
     open: DashMap<GrantId, Arc<OpenGrant>>,
+    board: Board,
     /// Set only on a rank that has a scheduler elsewhere.
     vouched_until: Arc<RwLock<Option<Instant>>>,
 }
@@ -38,8 +41,14 @@ struct OpenGrant {
 }
 
 impl GrantTable {
-    pub fn new(health: Arc<Health>, fence_timeout: Duration) -> Self {
-        Self { health, fence_timeout, open: DashMap::new(), vouched_until: Arc::default() }
+    pub fn new(setup: &Setup) -> Self {
+        Self {
+            health: setup.health.clone(),
+            fence_timeout: setup.config.fence_timeout,
+            open: DashMap::new(),
+            board: Board::new(setup.incarnation.0, setup.role != Role::Solo),
+            vouched_until: Arc::default(),
+        }
     }
 
     pub fn open(&self, id: GrantId, link: LinkId, tokens: u32, blocks: BlockTables, cache: &Card) {
@@ -55,10 +64,12 @@ impl GrantTable {
             vouched_until: self.vouched_until.clone(),
         };
         self.open.insert(id, Arc::new(grant));
+        self.board.open(id);
     }
 
     /// Waits for any copy that is running under the grant. A device's can hang.
     pub fn close(&self, id: GrantId) {
+        self.board.close(id);
         let Some((_, grant)) = self.open.remove(&id) else { return };
         grant.live.store(false, Ordering::SeqCst);
         if grant.copying.try_write_for(self.fence_timeout).is_none() {
@@ -74,6 +85,7 @@ impl GrantTable {
 
     pub fn vouch(&self, until: Instant) {
         *self.vouched_until.write() = Some(until);
+        self.board.vouch(until);
     }
 
     pub fn for_link(self: &Arc<Self>, link: LinkId) -> Arc<dyn Grants> {
@@ -90,6 +102,10 @@ impl Grants for LinkGrants {
     fn get(&self, id: GrantId) -> Option<Arc<dyn Grant>> {
         let grant = self.table.open.get(&id).filter(|grant| grant.link == self.link)?;
         Some(grant.clone())
+    }
+
+    fn board(&self) -> Option<&Board> {
+        Some(&self.table.board)
     }
 }
 

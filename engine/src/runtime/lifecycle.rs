@@ -69,7 +69,7 @@ async fn open(setup: Setup, addresses: &Addresses) -> Result<Arc<Runtime>, Error
         },
         published: Published {
             cache: RwLock::default(),
-            grants: Arc::new(GrantTable::new(setup.health.clone(), setup.config.fence_timeout)),
+            grants: Arc::new(GrantTable::new(&setup)),
             ranks: watch::Sender::default(),
             synced_generation: watch::Sender::default(),
         },

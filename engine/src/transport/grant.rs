@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::TransportError;
+use super::{Board, TransportError};
 use crate::transfer::Transfer;
 
 /// Names a grant within its producer rank.
@@ -15,6 +15,12 @@ pub struct GrantId(pub u64);
 pub trait Grants: Send + Sync {
     /// The grant, while it is open.
     fn get(&self, id: GrantId) -> Option<Arc<dyn Grant>>;
+
+    /// Where a process on this host can see them for itself.
+    #[doc(hidden)]
+    fn board(&self) -> Option<&Board> {
+        None
+    }
 }
 
 /// Permission to read the blocks of one hold.

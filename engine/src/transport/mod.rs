@@ -10,6 +10,7 @@
 //! Async methods run on the engine's one control thread, inside a tokio runtime, and must not
 //! block it. Neither may `drop`. Bytes move on threads that the transport starts with [`Workers`].
 
+mod board;
 mod grant;
 mod read;
 mod registry;
@@ -19,6 +20,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 pub use async_trait::async_trait;
+#[doc(hidden)]
+pub use board::{Board, BoardNotice, BoardView};
 pub use grant::{Grant, GrantId, Grants};
 pub use read::{Fence, Read};
 pub use registry::{Context, OptionTable, TransportFactory, TransportRegistry, option_table};

@@ -21,17 +21,23 @@ pub struct Read(Arc<Shared>);
 struct Shared {
     grant: GrantId,
     transfer: Transfer,
-    cancelled: Arc<AtomicBool>,
+    flags: Arc<Flags>,
     progress: Arc<AtomicU64>,
     /// Whatever else must wait for the last writer.
     _guard: Box<dyn Any + Send + Sync>,
     _released: oneshot::Sender<()>,
 }
 
+#[derive(Debug, Default)]
+struct Flags {
+    cancelled: AtomicBool,
+    confirmed: AtomicBool,
+}
+
 /// Cancels a read when dropped, and tells when nothing can write its target any more.
 #[derive(Debug)]
 pub struct Fence {
-    cancelled: Arc<AtomicBool>,
+    flags: Arc<Flags>,
     released: Option<oneshot::Receiver<()>>,
 }
 
@@ -57,10 +63,10 @@ impl Read {
         guard: impl Any + Send + Sync,
     ) -> (Self, Fence) {
         let (_released, released) = oneshot::channel();
-        let fence = Fence { cancelled: Arc::default(), released: Some(released) };
-        let cancelled = fence.cancelled.clone();
+        let fence = Fence { flags: Arc::default(), released: Some(released) };
+        let flags = fence.flags.clone();
         let _guard = Box::new(guard);
-        (Self(Arc::new(Shared { grant, transfer, cancelled, progress, _guard, _released })), fence)
+        (Self(Arc::new(Shared { grant, transfer, flags, progress, _guard, _released })), fence)
     }
 
     /// The producer's permission for this read.
@@ -75,7 +81,13 @@ impl Read {
 
     /// Whether the engine has stopped waiting, after an error too.
     pub fn is_cancelled(&self) -> bool {
-        self.0.cancelled.load(Ordering::Acquire)
+        self.0.flags.cancelled.load(Ordering::Acquire)
+    }
+
+    /// Reports that the producer's grant was seen to be open after the last byte had been read, so
+    /// that the engine need not ask. Call it before the read succeeds.
+    pub fn confirm(&self) {
+        self.0.flags.confirmed.store(true, Ordering::Release);
     }
 
     /// Reports that more bytes have landed. A connection that reports none for the stall timeout,
@@ -86,9 +98,14 @@ impl Read {
 }
 
 impl Fence {
+    /// Whether the transport has [confirmed](Read::confirm) the read.
+    pub fn is_confirmed(&self) -> bool {
+        self.flags.confirmed.load(Ordering::Acquire)
+    }
+
     /// Cancels the read and waits until its last clone is gone. Safe to drop and call again.
     pub async fn wait(&mut self) {
-        self.cancelled.store(true, Ordering::Release);
+        self.flags.cancelled.store(true, Ordering::Release);
         if let Some(released) = &mut self.released {
             // Nothing is ever sent: the sender's drop is the signal.
             let _ = released.await;
@@ -99,6 +116,6 @@ impl Fence {
 
 impl Drop for Fence {
     fn drop(&mut self) {
-        self.cancelled.store(true, Ordering::Release);
+        self.flags.cancelled.store(true, Ordering::Release);
     }
 }

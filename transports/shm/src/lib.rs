@@ -119,11 +119,11 @@ struct ShmEndpoint {
 
 #[async_trait]
 impl Endpoint for ShmEndpoint {
-    fn serve(&self, _grants: Arc<dyn Grants>) -> Result<Arc<dyn Service>, TransportError> {
+    fn serve(&self, grants: Arc<dyn Grants>) -> Result<Arc<dyn Service>, TransportError> {
         if self.transport.options.allow_ptrace {
             permission::allow_ptrace()?;
         }
-        Ok(Arc::new(ShmService::new(self.regions.clone())))
+        Ok(Arc::new(ShmService::new(self.regions.clone(), grants)))
     }
 
     async fn connect(&self, producer: Producer) -> Result<Arc<dyn Connection>, TransportError> {

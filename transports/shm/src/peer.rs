@@ -4,10 +4,11 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use kvferry_engine::memory::{Place, Region};
 use kvferry_engine::transfer::{Batch, Ends, Transfer};
-use kvferry_engine::transport::{Context, Producer, TransportError};
+use kvferry_engine::transport::{BoardView, Context, GrantId, Producer, TransportError};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::io::Interest;
@@ -26,6 +27,7 @@ pub(crate) struct Peer {
     source_lens: Vec<u64>,
     targets: Arc<[Region]>,
     target_lens: Vec<u64>,
+    board: Option<BoardView>,
 }
 
 enum Source {
@@ -46,6 +48,7 @@ impl Peer {
         let mut challenge = Challenge::default();
         getrandom::fill(&mut challenge).map_err(TransportError::failed)?;
         let hello = Hello { version: VERSION, scope: Scope::current(), challenge };
+        let asked_at = Instant::now();
         let answer = producer
             .service
             .call(postcard::to_stdvec(&hello).map_err(TransportError::failed)?)
@@ -61,7 +64,8 @@ impl Peer {
             return Err(malformed());
         }
         let pid = Pid::from_raw(welcome.pid.max(0)).ok_or_else(malformed)?;
-        let expected = proof(&challenge, regions().map(|(region, len)| (region.address, len)));
+        let expected =
+            proof(&challenge, regions().map(|(region, len)| (region.address, len)), welcome.board);
         let pidfd = prove(pid, &welcome, expected.into())?;
 
         let mut unmapped = None;
@@ -78,7 +82,8 @@ impl Peer {
             }
         }
         let target_lens = Region::lens(&targets);
-        let peer = Self { pid, pidfd, sources, source_lens, targets, target_lens };
+        let board = welcome.board.map(|notice| BoardView::new(notice, asked_at));
+        let peer = Self { pid, pidfd, sources, source_lens, targets, target_lens, board };
         // The pidfd was opened before the proof was read, so if it is alive now, the proof was its.
         peer.check_alive()?;
         Ok(peer)
@@ -93,6 +98,15 @@ impl Peer {
     /// Whether no region needs a system call to be read.
     pub fn is_mapped(&self) -> bool {
         self.sources.iter().all(|source| matches!(source, Source::Mapped(_)))
+    }
+
+    /// Whether the producer's memory says that `grant` is open.
+    pub fn shows(&self, grant: GrantId) -> bool {
+        let peek = |address| {
+            let mut word = [0; size_of::<u64>()];
+            remote::peek(self.pid, address, &mut word).ok().map(|()| u64::from_ne_bytes(word))
+        };
+        self.board.is_some_and(|board| board.shows(grant, peek))
     }
 
     /// While this holds, the pid has not been given to another process.

@@ -54,12 +54,19 @@ impl Job {
         is_awaited && !self.outcome.has_failed.load(Ordering::Relaxed)
     }
 
+    fn conclude(&self) -> Verdict {
+        if self.peer.shows(self.read.grant()) {
+            self.read.confirm();
+        }
+        self.peer.check_alive()
+    }
+
     fn copy(&self, piece: Transfer, gather: &mut Gather) {
         let bytes = piece.bytes();
         let copied = self.peer.copy(piece, self.stores, gather).and_then(|()| {
             self.read.advance(bytes);
             let is_last = self.outcome.missing_bytes.fetch_sub(bytes, Ordering::AcqRel) == bytes;
-            if is_last { self.peer.check_alive() } else { Ok(()) }
+            if is_last { self.conclude() } else { Ok(()) }
         });
         if let Err(error) = copied {
             self.outcome.error.lock().get_or_insert(error);
@@ -158,7 +165,10 @@ impl Pool {
     /// Copies `read`, whose bounds were checked. Dropping the future stops the copy.
     pub async fn copy(&self, peer: Arc<Peer>, read: Read) -> Verdict {
         let bytes = read.transfer().bytes();
-        let mut pieces = read.transfer().chunks(PIECE_BYTES.max(bytes / FIRST_CUT));
+        let threads = bytes.div_ceil(PIECE_BYTES).clamp(1, self.size as u64);
+        // As many pieces for each thread, so that none finishes a short read alone.
+        let count = bytes.div_ceil(PIECE_BYTES).clamp(1, FIRST_CUT).next_multiple_of(threads);
+        let mut pieces = read.transfer().chunks(bytes.div_ceil(count).max(1));
         pieces.reverse();
         let (sender, verdict) = oneshot::channel();
         let outcome = Outcome {
@@ -168,8 +178,7 @@ impl Pool {
             verdict: Some(sender),
         };
         let job = Arc::new(Job { read, peer, stores: Stores::for_read_of(bytes), outcome });
-        let threads = bytes.div_ceil(PIECE_BYTES).max(1) as usize;
-        self.queue.push(Task::Copy(job, pieces), threads);
+        self.queue.push(Task::Copy(job, pieces), threads as usize);
         verdict.await.map_err(TransportError::failed)?
     }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock};
 
 use kvferry_engine::memory::Region;
-use kvferry_engine::transport::{Service, TransportError, async_trait};
+use kvferry_engine::transport::{Board, BoardNotice, Grants, Service, TransportError, async_trait};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const VERSION: u32 = 1;
@@ -26,6 +26,7 @@ pub(crate) struct Welcome {
     /// Where the producer keeps its [`proof`].
     pub proof_address: u64,
     pub regions: Vec<Exposed>,
+    pub board: Option<BoardNotice>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,12 +77,13 @@ impl Scope {
 
 pub(crate) struct ShmService {
     regions: Arc<[Region]>,
+    grants: Arc<dyn Grants>,
     proof: OnceLock<Challenge>,
 }
 
 impl ShmService {
-    pub fn new(regions: Arc<[Region]>) -> Self {
-        Self { regions, proof: OnceLock::new() }
+    pub fn new(regions: Arc<[Region]>, grants: Arc<dyn Grants>) -> Self {
+        Self { regions, grants, proof: OnceLock::new() }
     }
 }
 
@@ -97,12 +99,14 @@ impl Service for ShmService {
         }
         Scope::current().check_same(&scope)?;
         let regions = self.regions.iter().map(|region| (region.address(), region.info().len));
-        let proof = self.proof.get_or_init(|| proof(&challenge, regions).into());
+        let board = self.grants.board().map(Board::notice);
+        let proof = self.proof.get_or_init(|| proof(&challenge, regions, board).into());
         let welcome = Welcome {
             pid: rustix::process::getpid().as_raw_pid(),
             uid: rustix::process::getuid().as_raw(),
             proof_address: proof.as_ptr().expose_provenance() as u64,
             regions: self.regions.iter().map(expose).collect(),
+            board,
         };
         postcard::to_stdvec(&welcome).map_err(TransportError::failed)
     }
@@ -113,12 +117,13 @@ impl Service for ShmService {
 pub(crate) fn proof(
     challenge: &Challenge,
     regions: impl Iterator<Item = (u64, u64)>,
+    board: Option<BoardNotice>,
 ) -> blake3::Hash {
     let mut hasher = blake3::Hasher::new_keyed(challenge);
     for (address, len) in regions {
         hasher.update(&address.to_le_bytes()).update(&len.to_le_bytes());
     }
-    hasher.finalize()
+    hasher.update(&postcard::to_stdvec(&board).unwrap_or_default()).finalize()
 }
 
 fn expose(region: &Region) -> Exposed {

@@ -51,7 +51,7 @@ pub(crate) enum Input {
 pub(crate) struct Delivery {
     pub transport: Arc<str>,
     pub path: Option<String>,
-    /// Whether the producer copied them under the grant, so that it need not be asked again.
+    /// Whether the grant is known to have lasted, so that the producer need not be asked.
     pub confirmed: bool,
 }
 

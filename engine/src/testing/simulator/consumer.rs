@@ -204,7 +204,9 @@ impl World<'_> {
             self.write(pull, to, byte);
             return self.later(pace_ms, pid, Step::Copy(Box::new(copying)));
         } else {
-            let confirmed = under_grant || self.sabotage == Some(Sabotage::NoConfirmation);
+            let seen_on_board = self.rng.bool() && self.rank(source).serves(now, grant, link);
+            let confirmed =
+                under_grant || seen_on_board || self.sabotage == Some(Sabotage::NoConfirmation);
             Some(Ok(Delivery { transport: "simulated".into(), path: None, confirmed }))
         };
         drop(copying);

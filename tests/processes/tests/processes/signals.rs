@@ -115,3 +115,26 @@ fn pause(transport: &str, victim: Victim) {
     assert_eq!(held.released(), Ok(ReleaseCause::Read));
     assert_eq!(scene.finish(), [""; 0]);
 }
+
+#[test]
+fn a_claimed_pull_on_one_host_needs_no_word_from_its_producer() {
+    let setup = setup("shm", NEVER);
+    let (producer, consumer) = (setup.start("producer", 1), setup.start("consumer", 1));
+    let queue = || Queued::new(&producer, &consumer);
+    let finish = |Queued { held, claimant }| {
+        assert_eq!(claimant.pull().as_deref(), Ok("shm"));
+        assert_eq!(held.released(), Ok(ReleaseCause::Read));
+    };
+    finish(queue());
+    // Once the second claim is answered, the first has its grant.
+    let (Queued { held, claimant }, later) = (queue(), queue());
+
+    let process = producer.process(Member::Rank);
+    process.stop();
+    assert_eq!(claimant.pull().as_deref(), Ok("shm"));
+    process.resume();
+    assert_eq!(held.released(), Ok(ReleaseCause::Read));
+    finish(later);
+    consumer.finish();
+    producer.finish();
+}

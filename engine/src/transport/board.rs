@@ -1,0 +1,146 @@
+//! The open grants, laid out so that a process which can read this one's memory need not ask.
+//!
+//! A grant leaves the board before its hold ends. So whoever still finds it there after the last
+//! byte of a read has the confirmation that the control link would have brought. Not finding it
+//! proves nothing, since grants share slots; the reader then asks.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::GrantId;
+
+/// A grant keeps its slot until this many more have been opened.
+const SLOTS: u64 = 4096;
+
+/// The producer's side.
+pub struct Board {
+    /// Odd and random, so that neither freed memory nor a torn read passes for a grant.
+    salt: u64,
+    slots: Box<[AtomicU64]>,
+    started: Instant,
+    /// In nanoseconds of the board's age. Only a rank with a scheduler elsewhere has a limit.
+    vouched_until: Option<Box<AtomicU64>>,
+}
+
+/// Where a board is.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct BoardNotice {
+    salt: u64,
+    slots_address: u64,
+    vouch_address: Option<u64>,
+    age: Duration,
+}
+
+/// The consumer's side.
+#[derive(Clone, Copy, Debug)]
+pub struct BoardView {
+    notice: BoardNotice,
+    asked_at: Instant,
+}
+
+fn mark(salt: u64, GrantId(id): GrantId) -> u64 {
+    salt.wrapping_mul(id.wrapping_add(1))
+}
+
+fn address(word: &AtomicU64) -> u64 {
+    word.as_ptr().expose_provenance() as u64
+}
+
+impl Board {
+    pub(crate) fn new(random: u64, needs_vouching: bool) -> Self {
+        // Hashed, since copies of the caller's number may lie anywhere in memory.
+        let hash = blake3::hash(&random.to_le_bytes());
+        Self {
+            salt: u64::from_le_bytes(std::array::from_fn(|at| hash.as_bytes()[at])) | 1,
+            slots: (0..SLOTS).map(|_| AtomicU64::new(0)).collect(),
+            started: Instant::now(),
+            vouched_until: needs_vouching.then(Box::default),
+        }
+    }
+
+    fn slot(&self, grant: GrantId) -> &AtomicU64 {
+        &self.slots[(grant.0 % SLOTS) as usize]
+    }
+
+    pub(crate) fn open(&self, grant: GrantId) {
+        self.slot(grant).store(mark(self.salt, grant), Ordering::SeqCst);
+    }
+
+    pub(crate) fn close(&self, grant: GrantId) {
+        let open = mark(self.salt, grant);
+        let _ = self.slot(grant).compare_exchange(open, 0, Ordering::SeqCst, Ordering::SeqCst);
+    }
+
+    pub(crate) fn vouch(&self, until: Instant) {
+        if let Some(word) = &self.vouched_until {
+            let age = until.saturating_duration_since(self.started);
+            word.store(age.as_nanos() as u64, Ordering::SeqCst);
+        }
+    }
+
+    /// What to tell a consumer.
+    pub fn notice(&self) -> BoardNotice {
+        BoardNotice {
+            salt: self.salt,
+            slots_address: address(&self.slots[0]),
+            vouch_address: self.vouched_until.as_deref().map(address),
+            age: self.started.elapsed(),
+        }
+    }
+}
+
+impl BoardView {
+    /// `asked_at` is from before the notice was made, so the board's age is never underestimated.
+    pub fn new(notice: BoardNotice, asked_at: Instant) -> Self {
+        Self { notice, asked_at }
+    }
+
+    /// Whether `grant` is open now. `peek` reads the word at an address of the producer.
+    pub fn shows(&self, grant: GrantId, peek: impl Fn(u64) -> Option<u64>) -> bool {
+        let BoardNotice { salt, slots_address, vouch_address, age } = self.notice;
+        let age = age.saturating_add(self.asked_at.elapsed());
+        // Twice, since one reading may mix the bytes of two values.
+        let is_vouched = |at| (0..2).all(|_| peek(at).is_some_and(|it| age.as_nanos() < it.into()));
+        let slot = slots_address.wrapping_add(grant.0 % SLOTS * size_of::<u64>() as u64);
+        peek(slot) == Some(mark(salt, grant)) && vouch_address.is_none_or(is_vouched)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shows(board: &Board, grant: u64) -> bool {
+        let words = || board.slots.iter().chain(board.vouched_until.as_deref());
+        let peek = |at| Some(words().find(|word| address(word) == at)?.load(Ordering::SeqCst));
+        let asked_at = Instant::now();
+        BoardView::new(board.notice(), asked_at).shows(GrantId(grant), peek)
+    }
+
+    #[test]
+    fn a_grant_shows_only_while_it_is_open_and_has_its_slot() {
+        let board = Board::new(0, false);
+        assert!(!shows(&board, 0));
+        board.open(GrantId(0));
+        assert!(shows(&board, 0) && !shows(&board, SLOTS));
+
+        board.open(GrantId(SLOTS));
+        board.close(GrantId(0));
+        assert!(!shows(&board, 0) && shows(&board, SLOTS));
+        board.close(GrantId(SLOTS));
+        assert!(!shows(&board, SLOTS));
+    }
+
+    #[test]
+    fn a_ranks_grant_shows_only_while_its_scheduler_vouches() {
+        let board = Board::new(7, true);
+        board.open(GrantId(1));
+        assert!(!shows(&board, 1));
+        board.vouch(Instant::now() + Duration::from_secs(3600));
+        assert!(shows(&board, 1));
+        board.vouch(Instant::now());
+        assert!(!shows(&board, 1));
+    }
+}
