@@ -11,7 +11,6 @@ import kvferry
 from kvferry import Attention, Cache, Group, State, Wanted
 
 
-
 @pytest.fixture
 def pair(start):
     return start(cache_of(random(8, 2, 16, 4))), start(cache_of(random(8, 2, 16, 4)))

@@ -41,7 +41,7 @@ fn measure(setup: &Setup) -> Vec<Row> {
     let mut rows = vec![Row::new("A `chat` pull", time(chat.elapsed))];
     rows.extend(calls::serving_thread(setup, chat));
     rows.extend(sharing::short_behind_long(&pair));
-    rows.extend(sharing::many_consumers(&pair, chat.elapsed));
+    rows.extend(sharing::many_consumers(&pair));
     drop(pair);
     rows.extend(calls::first_contact(setup, chat.elapsed));
     rows.extend(calls::many_pieces(setup));

@@ -34,11 +34,13 @@ pub(super) fn short_behind_long(pair: &Pair) -> [Row; 3] {
     ]
 }
 
-/// The clock runs from the first pull's call to the last one's event.
-pub(super) fn many_consumers(pair: &Pair, chat: Duration) -> [Row; 1] {
+/// The clock runs from the first pull's call to the last one's event. Single pulls are timed
+/// before each round.
+pub(super) fn many_consumers(pair: &Pair) -> [Row; 1] {
     let start = |_| pair.with_new_consumer((PULLS_EACH * CHAT_BLOCKS) as u32);
     let pairs: Vec<_> = (0..CONSUMERS).map(start).collect();
-    let together = median((0..5).map(|round| {
+    let round = |round: usize| {
+        let alone = pair.repeat(CHAT_BLOCKS, 15).elapsed;
         let prepare = |pair: &Pair| -> Vec<_> {
             shuffled(&pair.consumer).chunks(CHAT_BLOCKS).map(|it| pair.prepare(it)).collect()
         };
@@ -54,10 +56,12 @@ pub(super) fn many_consumers(pair: &Pair, chat: Duration) -> [Row; 1] {
         });
         let elapsed = began.elapsed();
         work.iter().for_each(|(pair, claims)| pair.check(&claims[round].0.pages));
-        elapsed / (CONSUMERS * PULLS_EACH) as u32
-    }));
+        [alone, elapsed / (CONSUMERS * PULLS_EACH) as u32]
+    };
+    let rounds: Vec<_> = (0..7).map(round).collect();
+    let [alone, together] = [0, 1].map(|side| median(rounds.iter().map(|round| round[side])));
     let gb_per_s = (QWEN.block_bytes() * CHAT_BLOCKS as u64) as f64 / together.as_secs_f64() / 1e9;
-    let percent = 100.0 * chat.div_duration_f64(together);
+    let percent = 100.0 * alone.div_duration_f64(together);
     let figure = format!("{gb_per_s:.1} GB/s, {percent:.0}%");
     [Row::new("64 `chat` pulls at once from 8 consumers", figure)
         .goal("above 80% of one pull's rate", percent > 80.0)]

@@ -49,27 +49,30 @@ pub(super) fn idle_peers(setup: &Setup) -> Vec<Row> {
     ["producer", "consumer"].into_iter().enumerate().flat_map(rows).collect()
 }
 
-/// Both engines run in this process, so that no pipe is timed.
+/// The engines run in this process, so that no pipe is timed.
 pub(super) fn many_holds(setup: &Setup) -> [Row; 3] {
     const BATCH: u32 = 200;
     let mut spec = setup.spec(Role::Solo);
     spec.config.lease = PATIENCE;
-    let [(producer, _), (consumer, _)] = [(); 2].map(|()| host::start(&spec));
-    let cycle = |_| {
+    let (consumer, _) = host::start(&spec);
+    let producers = [1000, 100_000].map(|holds| {
+        let (producer, _) = host::start(&spec);
+        (0..holds).for_each(|_| _ = offer(&producer));
+        assert_eq!(producer.status().unwrap().hold_count, holds);
+        producer
+    });
+    let cycle = |producer: &Engine| {
         let began = Instant::now();
-        (0..BATCH).for_each(|_| consumer.give_up(&offer(&producer)).unwrap());
+        (0..BATCH).for_each(|_| consumer.give_up(&offer(producer)).unwrap());
         for _ in 0..BATCH {
             let event = producer.wait(PATIENCE);
             assert!(matches!(event, Some(Event::Released { cause: ReleaseCause::GivenUp, .. })));
         }
         began.elapsed() / BATCH
     };
-    let [few, many] = [1000, 100_000].map(|holds| {
-        let standing = producer.status().unwrap().hold_count;
-        (standing..holds).for_each(|_| _ = offer(&producer));
-        assert_eq!(producer.status().unwrap().hold_count, holds);
-        median((0..101).map(cycle))
-    });
+    // In turns, so that the machine's moods fall on both alike.
+    let rounds: Vec<_> = (0..101).map(|_| producers.each_ref().map(cycle)).collect();
+    let [few, many] = [0, 1].map(|side| median(rounds.iter().map(|round| round[side])));
     [
         Row::new("An offer and its release by a peer, among 1,000 holds (one process)", time(few)),
         Row::new("The same among 100,000", time(many))
