@@ -56,6 +56,7 @@ pub(crate) fn into_driven(socket: tokio::net::TcpStream) -> io::Result<mio::net:
     if (own == peer || peer.is_loopback()) && round_trip(&socket) < Some(LOCAL_ROUND_TRIP) {
         // Where this is refused, the stream is merely slower.
         let _ = SockRef::from(&socket).set_send_buffer_size(LOCAL_BUFFER_BYTES);
+        let _ = SockRef::from(&socket).set_recv_buffer_size(LOCAL_BUFFER_BYTES);
     }
     Ok(mio::net::TcpStream::from_std(socket))
 }
