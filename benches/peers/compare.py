@@ -58,7 +58,7 @@ def parse_arguments() -> argparse.Namespace:
     for flag, known in (("--workloads", WORKLOADS), ("--contenders", CONTENDERS)):
         names = f"names or patterns, between commas, of: {', '.join(known)} (default: all)"
         parser.add_argument(flag, type=chosen_from(known), default="*", help=names)
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each (default: 3)")
+    parser.add_argument("--rounds", type=int, default=5, help="runs of each (default: 5)")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="also draw the results")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
