@@ -104,7 +104,8 @@ impl BoardView {
         // Twice, since one reading may mix the bytes of two values.
         let is_vouched = |at| (0..2).all(|_| peek(at).is_some_and(|it| age.as_nanos() < it.into()));
         let slot = slots_address.wrapping_add(grant.0 % SLOTS * size_of::<u64>() as u64);
-        peek(slot) == Some(mark(salt, grant)) && vouch_address.is_none_or(is_vouched)
+        // The slot comes last: a rank closes its grants before it is vouched for anew.
+        vouch_address.is_none_or(is_vouched) && peek(slot) == Some(mark(salt, grant))
     }
 }
 
@@ -113,8 +114,16 @@ mod tests {
     use super::*;
 
     fn shows(board: &Board, grant: u64) -> bool {
+        shows_with(board, grant, || ())
+    }
+
+    fn shows_with(board: &Board, grant: u64, after_each_peek: impl Fn()) -> bool {
         let words = || board.slots.iter().chain(board.vouched_until.as_deref());
-        let peek = |at| Some(words().find(|word| address(word) == at)?.load(Ordering::SeqCst));
+        let peek = |at| {
+            let word = words().find(|word| address(word) == at)?.load(Ordering::SeqCst);
+            after_each_peek();
+            Some(word)
+        };
         let asked_at = Instant::now();
         BoardView::new(board.notice(), asked_at).shows(GrantId(grant), peek)
     }
@@ -142,5 +151,16 @@ mod tests {
         assert!(shows(&board, 1));
         board.vouch(Instant::now());
         assert!(!shows(&board, 1));
+    }
+
+    #[test]
+    fn a_rank_that_rejoins_between_two_peeks_does_not_revive_a_lapsed_grant() {
+        let board = Board::new(7, true);
+        board.open(GrantId(1));
+        let rejoin = || {
+            board.close(GrantId(1));
+            board.vouch(Instant::now() + Duration::from_secs(3600));
+        };
+        assert!(!shows_with(&board, 1, rejoin));
     }
 }
