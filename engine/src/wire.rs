@@ -10,6 +10,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::config::limits::OFFER_BLOCKS;
 use crate::ids::{ClaimId, Digest, HoldId, Incarnation, PullId};
 use crate::layout::{BlockId, Layout};
 use crate::memory::RegionInfo;
@@ -18,6 +19,14 @@ use crate::transport::{GrantId, TransportError};
 use crate::{Error, ReleaseCause, Status};
 
 pub(crate) type BlockTables = Arc<Vec<Vec<BlockId>>>;
+
+/// Whether one offer may list so many blocks.
+pub(crate) fn check_size(tables: &[Vec<BlockId>]) -> Result<(), Error> {
+    if tables.iter().map(|table| table.len() + 1).sum::<usize>() > OFFER_BLOCKS {
+        return Err(Error::invalid(format!("an offer lists at most {OFFER_BLOCKS} blocks")));
+    }
+    Ok(())
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Message {

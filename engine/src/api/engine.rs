@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 use super::builder::resolve;
 use crate::actors::{LedgerInput, ProducerId, RegistryInput, ReplyTo};
 use crate::config::check_duration;
-use crate::config::limits::{LONGEST_DURATION, OFFER_BLOCKS, REQUEST_ID_BYTES};
+use crate::config::limits::{LONGEST_DURATION, REQUEST_ID_BYTES};
 use crate::memory::{Cache, DeviceEvent};
 use crate::protocol::{ledger, roster, session};
 use crate::runtime::{Runtime, no_cache};
 use crate::telemetry::{CLAIM_FAILURES, HOLDS, OFFERS, OLDEST_HOLD_SECONDS, Sample};
 use crate::ticket::Terms;
-use crate::wire::HoldTerms;
+use crate::wire::{HoldTerms, check_size};
 use crate::{
     Claim, ClaimId, Digest, EngineBuilder, EngineConfig, Error, ErrorKind, Event, HoldId,
     Inspection, Offer, Pull, PullId, ReleaseCause, Role, Status, Ticket, TransportReport, peer,
@@ -133,9 +133,7 @@ impl Engine {
         let lease = lease.unwrap_or(setup.config.lease);
         check_duration("lease", lease).map_err(Error::invalid)?;
         check_request(&request)?;
-        if blocks.iter().map(|table| table.len() + 1).sum::<usize>() > OFFER_BLOCKS {
-            return Err(Error::invalid(format!("an offer lists at most {OFFER_BLOCKS} blocks")));
-        }
+        check_size(&blocks)?;
         let cache = published.cache.read();
         let generation = match &*cache {
             Some(cache) => {
@@ -243,6 +241,9 @@ impl Engine {
         if *readers != role.ranks() {
             let message = format!("the claim is for {readers} ranks, and this engine is {role:?}");
             return Err(Error::invalid(message));
+        }
+        if role == Role::Solo && pull.claim.id.instance != self.runtime.setup.incarnation {
+            return Err(Error::invalid("a solo engine pulls only the claims that it has made"));
         }
         let producer = self.admit(ticket)?;
         let cache = self.runtime.published.cache.read();

@@ -55,7 +55,8 @@ impl Offer {
     }
 }
 
-/// A consumer's intent to load a ticket. The host carries it from its scheduler to its ranks.
+/// A consumer's intent to load a ticket. The host carries it from its scheduler to its ranks; that
+/// of a solo engine is for that engine alone.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub(crate) id: ClaimId,

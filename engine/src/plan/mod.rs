@@ -108,14 +108,9 @@ impl Plan {
     ) -> Result<Transfer, Error> {
         self.local.check_wanted(wanted, offered_tokens)?;
         self.check_overlays(wanted)?;
-        let refuse = |cause: String| Error::invalid(format!("producer rank {source}: {cause}"));
-        let Some(Source { groups, routes }) = self.sources.get(source as usize) else {
-            return Err(refuse(format!("there are only {} ranks", self.sources.len())));
-        };
-        if offered.len() != groups.len() {
-            let (tables, groups) = (offered.len(), groups.len());
-            return Err(refuse(format!("it offers {tables} block tables for {groups} groups")));
-        }
+        self.check_tables(source, offered)?;
+        let Source { groups, routes } = &self.sources[source as usize];
+        let refuse = |cause| refusal(source, cause);
 
         let (mut batches, mut entries) = (Vec::new(), 0);
         for route in routes {
@@ -140,6 +135,16 @@ impl Plan {
         Ok(Transfer { batches })
     }
 
+    /// Whether producer rank `source` exists, and `offered` has a table for each of its groups.
+    pub(crate) fn check_tables(&self, source: u32, offered: &[Vec<BlockId>]) -> Result<(), Error> {
+        let cause = match self.sources.get(source as usize).map(|it| it.groups.len()) {
+            Some(groups) if groups == offered.len() => return Ok(()),
+            Some(groups) => format!("it offers {} block tables for {groups} groups", offered.len()),
+            None => format!("there are only {} ranks", self.sources.len()),
+        };
+        Err(refusal(source, cause))
+    }
+
     fn check_overlays(&self, wanted: &[Wanted]) -> Result<(), Error> {
         let written = |&index: &usize| {
             let (group, wanted) = (&self.local.groups[index], &wanted[index]);
@@ -155,6 +160,10 @@ impl Plan {
         }
         Ok(())
     }
+}
+
+fn refusal(source: u32, cause: String) -> Error {
+    Error::invalid(format!("producer rank {source}: {cause}"))
 }
 
 /// Checks that a producer's group still holds `tokens`.

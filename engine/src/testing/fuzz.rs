@@ -78,7 +78,7 @@ pub(crate) fn sample_terms() -> HoldTerms {
     }
 }
 
-fn sample_claim() -> Claim {
+pub(crate) fn sample_claim() -> Claim {
     let id = ClaimId { instance: Incarnation(2), number: 3 };
     Claim { id, request: "request".into(), ticket: sample_ticket(), readers: 1 }
 }

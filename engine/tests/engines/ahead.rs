@@ -82,3 +82,16 @@ fn only_so_many_queued_claims_have_grants_and_all_of_them_load() {
     }
     assert_eq!(released(&prefill), ReleaseCause::Read);
 }
+
+#[test]
+fn a_solo_engine_refuses_anothers_claim_which_then_stands() {
+    let rig = Rig::new();
+    let (prefill, decode) = warm_pair(&rig);
+    let claim = claim(&decode, &prefill.hold(&[1], 3));
+    let refusal = rig.solo().pull(pull_of(&claim, &[9])).unwrap_err();
+    assert!(refusal.to_string().contains("only the claims that it has made"), "{refusal}");
+
+    decode.pull(pull_of(&claim, &[9])).unwrap();
+    outcome(&decode).unwrap();
+    assert!(decode.holds(&[9], 3));
+}

@@ -9,7 +9,7 @@ use crate::Claim;
 use crate::config::limits::CLAIMS_GRANTED_AHEAD;
 use crate::ids::PullId;
 use crate::transport::GrantId;
-use crate::wire::{Ask, BlockTables, Reader, Request};
+use crate::wire::{Ask, BlockTables, Reader, Request, check_size};
 
 pub(super) struct Ahead {
     claim: Claim,
@@ -37,6 +37,25 @@ impl Session {
         self.ahead.insert(reader.pull, Ahead { claim: claim.clone(), grants });
     }
 
+    /// Keeps the tables until the pull, unless they are more than an offer can have.
+    pub(super) fn granted_ahead(
+        &mut self,
+        name: PullId,
+        rank: u32,
+        grant: GrantId,
+        blocks: BlockTables,
+    ) {
+        let Links::Up { plan: Planning::Done(Ok(plan)), .. } = &self.links else { return };
+        let Some(ahead) = self.ahead.get_mut(&name) else { return };
+        match plan.check_tables(rank, &blocks).and_then(|()| check_size(&blocks)) {
+            Ok(()) => _ = ahead.grants.entry(rank).and_modify(|it| *it = Some((grant, blocks))),
+            Err(error) => {
+                let claim = ahead.claim.id;
+                self.fail_claim(claim, error);
+            }
+        }
+    }
+
     /// A host may have altered a claim, and the grants are for the one that was made here.
     pub(super) fn take_ahead(&mut self, claim: &Claim) -> Option<Ahead> {
         let name = claim.reader_ahead().pull;
@@ -49,6 +68,46 @@ impl Session {
         if self.take_ahead(claim).is_some() {
             let done = Ask::Done { reader: claim.reader_ahead(), loaded: false, confirm: None };
             self.tell_all(Request::new(&claim.ticket, done));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::time::Instant;
+
+    use super::super::{Epoch, Input};
+    use super::*;
+    use crate::config::limits::OFFER_BLOCKS;
+    use crate::plan::Plan;
+    use crate::testing::fuzz::sample_claim;
+    use crate::testing::simulator::layout;
+    use crate::wire::Answer;
+    use crate::{EngineConfig, Event};
+
+    #[test]
+    fn tables_that_no_offer_could_have_fail_the_claim_and_are_not_kept() {
+        for (tables, cause) in [
+            (vec![vec![]; 1000], "1000 block tables for 1 groups"),
+            (vec![vec![0; OFFER_BLOCKS]], "lists at most"),
+        ] {
+            let (now, claim, epoch) = (Instant::now(), sample_claim(), Epoch::default());
+            let plan = Plan::new(&layout(0, 1), 0, 1, &[(*layout(0, 1)).clone()]).map(Arc::new);
+            let mut session =
+                Session::new(now, &EngineConfig::default(), 0, claim.ticket.address());
+            session.links = Links::Up { ranks: 1, plan: Planning::Done(plan) };
+            let (pull, blocks) = (claim.reader_ahead().pull, Arc::new(tables));
+            session.handle(now, Input::Claim(claim));
+            let granted = Answer::Granted { pull, grant: GrantId(0), blocks };
+            session.handle(now, Input::Answer(epoch, 0, granted));
+
+            let Some(Effect::Event(Event::ClaimFailed { error, .. })) = session.effects.back()
+            else {
+                panic!("the claim stands");
+            };
+            assert!(error.to_string().contains(cause), "{error}");
+            assert!(session.ahead.is_empty());
         }
     }
 }

@@ -239,12 +239,12 @@ impl Session {
             Answer::Kept(id) => self.claim_answered(id, rank, false),
             Answer::Over(id) => self.claim_answered(id, rank, true),
             Answer::ClaimRefused(id, error) => self.claim_refused(id, rank, error),
-            Answer::Granted { pull, grant, blocks } => match self.ahead.get_mut(&pull) {
-                Some(ahead) => {
-                    ahead.grants.entry(rank).and_modify(|it| *it = Some((grant, blocks)));
-                }
-                None => self.granted(self.heir_of(pull), rank, grant, &blocks),
-            },
+            Answer::Granted { pull, grant, blocks } if self.ahead.contains_key(&pull) => {
+                self.granted_ahead(pull, rank, grant, blocks);
+            }
+            Answer::Granted { pull, grant, blocks } => {
+                self.granted(self.heir_of(pull), rank, grant, &blocks);
+            }
             Answer::Lasted(pull) => self.lasted(now, self.heir_of(pull), rank),
             Answer::PullRefused(pull, error) => match self.ahead.get_mut(&pull) {
                 // The pull asks this rank again, and so hears why.
