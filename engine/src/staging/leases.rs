@@ -14,7 +14,7 @@ use super::config::WINDOW_CHUNKS;
 use super::packing::fits;
 use super::pool::{Pool, Slot};
 use crate::transfer::Transfer;
-use crate::transport::{Grant, GrantId, Grants, TransportError};
+use crate::transport::{Board, Grant, GrantId, Grants, TransportError};
 
 /// A window, and as many again for requests that the link has answered out of order.
 const LEASES_PER_CONSUMER: usize = 2 * WINDOW_CHUNKS;
@@ -120,6 +120,11 @@ impl Grants for Lessee {
         let open = self.leases.open.lock();
         let Filled { slot, bytes, .. } = open.get(&(self.id, lease))?.as_ref()?;
         Some(Arc::new(SlotGrant { slot: Arc::downgrade(slot), offset: slot.offset, bytes: *bytes }))
+    }
+
+    /// Leases are not on the engine's board, where their numbers would name other grants.
+    fn board(&self) -> Option<&Board> {
+        None
     }
 }
 

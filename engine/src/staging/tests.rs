@@ -16,7 +16,7 @@ use super::*;
 use crate::config::ByteSize;
 use crate::memory::copy;
 use crate::transfer::{Axis, Batch, Ends, Shape, Transfer};
-use crate::transport::{Grant, GrantId, Grants, Service};
+use crate::transport::{Board, Grant, GrantId, Grants, Service};
 
 const SLOT_BYTES: u64 = 4096;
 const OPEN: GrantId = GrantId(1);
@@ -31,6 +31,10 @@ struct Hold {
 impl Grants for Hold {
     fn get(&self, id: GrantId) -> Option<Arc<dyn Grant>> {
         [OPEN, ENDING].contains(&id).then(|| Arc::new(Hold { live: id == OPEN }) as _)
+    }
+
+    fn board(&self) -> Option<&Board> {
+        None
     }
 }
 
