@@ -82,9 +82,10 @@ pub async fn many_reads_on_several_connections_all_land(subject: &Subject) {
 pub async fn a_short_read_overtakes_a_long_one(subject: &Subject) {
     let bytes = subject.large_bytes;
     let pair = Pair::start(subject, &[bytes + 4096]).await;
-    // The same bytes again and again make a read far longer than the memory.
+    // The same bytes again and again make a read far longer than the memory, and than this
+    // thread's naps even where they fit the processor's cache. It is cancelled once overtaken.
     let mut long = contiguous(0, 0, bytes);
-    long.batches[0].bases = vec![Ends::default(); 32];
+    long.batches[0].bases = vec![Ends::default(); (2048 * MIB / bytes).max(32) as usize];
     let mut has_overtaken = false;
     // On a busy machine this thread may sleep through a whole long read, but not through them all.
     for _ in 0..5 {
