@@ -13,8 +13,8 @@ pub fn copy(transfer: &Transfer, source: &[Region], target: &[Region]) -> Result
     transfer.check_target(&Region::lens(target))?;
 
     if let Some(device) = source.iter().chain(target).find_map(Region::device) {
-        // SAFETY: every row is in bounds, and the regions are borrowed until the event completes.
-        return unsafe { device.copy(&rows(transfer, source, target)) }?.wait();
+        // SAFETY: the bounds were checked above.
+        return unsafe { device.copy_transfer(transfer, source, target) };
     }
     transfer.runs().for_each(|run| {
         let from = std::ptr::with_exposed_provenance::<u8>(address(source, run.source) as usize);
@@ -31,7 +31,7 @@ fn address(regions: &[Region], at: Location) -> u64 {
 
 /// The transfer as few device copies. None spans two regions, which the driver may know as two
 /// allocations even where their addresses meet.
-fn rows(transfer: &Transfer, source: &[Region], target: &[Region]) -> Vec<DeviceCopy> {
+pub(super) fn rows(transfer: &Transfer, source: &[Region], target: &[Region]) -> Vec<DeviceCopy> {
     let mut copies = Vec::<DeviceCopy>::new();
     // Where the last copy ends, if it is a single row that the next one could continue.
     let mut end = None;

@@ -5,7 +5,9 @@ use std::fmt::Debug;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use super::copy::rows;
 use super::{MemoryError, Region};
+use crate::transfer::Transfer;
 
 /// A point in a device stream. Work that depends on it starts once it has completed.
 pub trait DeviceEvent: Debug + Send + Sync {
@@ -44,6 +46,23 @@ pub trait DeviceMemory: Debug + Send + Sync {
     /// The device's index in this process.
     fn ordinal(&self) -> u32;
 
+    /// Loads and tests whatever makes [`copy_transfer`](Self::copy_transfer) fast. It is called
+    /// when a cache on the device is registered, and may block.
+    ///
+    /// # Errors
+    /// Says why copies take a slower path. They still work.
+    fn prepare(&self) -> Result<(), MemoryError> {
+        Ok(())
+    }
+
+    /// Memory on the device that any transport can register, to pack small pieces into.
+    ///
+    /// # Errors
+    /// The device has too little left, or has no such memory.
+    fn allocate_buffer(&self, _bytes: u64) -> Result<Region, MemoryError> {
+        Err(MemoryError::Device("this device allocates no buffers".into()))
+    }
+
     /// Host memory that the device copies to and from at full speed.
     ///
     /// # Errors
@@ -67,6 +86,33 @@ pub trait DeviceMemory: Debug + Send + Sync {
     /// # Errors
     /// The driver refused. No copy is still running then.
     unsafe fn copy(&self, copies: &[DeviceCopy]) -> Result<Arc<dyn DeviceEvent>, MemoryError>;
+
+    /// Carries out `transfer`, and returns when its last byte has landed. Unlike
+    /// [`copy`](Self::copy) it gets the strided form, so its work need not grow with the pieces.
+    ///
+    /// # Safety
+    /// The transfer lies within the regions, which are on the host or on this device.
+    ///
+    /// # Errors
+    /// The driver refused, or the device failed. No copy is still running then.
+    unsafe fn copy_transfer(
+        &self,
+        transfer: &Transfer,
+        source: &[Region],
+        target: &[Region],
+    ) -> Result<(), MemoryError> {
+        // SAFETY: every row is in bounds, and the regions are borrowed until the event completes.
+        unsafe { self.copy(&rows(transfer, source, target)) }?.wait()
+    }
+
+    /// Returns once the device's own work sees all that a network card has finished writing to
+    /// it. This costs nothing on a device that keeps that order by itself.
+    ///
+    /// # Errors
+    /// The driver refused.
+    fn flush_remote_writes(&self) -> Result<(), MemoryError> {
+        Ok(())
+    }
 
     /// Makes the device current on this thread, for libraries that call the driver themselves.
     ///

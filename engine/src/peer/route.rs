@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::services::RemoteService;
+use super::services::{RUNS_ONLY, RemoteService};
 use crate::link::Link;
 use crate::memory::RegionInfo;
 use crate::runtime::Runtime;
@@ -24,6 +24,8 @@ pub(crate) struct Route {
     link: Link,
     regions: Vec<RegionInfo>,
     choices: Vec<Choice>,
+    /// How many of the choices that apply may be used.
+    allowed: usize,
     pub(super) in_use: InUse,
 }
 
@@ -52,7 +54,11 @@ struct Trouble {
 
 impl Trouble {
     fn is_rested(&self) -> bool {
-        !self.probing && self.since.elapsed() >= self.rest
+        self.applies() && !self.probing && self.since.elapsed() >= self.rest
+    }
+
+    fn applies(&self) -> bool {
+        !matches!(self.error, TransportError::NotApplicable(_))
     }
 }
 
@@ -80,8 +86,8 @@ impl Route {
             state: Mutex::default(),
             connecting: tokio::sync::Mutex::default(),
         };
-        let choices = cache.lanes.iter().take(allowed).map(choice).collect();
-        Self { link, regions, choices, in_use: cache.in_use.clone() }
+        let choices = cache.lanes.iter().map(choice).collect();
+        Self { link, regions, choices, allowed, in_use: cache.in_use.clone() }
     }
 
     /// The best connection that is not in `tried`, to which it is added. Resting transports come
@@ -94,7 +100,7 @@ impl Route {
         self.reconnect_in_background(runtime);
         let resting = |index: &usize| self.choices[*index].state.lock().is_resting();
         while let Some(index) =
-            (0..self.choices.len()).filter(|index| !tried.contains(index)).min_by_key(resting)
+            self.candidates().filter(|index| !tried.contains(index)).min_by_key(resting)
         {
             tried.push(index);
             if let Some(connected) = self.connect(runtime, index).await {
@@ -109,6 +115,11 @@ impl Route {
             message += "; `allow_fallback` is off";
         }
         Err(Error::new(ErrorKind::Transport, message))
+    }
+
+    fn candidates(&self) -> impl Iterator<Item = usize> {
+        let applies = |index: &usize| self.choices[*index].state.lock().applies();
+        (0..self.choices.len()).filter(applies).take(self.allowed)
     }
 
     /// While a fallback works, no pull waits to find out whether a better transport is back.
@@ -161,6 +172,12 @@ impl Route {
                     _service: service,
                 }));
             }
+            // Only some producers have a device, so one without its transport is not at fault.
+            Err(TransportError::Unusable(cause))
+                if !lane.host_memory && cause.starts_with(RUNS_ONLY) =>
+            {
+                state.note(TransportError::NotApplicable(cause));
+            }
             Err(error) => state.note(error),
         }
         state.connected.clone()
@@ -183,6 +200,7 @@ impl Route {
         drop(state);
         for Choice { lane, state, .. } in &self.choices[..by.choice] {
             if let Some(trouble) = &mut state.lock().trouble
+                && trouble.applies()
                 && !std::mem::replace(&mut trouble.reported, true)
             {
                 let cause =
@@ -194,6 +212,10 @@ impl Route {
 }
 
 impl State {
+    fn applies(&self) -> bool {
+        self.trouble.as_ref().is_none_or(Trouble::applies)
+    }
+
     fn is_resting(&self) -> bool {
         self.connected.is_none() && self.trouble.as_ref().is_some_and(|it| !it.is_rested())
     }

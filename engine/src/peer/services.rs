@@ -13,6 +13,9 @@ use crate::runtime::Runtime;
 use crate::transport::{Caller, Service, TransportError};
 use crate::wire::{Message, Query, Reply};
 
+/// How a producer of any release starts to say that it lacks a transport.
+pub(super) const RUNS_ONLY: &str = "the producer runs only";
+
 /// The producer's ends of one consumer's connections.
 #[derive(Default)]
 pub(super) struct Services(HashMap<u64, (Arc<str>, Arc<dyn Service>)>);
@@ -28,8 +31,9 @@ impl Services {
     ) -> impl Future<Output = Result<Vec<u8>, TransportError>> + Send + use<> {
         let (service, runtime) = (self.open(runtime, link, number, name), runtime.clone());
         async move {
-            let (name, service) = service?;
-            runtime.contained(&name, async { service.answer(request).await }).await
+            let (name, service) = service.map_err(for_the_wire)?;
+            let answer = async { service.answer(request).await };
+            runtime.contained(&name, answer).await.map_err(for_the_wire)
         }
     }
 
@@ -54,12 +58,20 @@ impl Services {
         let cache = runtime.cache().map_err(|_| failed("has deregistered its cache"))?;
         let lane = cache.lanes.iter().find(|lane| &*lane.name == name).ok_or_else(|| {
             let names: Vec<_> = cache.lanes.iter().map(|lane| &*lane.name).collect();
-            TransportError::Unusable(format!("the producer runs only {}", names.join(", ")))
+            TransportError::Unusable(format!("{RUNS_ONLY} {}", names.join(", ")))
         })?;
         let serve = || lane.endpoint.serve(runtime.published.grants.for_link(link));
         let service = catch_unwind(AssertUnwindSafe(serve))
             .unwrap_or_else(|_| Err(runtime.panicked(name)))?;
         Ok(self.0.entry(number).or_insert((lane.name.clone(), service)).clone())
+    }
+}
+
+/// Wire version 1 has no `NotApplicable`.
+fn for_the_wire(error: TransportError) -> TransportError {
+    match error {
+        TransportError::NotApplicable(cause) => TransportError::Unusable(cause),
+        error => error,
     }
 }
 

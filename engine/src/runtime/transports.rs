@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 
 use super::health::Health;
-use crate::memory::{Cache, Place};
+use crate::memory::{Cache, Place, Region};
 use crate::telemetry::Telemetry;
 use crate::transport::{
     Capabilities, Context, Endpoint, Transport, TransportError, TransportFactory,
@@ -14,6 +14,9 @@ use crate::transport::{
 };
 use crate::wire::Card;
 use crate::{EngineConfig, Error, ErrorKind, TransportReport, staging};
+
+/// Stands for a transport's name where it is the device's own fast copies that fell back.
+const DEVICE_COPIES: &str = "copy_kernel";
 
 #[derive(Default)]
 pub(crate) struct Transports {
@@ -39,6 +42,7 @@ pub(crate) struct Registered {
 #[derive(Clone)]
 pub(crate) struct Lane {
     pub name: Arc<str>,
+    pub host_memory: bool,
     pub serves_under_grant: bool,
     pub endpoint: Arc<dyn Endpoint>,
 }
@@ -137,6 +141,13 @@ impl Transports {
                 "a cache's regions must all be on the host, or all on a device",
             ));
         }
+        if let Some(device) = cache.regions().iter().find_map(Region::device)
+            && let Err(error) = device.prepare()
+            && !fall_back(config, telemetry, &DEVICE_COPIES.into())(&error.to_string())
+        {
+            let message = format!("{error}; `allow_fallback` would let the driver copy instead");
+            return Err(Error::new(ErrorKind::Device, message));
+        }
         let mut order: Vec<_> = self.running.iter().collect();
         if on_device != 0 && config.transports.is_empty() {
             order.sort_by_key(|it| (!it.unstaged.device_links, !it.unstaged.device_memory));
@@ -148,8 +159,13 @@ impl Transports {
         for Running { name, transport, .. } in order {
             match transport.register(&regions) {
                 Ok(endpoint) => {
-                    let serves_under_grant = transport.capabilities().serves_under_grant;
-                    lanes.push(Lane { name: name.clone(), serves_under_grant, endpoint });
+                    let Capabilities { host_memory, serves_under_grant, .. } =
+                        transport.capabilities();
+                    let name = name.clone();
+                    lanes.push(Lane { name, host_memory, serves_under_grant, endpoint });
+                }
+                Err(TransportError::NotApplicable(cause)) => {
+                    causes.push(format!("{name}: {cause}"));
                 }
                 Err(error) if fall_back(config, telemetry, name)(&error.to_string()) => {
                     causes.push(format!("{name}: {error}"));

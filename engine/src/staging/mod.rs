@@ -65,6 +65,9 @@ impl<F: Fn(&str) -> bool> Staged<F> {
     ) -> Result<Option<Arc<dyn Endpoint>>, TransportError> {
         let can = self.inner.capabilities();
         let on_device = regions.iter().any(|region| region.device().is_some());
+        if !on_device && !can.host_memory {
+            return Err(TransportError::not_applicable("it moves only device memory"));
+        }
         if on_device && !can.device_memory {
             return Ok(None);
         }

@@ -34,6 +34,8 @@ use crate::memory::{Region, RegionInfo};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Capabilities {
+    /// It reads and writes host memory. Otherwise it does not apply to a cache on the host.
+    pub host_memory: bool,
     /// It reads and writes device memory itself. Otherwise the engine stages through the host.
     pub device_memory: bool,
     /// It copies between this machine's devices directly, so it is tried first for a cache on one.
@@ -43,15 +45,20 @@ pub struct Capabilities {
     /// The producer copies every byte inside [`Grant::while_live`], so a read that succeeds needs
     /// no confirmation afterwards.
     pub serves_under_grant: bool,
+    /// It is slow on pieces of device memory that are smaller than this, so the engine packs those
+    /// into buffers on the device, which it then moves whole.
+    pub pack_below_bytes: u64,
 }
 
 impl Default for Capabilities {
     fn default() -> Self {
         Self {
+            host_memory: true,
             device_memory: false,
             device_links: false,
             pins_memory: true,
             serves_under_grant: false,
+            pack_below_bytes: 0,
         }
     }
 }
@@ -72,6 +79,11 @@ pub enum TransportError {
     /// The grant is unknown or has ended. No other transport would do better.
     #[error("the grant has ended")]
     GrantEnded,
+    /// It is not meant for this peer or this memory, as a transport within one node is not for a
+    /// peer on another. The engine goes on to the next without counting a fallback, and does not
+    /// ask again. What an operator could mend is [`Unusable`](Self::Unusable) instead.
+    #[error("{}", Printable(.0))]
+    NotApplicable(String),
 }
 
 impl TransportError {
@@ -83,6 +95,11 @@ impl TransportError {
     /// [`Unusable`](Self::Unusable), for `cause`.
     pub fn unusable(cause: impl ToString) -> Self {
         Self::Unusable(cause.to_string())
+    }
+
+    /// [`NotApplicable`](Self::NotApplicable), for `cause`.
+    pub fn not_applicable(cause: impl ToString) -> Self {
+        Self::NotApplicable(cause.to_string())
     }
 }
 
@@ -101,7 +118,7 @@ pub trait Transport: Send + Sync {
     /// Deregistration waits until every clone of these regions has been dropped.
     ///
     /// # Errors
-    /// The engine goes on without this transport, as a fallback.
+    /// The engine goes on without this transport, as a fallback unless it does not apply.
     fn register(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError>;
 
     /// Stops the transport's threads. Called once, at shutdown, after its endpoints were dropped.
