@@ -138,7 +138,9 @@ def completion(prompt, **fields):
 
 
 class Server(Process):
-    def __init__(self, model, transfer, *flags, block_size=16, env=None, default_port=False):
+    def __init__(
+        self, model, transfer, *flags, block_size=16, env=None, default_port=False, text=False
+    ):
         port = next(PORTS)
         self.ferry_port = 5600 if default_port else port + 1
         env = {"VLLM_SERVER_DEV_MODE": "1"} | (env or {})
@@ -147,9 +149,9 @@ class Server(Process):
         command = [
             *("vllm", "serve", MODELS / model, "--served-model-name", "m", "--dtype", "float32"),
             *("--max-model-len", 512, "--max-num-seqs", 16, "--block-size", block_size),
-            *("--kv-cache-memory-bytes", "200M" if model == "smol" else "50M", "--enforce-eager"),
+            *("--kv-cache-memory-bytes", "50M", "--enforce-eager"),
             *("--kernel-config", '{"enable_jit_warmup":false}', '-cc.custom_ops=["none"]'),
-            *([] if model == "smol" else ["--skip-tokenizer-init"]),
+            *([] if text else ["--skip-tokenizer-init"]),
             *("--kv-transfer-config", json.dumps(transfer), *flags),
         ]
         super().__init__(model, port, command, env)

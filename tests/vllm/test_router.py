@@ -1,7 +1,10 @@
-"""A real model behind vllm-router, with nothing configured but the connector's name and role."""
+"""Text through vllm-router, with nothing configured but the connector's name and role."""
+
+import contextlib
 
 import pytest
 from servers import (
+    MODELS,
     PORTS,
     Process,
     Server,
@@ -12,13 +15,11 @@ from servers import (
     running,
 )
 
-TOKEN_BYTES = 30 * 3 * 2 * 64 * 4  # Layers, heads, K and V, head size, float32.
 
-
-@pytest.fixture(scope="module")
-def deployment():
-    prefill = Server("smol", ferry("kv_producer"), default_port=True)
-    decode = Server("smol", ferry("kv_consumer"), default_port=True)
+@contextlib.contextmanager
+def behind_a_router(model):
+    prefill = Server(model, ferry("kv_producer"), default_port=True, text=True)
+    decode = Server(model, ferry("kv_consumer"), default_port=True, text=True)
     port = next(PORTS)
     command = [
         *("vllm-router", "--vllm-pd-disaggregation"),
@@ -29,27 +30,47 @@ def deployment():
         yield router, prefill, decode
 
 
-def test_a_completion_is_prefilled_on_one_server_and_decoded_on_the_other(deployment):
-    router, prefill, decode = deployment
+def hand_over_a_completion(router, prefill, decode, token_bytes):
     prompt = "The ferry left the harbour at dawn, and by noon the island was in sight. " * 2
     reference = decode.alone(prompt)
     tokens = reference["usage"]["prompt_tokens"]
-    with loads(decode, tokens, tokens * TOKEN_BYTES):
+    with loads(decode, tokens, tokens * token_bytes):
         assert_same(router.complete(prompt), reference)
     assert_nothing_held(prefill, decode)
 
 
-def test_a_chat_is_handed_over_too(deployment):
-    router, prefill, decode = deployment
-    messages = [{"role": "user", "content": "Name the capital of France."}]
-    chat = {"model": "m", "messages": messages, "max_tokens": 4, "temperature": 0, "logprobs": True}
-    reference = decode.post("/v1/chat/completions", chat | {"cache_salt": "alone"}).json()
-    tokens = reference["usage"]["prompt_tokens"]
-    with loads(decode, tokens, tokens * TOKEN_BYTES):
-        answer = router.post("/v1/chat/completions", chat).json()
+class TestSeededModel:
+    TOKEN_BYTES = 2 * 2 * 2 * 32 * 4  # Layers, heads, K and V, head size, float32.
 
-    found, expected = (each["choices"][0]["logprobs"]["content"] for each in (answer, reference))
-    assert [step["token"] for step in found] == [step["token"] for step in expected]
-    logprobs = [step["logprob"] for step in expected]
-    assert [step["logprob"] for step in found] == pytest.approx(logprobs, abs=1e-3)
-    assert_nothing_held(prefill, decode)
+    @pytest.fixture(scope="class")
+    @classmethod
+    def deployment(cls):
+        with behind_a_router("llama") as processes:
+            yield processes
+
+    def test_a_completion_is_prefilled_on_one_server_and_decoded_on_the_other(self, deployment):
+        hand_over_a_completion(*deployment, self.TOKEN_BYTES)
+
+    def test_a_chat_is_handed_over_too(self, deployment):
+        router, prefill, decode = deployment
+        messages = [{"role": "user", "content": "Name the capital of France."}]
+        greedy = {"max_tokens": 4, "temperature": 0, "ignore_eos": True, "logprobs": True}
+        chat = {"model": "m", "messages": messages} | greedy
+        reference = decode.post("/v1/chat/completions", chat | {"cache_salt": "alone"}).json()
+        tokens = reference["usage"]["prompt_tokens"]
+        with loads(decode, tokens, tokens * self.TOKEN_BYTES):
+            answer = router.post("/v1/chat/completions", chat).json()
+
+        found, expected = (
+            each["choices"][0]["logprobs"]["content"] for each in (answer, reference)
+        )
+        assert [step["token"] for step in found] == [step["token"] for step in expected]
+        logprobs = [step["logprob"] for step in expected]
+        assert [step["logprob"] for step in found] == pytest.approx(logprobs, abs=1e-3)
+        assert_nothing_held(prefill, decode)
+
+
+def test_a_trained_model_answers_as_it_does_alone():
+    assert (MODELS / "distilgpt2").is_dir(), "tests/suites/vllm could not download DistilGPT2"
+    with behind_a_router("distilgpt2") as processes:
+        hand_over_a_completion(*processes, token_bytes=6 * 12 * 2 * 64 * 4)

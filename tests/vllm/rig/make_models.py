@@ -1,15 +1,17 @@
-"""Downloads SmolLM2 and writes tiny seeded models into the folder given.
+"""Writes tiny seeded models into the folder given, and a tokenizer for one. It downloads nothing.
 
 vLLM's dummy weights repeat one token whatever the cache holds, so they cannot reveal a bad
 transfer.
 """
 
+import itertools
+import string
 import sys
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 COMMON = {
     "vocab_size": 512,
@@ -65,15 +67,27 @@ TINY = {
 }
 
 
-def main(folder):
-    snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        local_dir=folder / "smol",
-        allow_patterns=["*.json", "model.safetensors", "merges.txt"],
+def tokenizer():
+    """Bytes, and enough pairs of letters that each of the models' token ids has a text."""
+    specials = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    singles = [*specials.values(), *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    pairs = list(itertools.product(string.ascii_lowercase, repeat=2))
+    merges = pairs[: COMMON["vocab_size"] - len(singles)]
+    ids = {text: index for index, text in enumerate([*singles, *map("".join, merges)])}
+    encoder = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges))
+    encoder.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    encoder.decoder = tokenizers.decoders.ByteLevel()
+    template = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }} {% endfor %}reply:"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=encoder, chat_template=template, **specials
     )
+
+
+def main(folder):
     for name, config in TINY.items():
         torch.manual_seed(0)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / name)
+    tokenizer().save_pretrained(folder / "llama")
 
 
 if __name__ == "__main__":
