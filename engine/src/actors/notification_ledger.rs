@@ -1,12 +1,15 @@
 //! The actor that owns holds: a rank's ledger, or a scheduler's roster of its ranks' holds.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
+
+use tokio::sync::oneshot;
 
 use super::expiry_reaper::Timer;
 use super::supervision::Behaviour;
 use super::{Mailbox, ReplyTo};
-use crate::ids::LinkId;
+use crate::ids::{HoldId, LinkId};
 use crate::protocol::ledger::{self, Ledger};
 use crate::protocol::roster::{self, Roster};
 use crate::runtime::Runtime;
@@ -41,6 +44,8 @@ pub(crate) struct NotificationLedger {
     /// On a scheduler it has no holds, and refuses whoever asks it for one.
     ledger: Ledger,
     roster: Option<Roster>,
+    /// Dropping a sender gives up the wait for that hold's event.
+    awaited: HashMap<HoldId, oneshot::Sender<()>>,
 }
 
 impl Behaviour for NotificationLedger {
@@ -54,6 +59,7 @@ impl Behaviour for NotificationLedger {
         Self {
             ledger: Ledger::new(Instant::now(), config, role, me, runtime.address),
             roster,
+            awaited: HashMap::new(),
             runtime,
         }
     }
@@ -99,7 +105,7 @@ impl NotificationLedger {
         }
     }
 
-    fn for_ledger(&self, effect: ledger::Effect, me: &Mailbox<Self>) {
+    fn for_ledger(&mut self, effect: ledger::Effect, me: &Mailbox<Self>) {
         use ledger::Effect;
         let Runtime { setup, actors, published, outlet, .. } = &*self.runtime;
         match effect {
@@ -108,9 +114,15 @@ impl NotificationLedger {
             Effect::Alarm(alarm) => actors.reaper.set(alarm, Timer::Ledger),
             Effect::Await(hold, event) => {
                 let (runtime, me) = (self.runtime.clone(), me.clone());
+                let (waiting, ended) = oneshot::channel();
+                self.awaited.insert(hold, waiting);
                 self.runtime.spawn(async move {
-                    let outcome = runtime.completion_of(&*event).await;
-                    me.post(ledger::Input::Ready(hold, outcome).into());
+                    tokio::select! {
+                        _ = ended => {}
+                        outcome = runtime.device_events.completion_of(&event) => {
+                            me.post(ledger::Input::Ready(hold, outcome).into());
+                        }
+                    }
                 });
             }
             // An engine's own offers were entered when it accepted them.
@@ -127,6 +139,7 @@ impl NotificationLedger {
             }
             Effect::CloseGrant(grant) => published.grants.close(grant),
             Effect::Ended { hold, request, cause } => {
+                self.awaited.remove(&hold);
                 outlet.emit(Event::Released { request, hold, cause });
             }
             Effect::VouchedUntil(until) => published.grants.vouch(until),

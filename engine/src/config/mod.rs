@@ -59,6 +59,9 @@ pub struct EngineConfig {
     /// How long a transport may take to stop writing before the engine fails.
     #[serde(with = "humantime_serde")]
     pub fence_timeout: Duration,
+    /// How long a device event, such as the end of a model step, may take to complete.
+    #[serde(with = "humantime_serde")]
+    pub device_timeout: Duration,
     /// How long the links and the plan for an unused producer are kept.
     #[serde(with = "humantime_serde")]
     pub idle_timeout: Duration,
@@ -87,6 +90,7 @@ impl Default for EngineConfig {
             peer_timeout: Duration::from_secs(10),
             stall_timeout: Duration::from_secs(10),
             fence_timeout: Duration::from_secs(30),
+            device_timeout: Duration::from_secs(300),
             idle_timeout: Duration::from_secs(3600),
             limits: Limits::default(),
             staging: StagingConfig::default(),
@@ -103,6 +107,7 @@ impl EngineConfig {
             ("peer_timeout", self.peer_timeout),
             ("stall_timeout", self.stall_timeout),
             ("fence_timeout", self.fence_timeout),
+            ("device_timeout", self.device_timeout),
             ("idle_timeout", self.idle_timeout),
         ]
         .into_iter()

@@ -43,7 +43,7 @@ async fn attempts(
     fence: &mut Option<Fence>,
 ) -> Result<Delivery, Error> {
     if let Some(event) = &order.after {
-        runtime.completion_of(&**event).await?;
+        runtime.device_events.completion_of(event).await?;
     }
     let (mut tried, mut stale) = (Vec::new(), None);
     loop {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::telemetry::{RESTARTS, Telemetry};
+use crate::transport::Workers;
 use crate::{Error, ErrorKind};
 
 const RESTART_WINDOW: Duration = Duration::from_secs(60);
@@ -52,6 +53,12 @@ impl Health {
         tracing::error!(actor, "restarting after a panic");
         self.telemetry.count(RESTARTS, &[("actor", actor)]);
         true
+    }
+
+    /// Starts threads whose panics count as `actor`'s.
+    pub fn workers(self: &Arc<Self>, actor: &'static str) -> Workers {
+        let health = self.clone();
+        Workers::new(move || health.panicked(actor))
     }
 
     pub fn fail(&self, why: &str) {

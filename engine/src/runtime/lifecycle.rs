@@ -7,10 +7,12 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use actix::{Arbiter, System};
+use futures_util::future::join;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::events::DeviceEvents;
 use super::grants::GrantTable;
 use super::health::Halt;
 use super::outlet::Outlet;
@@ -74,6 +76,7 @@ async fn open(setup: Setup, addresses: &Addresses) -> Result<Arc<Runtime>, Error
             synced_generation: watch::Sender::default(),
         },
         outlet: Outlet::new(setup.role, setup.config.limits, setup.telemetry.clone()),
+        device_events: DeviceEvents::new(&setup),
         links: dashmap::DashMap::new(),
         next_number: AtomicU64::new(0),
         setup,
@@ -109,7 +112,8 @@ async fn stop_when_told(runtime: &Arc<Runtime>) {
     outlet.close(&halt.error);
 
     until(LINGER, || runtime.links.is_empty()).await;
-    let _ = timeout(setup.config.fence_timeout, setup.transports.drain()).await;
+    let threads = join(setup.transports.drain(), runtime.device_events.stop());
+    let _ = timeout(setup.config.fence_timeout, threads).await;
     if !halt.failed
         && let Some(Halt { error, failed: true }) = setup.health.halt()
     {

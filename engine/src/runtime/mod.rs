@@ -1,5 +1,6 @@
 //! What the actors, the links and the host's handle share, and the thread that they run on.
 
+mod events;
 pub(crate) mod grants;
 pub(crate) mod health;
 pub(crate) mod lifecycle;
@@ -18,6 +19,7 @@ use futures_util::FutureExt;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
+use self::events::DeviceEvents;
 use self::grants::GrantTable;
 use self::health::Health;
 use self::outlet::Outlet;
@@ -27,9 +29,8 @@ use crate::ids::{Incarnation, LinkId};
 use crate::link::Link;
 use crate::link::network::Network;
 use crate::link::trust::Trust;
-use crate::memory::DeviceEvent;
 use crate::telemetry::Telemetry;
-use crate::{EngineConfig, Error, ErrorKind, Role};
+use crate::{EngineConfig, Error, Role};
 
 /// Everything that is settled before an engine's thread starts.
 pub(crate) struct Setup {
@@ -67,6 +68,7 @@ pub(crate) struct Runtime {
     pub actors: Actors,
     pub published: Published,
     pub outlet: Outlet,
+    pub device_events: DeviceEvents,
     /// Every open link, and whether the peer dialled it.
     pub links: DashMap<LinkId, (Link, bool)>,
     next_number: AtomicU64,
@@ -99,20 +101,6 @@ impl Runtime {
 
     pub fn close_inbound_links(&self) {
         self.links.iter().filter(|entry| entry.1).for_each(|entry| entry.0.close());
-    }
-
-    /// Polls, because a driver's wait would block the thread and could not be given up.
-    pub async fn completion_of(&self, event: &dyn DeviceEvent) -> Result<(), Error> {
-        let patience = self.config().peer_timeout;
-        let started = std::time::Instant::now();
-        while !event.is_complete()? {
-            if started.elapsed() > patience {
-                let message = format!("a device event did not complete within {patience:?}");
-                return Err(Error::new(ErrorKind::Device, message));
-            }
-            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
-        }
-        Ok(())
     }
 }
 

@@ -1,14 +1,13 @@
 //! Nothing writes a pull's blocks after its event, and nothing stale is ever read.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use kvferry_engine::memory::{DeviceEvent, MemoryError};
 use kvferry_engine::transport::TransportError;
 use kvferry_engine::{Digest, ErrorKind, Event, ReleaseCause, telemetry};
 use kvferry_mock::{Gate, Script};
 
+use crate::events::Kernel;
 use crate::rig::*;
 
 /// Long enough for an event that is wrongly early to show itself.
@@ -191,19 +190,6 @@ fn deregistering_one_rank_ends_its_holds_and_the_next_cache_is_served() {
     assert!(decode.holds(&[1], 3));
 }
 
-#[derive(Debug, Default)]
-struct Kernel(AtomicBool);
-
-impl DeviceEvent for Kernel {
-    fn is_complete(&self) -> Result<bool, MemoryError> {
-        Ok(self.0.load(Ordering::SeqCst))
-    }
-
-    fn wait(&self) -> Result<(), MemoryError> {
-        unreachable!("the engine's thread must not block")
-    }
-}
-
 #[test]
 fn nothing_is_read_before_the_offers_event_nor_written_before_the_pulls() {
     let rig = Rig::new();
@@ -217,7 +203,7 @@ fn nothing_is_read_before_the_offers_event_nor_written_before_the_pulls() {
             assert!(!ends_within_a_while(&decode));
             assert_eq!(rig.mock.reads().len(), reads);
             prefill.fill(&[1], 7);
-            kernels[kernel].0.store(true, Ordering::SeqCst);
+            kernels[kernel].finish();
         }
         outcome(&decode).unwrap();
         assert!(decode.holds(&[2], 7));

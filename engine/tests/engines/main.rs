@@ -1,6 +1,7 @@
 //! Whole engines, with their threads and actors, over the mock transport and links in memory.
 
 mod ahead;
+mod events;
 mod faults;
 mod fences;
 mod handoff;
