@@ -33,8 +33,6 @@ install_kvferry() {
 
 # The stand-in for CUDA's driver, which tests load from KVFERRY_TEST_LIBCUDA.
 build_cuda_standin() {
-  export KVFERRY_TEST_LIBCUDA=$KVFERRY_CACHE/cuda-standin/libcuda.so.1
-  mkdir -p "$(dirname "$KVFERRY_TEST_LIBCUDA")"
-  rustc --edition 2024 --crate-type cdylib --cap-lints allow -C link-arg=-Wl,-soname,libcuda.so.1 \
-    transports/cuda/standin/src/driver/mod.rs -o "$KVFERRY_TEST_LIBCUDA"
+  KVFERRY_TEST_LIBCUDA=$(tests/gpu/standin printenv KVFERRY_TEST_LIBCUDA)
+  export KVFERRY_TEST_LIBCUDA
 }

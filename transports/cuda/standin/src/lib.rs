@@ -1,20 +1,11 @@
-//! A stand-in for `libcuda`, so that tests can drive real CUDA code on a machine with no GPU.
-//!
-//! It is unforgiving where a GPU is, and in some places where a GPU merely may be:
-//!
-//! - The CPU cannot dereference a device address: the process dies of `SIGSEGV`.
-//! - Streams run on threads, a millisecond late, and a batch runs backwards.
-//! - A call needs a current context, and its arguments must be as NVIDIA's header demands.
-//! - A copy that touches unmapped or freed memory kills the context.
-//! - There is no `cuCtxSynchronize`.
-//!
-//! It says nothing about speed. Setting `KVFERRY_STANDIN_VERSION`, as in `12080`, makes it an older
-//! driver.
+#![doc = include_str!("../README.md")]
 #![allow(unsafe_code)]
 
-// `build.rs` compiles this. It is named here so that rustfmt and clippy see it.
+// `compile` builds this. It is named here so that rustfmt and clippy see it.
 #[cfg(clippy)]
 mod driver;
+mod gpu;
+mod setting;
 
 use std::ffi::{CString, c_char};
 use std::path::PathBuf;
@@ -23,12 +14,18 @@ use std::time::Duration;
 
 use libloading::Library;
 
+pub use crate::gpu::{Capture, Gpu};
+pub use crate::setting::Setting;
+
+/// What the library's controls take in place of an ordinal.
+const WHOLE_PROCESS: u32 = u32::MAX;
+
 /// The folder with the library. Put it in a child process's `LD_LIBRARY_PATH`.
 pub fn library_dir() -> PathBuf {
     env!("OUT_DIR").into()
 }
 
-/// Makes the stand-in this process's driver, with devices 0 and 1. Call it before any use of CUDA.
+/// Makes the stand-in this process's driver. Call it before any use of CUDA.
 ///
 /// # Panics
 /// The library cannot be loaded.
@@ -43,7 +40,8 @@ pub fn install() -> &'static StandIn {
     &INSTALLED
 }
 
-/// The loaded library.
+/// The loaded library. What it counts and sets is for the whole process, and so for all of the
+/// tests that run in it.
 #[derive(Debug)]
 pub struct StandIn(Library);
 
@@ -54,9 +52,47 @@ impl StandIn {
         Gpu { standin: self, ordinal }
     }
 
+    /// The GPU with this ordinal. GPUs are plugged in until there is one.
+    pub fn gpu(&'static self, ordinal: u32) -> Gpu {
+        while self.function::<extern "C" fn(u32) -> i32>("standin_gpu_number")(ordinal) < 0 {
+            self.add_gpu();
+        }
+        Gpu { standin: self, ordinal }
+    }
+
     /// The ordinal of the GPU whose context is current on this thread.
     pub fn current_gpu(&self) -> Option<u32> {
         self.function::<extern "C" fn() -> i32>("standin_current_gpu")().try_into().ok()
+    }
+
+    /// Changes every GPU, as the setting's variable would have.
+    pub fn set(&self, setting: Setting) {
+        self.set_for(WHOLE_PROCESS, setting);
+    }
+
+    /// How often functions whose names start with `prefix` were called. Names have no `_v2`.
+    pub fn calls(&self, prefix: &str) -> u64 {
+        self.by_prefix("standin_total_calls", prefix)
+    }
+
+    /// How long threads have been inside such calls, asleep or not. A call counts once it returns.
+    pub fn time_in_calls(&self, prefix: &str) -> Duration {
+        Duration::from_nanos(self.by_prefix("standin_call_nanos", prefix))
+    }
+
+    /// The processor time that the stand-in has used, in calls and on its streams' threads.
+    pub fn cpu_time(&self) -> Duration {
+        Duration::from_nanos(self.function::<extern "C" fn() -> u64>("standin_cpu_nanos")())
+    }
+
+    /// Legacy handles that are open, and mappings of imported virtual memory.
+    pub fn imported_mappings(&self) -> u64 {
+        self.gauge("standin_imported_mappings", WHOLE_PROCESS)
+    }
+
+    /// The calls of `cuMemRelease` that are owed for created, retained and imported handles.
+    pub fn allocation_handles(&self) -> u64 {
+        self.function::<extern "C" fn() -> u64>("standin_allocation_handles")()
     }
 
     /// Unmaps device memory and keeps its addresses reserved, as an elastic allocator does.
@@ -69,70 +105,26 @@ impl StandIn {
         self.function::<extern "C" fn(u64, u64, bool)>("standin_map")(address, bytes, true);
     }
 
+    fn set_for(&self, ordinal: u32, setting: Setting) {
+        let (name, value) = setting.name_and_value();
+        let set = self.function::<extern "C" fn(u32, *const c_char, *const c_char)>("standin_set");
+        set(ordinal, c_string(name).as_ptr(), c_string(&value).as_ptr());
+    }
+
+    fn gauge(&self, name: &str, ordinal: u32) -> u64 {
+        self.function::<extern "C" fn(u32) -> u64>(name)(ordinal)
+    }
+
+    fn by_prefix(&self, name: &str, prefix: &str) -> u64 {
+        self.function::<extern "C" fn(*const c_char) -> u64>(name)(c_string(prefix).as_ptr())
+    }
+
     fn function<F: Copy>(&self, name: &str) -> F {
-        // SAFETY: each caller in this file names the type that `driver/control.rs` defines.
+        // SAFETY: each caller in this crate names the type that `driver/control.rs` defines.
         *unsafe { self.0.get(name) }.expect("the stand-in exports its controls")
     }
 }
 
-/// A GPU of the stand-in.
-#[derive(Clone, Copy, Debug)]
-pub struct Gpu {
-    standin: &'static StandIn,
-    /// Its index.
-    pub ordinal: u32,
-}
-
-impl Gpu {
-    /// How often functions whose names start with `prefix` were called in its context.
-    pub fn calls(self, prefix: &str) -> u64 {
-        let prefix = CString::new(prefix).unwrap_or_default();
-        let calls =
-            self.standin.function::<extern "C" fn(u32, *const c_char) -> u64>("standin_calls");
-        calls(self.ordinal, prefix.as_ptr())
-    }
-
-    /// Makes one call of `function` return `code`, after `skipped` more have succeeded.
-    pub fn fail(self, function: &str, skipped: u64, code: u32) {
-        let function = CString::new(function).unwrap_or_default();
-        let fail =
-            self.standin.function::<extern "C" fn(u32, *const c_char, u64, u32)>("standin_fail");
-        fail(self.ordinal, function.as_ptr(), skipped, code);
-    }
-
-    /// Stops all of its streams, or lets them go on.
-    pub fn pause(self, paused: bool) {
-        self.standin.function::<extern "C" fn(u32, bool)>("standin_pause")(self.ordinal, paused);
-    }
-
-    /// Reserves device addresses with no memory behind them; see [`StandIn::map`].
-    pub fn reserve(self, bytes: u64) -> u64 {
-        self.standin.function::<extern "C" fn(u64) -> u64>("standin_reserve")(bytes)
-    }
-
-    /// Bytes of host memory that are pinned through its context.
-    pub fn pinned_bytes(self) -> u64 {
-        self.gauge("standin_pinned_bytes")
-    }
-
-    /// Bytes that copies have moved to or from host memory that was not pinned.
-    pub fn pageable_bytes_copied(self) -> u64 {
-        self.gauge("standin_pageable_bytes")
-    }
-
-    /// Events that have not been destroyed.
-    pub fn live_events(self) -> u64 {
-        self.gauge("standin_live_events")
-    }
-
-    /// Queues a kernel on the default stream that runs for `time` and then fills device memory.
-    pub fn launch_fill(self, time: Duration, address: u64, bytes: u64, value: u8) {
-        let launch =
-            self.standin.function::<extern "C" fn(u32, u64, u64, u64, u8)>("standin_launch_fill");
-        launch(self.ordinal, time.as_micros() as u64, address, bytes, value);
-    }
-
-    fn gauge(self, name: &str) -> u64 {
-        self.standin.function::<extern "C" fn(u32) -> u64>(name)(self.ordinal)
-    }
+fn c_string(text: &str) -> CString {
+    CString::new(text).expect("names hold no zero byte")
 }

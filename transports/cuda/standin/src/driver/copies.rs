@@ -1,6 +1,9 @@
 //! Copies and fills.
 
-use super::memory::{fill, memory};
+use super::access::{Access, Agent, READ, READ_WRITE};
+use super::capture::outside_capture;
+use super::memory::memory;
+use super::settings::version;
 use super::streams::{DEFAULT_STREAM, enqueue};
 use super::*;
 
@@ -25,27 +28,51 @@ impl Rows {
         require(self.strides.iter().all(is_pitch)).map(|()| self)
     }
 
-    fn run(self, gpu: &Gpu) -> Outcome {
-        let memory = memory();
+    fn run(self, access: &mut Access, pageable: [bool; 2]) -> Outcome {
         for row in 0..self.height {
-            let at = |end: usize| {
-                memory.resolve(self.addresses[end] + row * self.strides[end], self.width)
-            };
-            // SAFETY: device rows were checked. Host rows are the caller's promise.
-            unsafe { at(1)?.copy_from(at(0)?, self.width as usize) };
-        }
-        let pageable =
-            self.addresses.iter().any(|at| !memory.is_device(*at) && !memory.is_pinned(*at));
-        drop(memory);
-        if pageable {
-            gpu.lock().pageable_bytes += self.width * self.height;
+            let mut copied = 0;
+            while copied < self.width {
+                let mut run = |end: usize, needed| {
+                    let address = self.addresses[end] + row * self.strides[end] + copied;
+                    match pageable[end] {
+                        true => Ok((address as *mut u8, self.width)),
+                        false => access.run(address, needed),
+                    }
+                };
+                let ((source, readable), (target, writable)) = (run(0, READ)?, run(1, READ_WRITE)?);
+                let len = readable.min(writable).min(self.width - copied);
+                // SAFETY: pageable rows are the caller's promise, and the others were checked.
+                unsafe { target.copy_from(source, len as usize) };
+                copied += len;
+            }
         }
         Ok(())
     }
 }
 
+/// The work of a batch. Memory that is pinned now must stay so until that has run.
+fn work(batch: Vec<Rows>) -> impl FnOnce(&Gpu) -> Outcome + Send {
+    /// Between two accesses, other threads can map and unmap.
+    const COPIES_PER_ACCESS: usize = 64;
+    let memory = memory();
+    let is_pageable = |at| !memory.addresses.contains(at) && memory.pin(at).is_none();
+    let copies = batch.into_iter().rev().map(|rows| (rows, rows.addresses.map(is_pageable)));
+    let copies = Vec::from_iter(copies);
+    move |gpu| {
+        for copies in copies.chunks(COPIES_PER_ACCESS) {
+            Access::during(gpu, Agent::CopyEngine, |access| {
+                copies.iter().try_for_each(|(rows, pageable)| rows.run(access, *pageable))
+            })?;
+        }
+        let pageable = copies.iter().filter(|(_, pageable)| pageable.contains(&true));
+        gpu.lock().pageable_bytes +=
+            pageable.map(|(rows, _)| rows.width * rows.height).sum::<u64>();
+        Ok(())
+    }
+}
+
 fn start(gpu: &Arc<Gpu>, stream: usize, batch: Vec<Rows>) -> Outcome {
-    enqueue(gpu, stream, move |gpu| batch.iter().rev().try_for_each(|rows| rows.run(gpu)))
+    enqueue(gpu, stream, work(batch))
 }
 
 fn start_batch(gpu: &Arc<Gpu>, stream: usize, batch: Vec<Rows>) -> Outcome {
@@ -55,24 +82,25 @@ fn start_batch(gpu: &Arc<Gpu>, stream: usize, batch: Vec<Rows>) -> Outcome {
 }
 
 /// A function that an older driver lacks.
-fn since(first_version: i32, body: impl FnOnce() -> Code) -> Code {
+fn since(first_version: u32, body: impl FnOnce() -> Code) -> Code {
     assert!(version() >= first_version, "a driver of version {} has no such function", version());
     body()
 }
 
-fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the caller of the exported function passes arrays of this length.
-    unsafe { std::slice::from_raw_parts(first, count) }
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn cuMemsetD8Async(address: u64, value: u8, bytes: u64, stream: usize) -> Code {
-    in_context("cuMemsetD8Async", |gpu| enqueue(gpu, stream, move |_| fill(address, bytes, value)))
+    let fill = move |gpu: &Gpu| {
+        Access::during(gpu, Agent::CopyEngine, |access| access.fill(address, bytes, value))
+    };
+    in_context("cuMemsetD8Async", |gpu| enqueue(gpu, stream, fill))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemcpy(target: u64, source: u64, bytes: u64) -> Code {
-    in_context("cuMemcpy", |gpu| Rows::one(source, target, bytes).run(gpu))
+    outside_capture("cuMemcpy", |gpu| {
+        let copy = work(vec![Rows::one(source, target, bytes)]);
+        copy(gpu).inspect_err(|error| gpu.lock().fatal = Some(*error))
+    })
 }
 
 #[unsafe(no_mangle)]

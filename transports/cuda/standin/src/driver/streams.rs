@@ -1,9 +1,9 @@
-//! Streams, which run late on threads of their own, and events in them.
+//! Streams, which run late on threads of their own.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use super::gpus::State;
 use super::*;
 
 const LATENESS: Duration = Duration::from_millis(1);
@@ -19,19 +19,24 @@ pub struct Stream {
     running: bool,
 }
 
-fn new_handle() -> usize {
-    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
-    NEXT.fetch_add(8, Ordering::Relaxed)
+/// The point in a stream after this much work.
+#[derive(Clone, Copy)]
+pub struct Point {
+    stream: usize,
+    given: u64,
 }
 
 impl State {
     fn stream(&mut self, handle: usize) -> Result<&mut Stream, Code> {
-        self.streams.entry(DEFAULT_STREAM).or_default();
         self.streams.get_mut(&handle).ok_or(INVALID_HANDLE)
     }
 
-    fn has_passed(&self, (stream, given): (usize, u64)) -> bool {
-        self.streams[&stream].finished >= given
+    fn has_passed(&self, point: Point) -> bool {
+        self.streams[&point.stream].finished >= point.given
+    }
+
+    pub fn end_of(&mut self, stream: usize) -> Result<Point, Code> {
+        Ok(Point { stream, given: self.stream(stream)?.given })
     }
 }
 
@@ -41,12 +46,15 @@ pub fn enqueue(
     work: impl FnOnce(&Gpu) -> Outcome + Send + 'static,
 ) -> Outcome {
     let mut state = gpu.lock();
+    if state.is_capturing(handle)? {
+        return Ok(());
+    }
     let stream = state.stream(handle)?;
     stream.queue.push_back((Instant::now() + LATENESS, Box::new(work)));
     stream.given += 1;
     if !std::mem::replace(&mut stream.running, true) {
-        let gpu = gpu.clone();
-        std::thread::spawn(move || run(&gpu, handle));
+        let (gpu, thread) = (gpu.clone(), std::thread::Builder::new());
+        thread.name("standin-stream".into()).spawn(move || run(&gpu, handle)).unwrap();
     }
     Ok(())
 }
@@ -56,88 +64,82 @@ fn run(gpu: &Gpu, handle: usize) {
     let mut state = gpu.lock();
     while let Some((due, work)) = state.stream(handle).unwrap().queue.pop_front() {
         drop(state);
-        std::thread::sleep(due.saturating_duration_since(Instant::now()));
-        let fatal = gpu.changed.wait_while(gpu.lock(), |state| state.paused).unwrap().fatal;
-        let fatal = fatal.or_else(|| work(gpu).err());
+        let outcome = calls::counting_cpu(|| {
+            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            gpu.changed.wait_while(gpu.lock(), |state| state.paused).unwrap().health()?;
+            work(gpu)
+        });
         state = gpu.lock();
-        state.fatal = state.fatal.or(fatal);
+        state.fatal = state.fatal.or(outcome.err());
         state.stream(handle).unwrap().finished += 1;
         gpu.changed.notify_all();
     }
     state.stream(handle).unwrap().running = false;
 }
 
-/// The point after all that the stream has been given.
-fn end_of(gpu: &Gpu, stream: usize) -> Result<(usize, u64), Code> {
-    Ok((stream, gpu.lock().stream(stream)?.given))
-}
-
-fn recorded(gpu: &Gpu, event: usize) -> Result<Option<(usize, u64)>, Code> {
-    gpu.lock().events.get(&event).copied().ok_or(INVALID_HANDLE)
-}
-
-fn query(gpu: &Gpu, point: (usize, u64)) -> Outcome {
+pub fn query(gpu: &Gpu, point: Point) -> Outcome {
     let state = gpu.lock();
-    state.fatal.or((!state.has_passed(point)).then_some(NOT_READY)).map_or(Ok(()), Err)
+    state.health().and(require_or(state.has_passed(point), NOT_READY))
 }
 
-fn wait(gpu: &Gpu, point: (usize, u64)) -> Outcome {
-    drop(gpu.changed.wait_while(gpu.lock(), |state| !state.has_passed(point)));
-    query(gpu, point)
+pub fn wait(gpu: &Gpu, point: Point) -> Outcome {
+    gpu.changed.wait_while(gpu.lock(), |state| !state.has_passed(point)).unwrap().health()
+}
+
+/// What a call does after it has taken memory away. A real driver may wait first, or not at all,
+/// so this order shows both the code that counts on the wait and the code that cannot afford it.
+pub fn wait_for_all(gpu: &Gpu) -> Outcome {
+    let end = |(stream, work): (&usize, &Stream)| Point { stream: *stream, given: work.given };
+    let ends = Vec::from_iter(gpu.lock().streams.iter().map(end));
+    ends.into_iter().try_for_each(|end| wait(gpu, end))
+}
+
+/// The end of a stream, for a thread that means to query it or wait for it.
+fn observed_end(gpu: &Gpu, stream: usize) -> Result<Point, Code> {
+    let mut state = gpu.lock();
+    require_or(!state.break_capture(stream), STREAM_CAPTURE_UNSUPPORTED)?;
+    state.disturb_captures()?;
+    state.end_of(stream)
 }
 
 /// Only a non-blocking stream can be had: any other would wait for the host's kernels.
+fn create(gpu: &Gpu, out: &mut usize, flags: u32) -> Outcome {
+    const NON_BLOCKING: u32 = 1;
+    require(flags == NON_BLOCKING)?;
+    *out = new_handle();
+    gpu.lock().streams.insert(*out, Stream::default());
+    Ok(())
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamCreate(out: &mut usize, flags: u32) -> Code {
-    in_context("cuStreamCreate", |gpu| {
-        require(flags == 1)?;
-        *out = new_handle();
-        gpu.lock().streams.insert(*out, Stream::default());
+    in_context("cuStreamCreate", |gpu| create(gpu, out, flags))
+}
+
+/// Any priority is allowed, and none promises anything.
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamCreateWithPriority(out: &mut usize, flags: u32, _priority: i32) -> Code {
+    in_context("cuStreamCreateWithPriority", |gpu| create(gpu, out, flags))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetStreamPriorityRange(
+    least: Option<&mut i32>,
+    greatest: Option<&mut i32>,
+) -> Code {
+    in_context("cuCtxGetStreamPriorityRange", |_| {
+        *least.unwrap_or(&mut 0) = 0;
+        *greatest.unwrap_or(&mut 0) = -5;
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamQuery(stream: usize) -> Code {
-    in_context("cuStreamQuery", |gpu| query(gpu, end_of(gpu, stream)?))
+    in_context("cuStreamQuery", |gpu| query(gpu, observed_end(gpu, stream)?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(stream: usize) -> Code {
-    in_context("cuStreamSynchronize", |gpu| wait(gpu, end_of(gpu, stream)?))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuEventCreate(out: &mut usize, _flags: u32) -> Code {
-    in_context("cuEventCreate", |gpu| {
-        *out = new_handle();
-        gpu.lock().events.insert(*out, None);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuEventRecord(event: usize, stream: usize) -> Code {
-    in_context("cuEventRecord", |gpu| {
-        let point = end_of(gpu, stream)?;
-        *gpu.lock().events.get_mut(&event).ok_or(INVALID_HANDLE)? = Some(point);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuEventQuery(event: usize) -> Code {
-    in_context("cuEventQuery", |gpu| recorded(gpu, event)?.map_or(Ok(()), |at| query(gpu, at)))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuEventSynchronize(event: usize) -> Code {
-    in_context("cuEventSynchronize", |gpu| recorded(gpu, event)?.map_or(Ok(()), |at| wait(gpu, at)))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuEventDestroy_v2(event: usize) -> Code {
-    in_context("cuEventDestroy", |gpu| {
-        gpu.lock().events.remove(&event).map(drop).ok_or(INVALID_HANDLE)
-    })
+    in_context("cuStreamSynchronize", |gpu| wait(gpu, observed_end(gpu, stream)?))
 }
