@@ -66,7 +66,7 @@ impl Request {
 pub(crate) enum Ask {
     /// Keep the hold for this attempt. Repeating it renews the lease.
     Claim(Attempt),
-    /// Grant me a read.
+    /// Grant me a read. Repeating it asks whether the grant is still to come.
     Read(Reader),
     /// I have finished with the hold. With `confirm`, say whether that grant lasted until now.
     Done { reader: Reader, loaded: bool, confirm: Option<GrantId> },
@@ -91,6 +91,7 @@ pub(crate) struct Reader {
 /// From a producer rank to a consumer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Answer {
+    /// Answers a claim, or a repeated read of KV that is still being computed.
     Kept(ClaimId),
     /// The attempt has run its course, and needs no more renewing.
     Over(ClaimId),

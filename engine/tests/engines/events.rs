@@ -125,3 +125,61 @@ fn an_event_that_panics_fails_only_its_own_work() {
     decode.load(&ticket, &[1]).unwrap();
     assert_eq!(prefill.counter(telemetry::RESTARTS, &[("actor", "events")]), 1);
 }
+
+/// Every limit that a step must not run into is at most this.
+const SHORT: Duration = Duration::from_secs(2);
+
+fn impatient() -> Rig {
+    Rig::new().with(|it| (it.lease, it.peer_timeout, it.stall_timeout) = (SHORT, SHORT, SHORT))
+}
+
+fn long_step(step: &Kernel) {
+    std::thread::sleep(3 * SHORT);
+    step.finish();
+}
+
+#[test]
+fn a_long_step_loses_no_offer_whether_it_is_pulled_meanwhile_or_afterwards() {
+    let (rig, step) = (impatient(), kernel());
+    let ((prefill, cold), warm) = (rig.pair(), rig.solo());
+    warm.load(&prefill.hold(&[0], 0), &[0]).unwrap();
+    prefill.offers_wait_for(step.clone());
+    cold.start_pull(&prefill.hold(&[1], 1), &[5]);
+    warm.start_pull(&prefill.hold(&[2], 2), &[5]);
+    let unclaimed = prefill.hold(&[3], 3);
+    long_step(&step);
+
+    outcome(&cold).and(outcome(&warm)).and(warm.load(&unclaimed, &[6])).unwrap();
+    assert!(cold.holds(&[5], 1) && warm.holds(&[5], 2) && warm.holds(&[6], 3));
+    assert!((0..4).all(|_| released(&prefill) == ReleaseCause::Read));
+}
+
+#[test]
+fn a_long_step_on_one_rank_of_each_instance_loses_nothing() {
+    let (rig, steps) = (impatient(), [kernel(), kernel()]);
+    let (prefill, decode) = (rig.instance(4), rig.instance(2));
+    prefill.ranks[1].offers_wait_for(steps[0].clone());
+    let claim = claim(&decode.scheduler, &prefill.offer(&[1, 2], 7));
+    decode.ranks[0].pull(pull_of(&claim, &[3, 4])).unwrap();
+    decode.ranks[1].pull(pull_of(&claim, &[3, 4]).after(steps[1].clone())).unwrap();
+    long_step(&steps[0]);
+    outcome(&decode.ranks[0]).unwrap();
+    steps[1].finish();
+
+    outcome(&decode.ranks[1]).unwrap();
+    assert!(decode.ranks.iter().all(|rank| rank.holds(&[3, 4], 7)));
+    assert_eq!(released(&prefill.scheduler), ReleaseCause::Read);
+}
+
+#[test]
+fn a_pull_keeps_its_grant_through_a_long_step_of_its_own() {
+    let ((prefill, decode), step) = (impatient().pair(), kernel());
+    let claim = claim(&decode, &prefill.hold(&[1], 7));
+    decode.pull(pull_of(&claim, &[2]).after(step.clone())).unwrap();
+    long_step(&step);
+
+    outcome(&decode).unwrap();
+    assert!(decode.holds(&[2], 7));
+    assert_eq!(decode.counter(telemetry::TRANSPORT_FAILURES, &[]), 0);
+    assert_eq!(released(&prefill), ReleaseCause::Read);
+}

@@ -16,6 +16,7 @@ fn every_promise_holds_under_faults() {
         }
     };
     happened("fault", &["crash", "pause", "cut", "remap"]);
+    happened("step", &["long"]);
     happened("message", &["early"]);
     happened(
         "pull",

@@ -19,6 +19,8 @@ pub(super) struct Hold {
     /// Every link that has asked about it.
     pub links: BTreeSet<LinkId>,
     offered_at: Instant,
+    /// How long renewals can keep it, once it is ready; and how long it may take to become so.
+    longest_life: Duration,
     renewable_until: Instant,
     /// Whether the KV has been written.
     ready: bool,
@@ -43,8 +45,10 @@ struct OpenRead {
 
 impl Hold {
     pub fn new(now: Instant, terms: HoldTerms, max_lease: Duration, ready: bool) -> Self {
+        let longest_life = max_lease.max(terms.lease).min(LONGEST_DURATION);
         Self {
-            renewable_until: now + max_lease.max(terms.lease).min(LONGEST_DURATION),
+            longest_life,
+            renewable_until: now + longest_life,
             terms,
             expires: now,
             release: None,
@@ -71,8 +75,10 @@ impl Hold {
         }
     }
 
+    /// The lease does not run while nobody could read the hold.
     pub fn renew(&mut self, now: Instant, effects: &mut Effects<Effect>) {
-        self.expires = self.renewable_until.min(now + self.terms.lease.min(LONGEST_DURATION));
+        let lease = if self.ready { self.terms.lease } else { self.longest_life };
+        self.expires = self.renewable_until.min(now + lease.min(LONGEST_DURATION));
         let timer = Timer::Lease(self.terms.hold.number);
         effects.push_back(Effect::Alarm(Alarm(timer, Some(self.expires))));
     }
@@ -131,6 +137,10 @@ impl Hold {
         effects: &mut Effects<Effect>,
     ) -> Result<(), Error> {
         if self.reads.contains_key(&reader) {
+            // A reader repeats itself to learn whether its grant is still worth waiting for.
+            if !self.ready {
+                effects.push_back(Effect::Answer(link, Answer::Kept(reader.attempt.claim)));
+            }
             return Ok(());
         }
         let any_pull = |pull| Reader { pull: crate::PullId(pull), ..reader };
@@ -148,8 +158,16 @@ impl Hold {
         Ok(())
     }
 
-    pub fn become_ready(&mut self, next_grant: &mut u64, effects: &mut Effects<Effect>) {
-        self.ready = true;
+    pub fn become_ready(
+        &mut self,
+        now: Instant,
+        next_grant: &mut u64,
+        effects: &mut Effects<Effect>,
+    ) {
+        if !std::mem::replace(&mut self.ready, true) {
+            self.renewable_until = now + self.longest_life;
+            self.renew(now, effects);
+        }
         for reader in self.reads.keys().copied().collect::<Vec<_>>() {
             self.grant(reader, next_grant, effects);
         }

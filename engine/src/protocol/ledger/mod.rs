@@ -266,7 +266,7 @@ impl Ledger {
     fn ready(&mut self, now: Instant, number: u64, outcome: Result<(), Error>) {
         let Some(hold) = self.holds.get_mut(&number) else { return };
         match outcome {
-            Ok(()) => hold.become_ready(&mut self.next_grant, &mut self.effects),
+            Ok(()) => hold.become_ready(now, &mut self.next_grant, &mut self.effects),
             Err(error) => {
                 self.effects.push_back(Effect::Problem(error));
                 self.end(now, number, ReleaseCause::Refused);

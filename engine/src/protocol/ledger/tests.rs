@@ -1,7 +1,7 @@
 //! The ledger alone, one input at a time.
 
 use super::*;
-use crate::testing::simulator::layout;
+use crate::testing::simulator::{Kernel, layout};
 use crate::wire::{Ask, Attempt, Beat};
 use crate::{ClaimId, ErrorKind, PullId};
 
@@ -227,4 +227,55 @@ fn a_rank_confirms_nothing_once_its_scheduler_has_been_silent_too_long() {
     bench.run_until(10);
     bench.ask(PEER, 0, done(reader(0, 1), Some(GrantId(0))));
     assert_eq!(bench.refusal(), Some(ErrorKind::PeerLost));
+}
+
+fn pending_offer(number: u64) -> Input {
+    Input::Offer(terms(number), Some(Arc::new(Kernel)))
+}
+
+fn ready(number: u64) -> Input {
+    Input::Ready(terms(number).hold, Ok(()))
+}
+
+#[test]
+fn a_lease_starts_when_a_step_of_a_minute_has_ended() {
+    let mut rank = rank_with_a_hold(Instant::now());
+    rank.ask(PEER, 0, Ask::Release(None));
+    rank.ended.clear();
+    rank.give(Input::WaitFor(Arc::new(Kernel)));
+    rank.give(Input::Order(LinkId(0), Order::Offer { terms: terms(1), floor: 0 }));
+    let mut solo = Bench::solo();
+    solo.give(pending_offer(1));
+    for mut bench in [solo, rank] {
+        bench.run_until(60);
+        bench.give(ready(1));
+        bench.run_until(89);
+        bench.give(ready(1));
+        assert_eq!(bench.ended, []);
+        bench.run_until(90);
+        assert_eq!(bench.ended, [(1, ReleaseCause::Expired)]);
+    }
+}
+
+#[test]
+fn a_hold_that_never_becomes_ready_ends_at_max_lease() {
+    let mut bench = Bench::solo();
+    bench.give(pending_offer(0));
+    bench.run_until(599);
+    bench.ask(PEER, 0, Ask::Claim(reader(0, 1).attempt));
+    assert_eq!(bench.ended, []);
+    bench.run_until(600);
+    assert_eq!(bench.ended, [(0, ReleaseCause::Expired)]);
+}
+
+#[test]
+fn only_a_repeated_read_of_a_hold_that_is_not_ready_is_answered_with_kept() {
+    let (mut bench, reader) = (Bench::solo(), reader(0, 1));
+    bench.give(pending_offer(0));
+    bench.ask(PEER, 0, Ask::Read(reader));
+    assert_eq!(bench.answers, []);
+    bench.ask(PEER, 0, Ask::Read(reader));
+    bench.give(ready(0));
+    bench.ask(PEER, 0, Ask::Read(reader));
+    assert!(matches!(bench.answers[..], [Answer::Kept(_), Answer::Granted { .. }]));
 }

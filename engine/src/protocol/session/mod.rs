@@ -3,8 +3,10 @@
 mod ahead;
 mod claims;
 mod pulls;
+#[cfg(test)]
+mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -104,6 +106,7 @@ pub(crate) struct Session {
     producer: SocketAddr,
     rank: u32,
     peer_timeout: Duration,
+    device_timeout: Duration,
     idle_timeout: Duration,
     unsent_limit: usize,
     epoch: Epoch,
@@ -114,6 +117,8 @@ pub(crate) struct Session {
     ahead: BTreeMap<PullId, Ahead>,
     /// From such an id to the pull that has taken its grants over.
     heirs: BTreeMap<PullId, PullId>,
+    /// Pulls that have asked for a grant again, by the claim that the answer names.
+    overdue: BTreeSet<(ClaimId, PullId)>,
     last_used: Instant,
 }
 
@@ -124,6 +129,7 @@ impl Session {
             producer,
             rank,
             peer_timeout: config.peer_timeout,
+            device_timeout: config.device_timeout,
             idle_timeout: config.idle_timeout,
             unsent_limit: config.limits.pulls,
             epoch: Epoch::default(),
@@ -132,6 +138,7 @@ impl Session {
             pulls: BTreeMap::new(),
             ahead: BTreeMap::new(),
             heirs: BTreeMap::new(),
+            overdue: BTreeSet::new(),
             last_used: now,
         }
     }
@@ -236,7 +243,10 @@ impl Session {
 
     fn answer(&mut self, now: Instant, rank: u32, answer: Answer) {
         match answer {
-            Answer::Kept(id) => self.claim_answered(id, rank, false),
+            Answer::Kept(id) => {
+                self.claim_answered(id, rank, false);
+                self.still_computing(now, id, rank);
+            }
             Answer::Over(id) => self.claim_answered(id, rank, true),
             Answer::ClaimRefused(id, error) => self.claim_refused(id, rank, error),
             Answer::Granted { pull, grant, blocks } if self.ahead.contains_key(&pull) => {

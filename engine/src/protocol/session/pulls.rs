@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Delivery, Effect, Links, Planning, ReadOrder, Session, Timer};
-use crate::ids::PullId;
+use crate::ids::{ClaimId, PullId};
 use crate::layout::BlockId;
 use crate::protocol::Alarm;
 use crate::transport::GrantId;
 use crate::wire::{Ask, Reader, Request};
-use crate::{Error, Event, Pull, PullStatus};
+use crate::{Error, ErrorKind, Event, Pull, PullStatus};
 
 pub(super) struct OpenPull {
     pull: Arc<Pull>,
@@ -20,7 +20,8 @@ pub(super) struct OpenPull {
     stage: Stage,
     /// The producer ranks whose bytes are not yet known to be right.
     sources: BTreeMap<u32, Source>,
-    answer_by: Instant,
+    /// When it first asked for what it awaits: grants, or their confirmation.
+    asked_at: Instant,
     bytes: u64,
     transports: BTreeSet<Arc<str>>,
     paths: BTreeSet<String>,
@@ -36,7 +37,8 @@ enum Stage {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
-    Asked,
+    /// With the last time that the rank was known to be dealing with it.
+    Asked(Instant),
     Reading(GrantId),
     Unconfirmed(GrantId),
 }
@@ -54,7 +56,14 @@ impl OpenPull {
     }
 
     fn awaits_answer(&self) -> bool {
-        self.stage == Stage::Confirming || self.sources.values().any(|it| *it == Source::Asked)
+        self.stage == Stage::Confirming || self.ungranted().next().is_some()
+    }
+
+    fn ungranted(&self) -> impl Iterator<Item = (u32, Instant)> {
+        self.sources.iter().filter_map(|(&rank, source)| match *source {
+            Source::Asked(heard_at) => Some((rank, heard_at)),
+            Source::Reading(_) | Source::Unconfirmed(_) => None,
+        })
     }
 
     fn request(&self, ask: Ask) -> Request {
@@ -71,7 +80,7 @@ impl Session {
             issued_at: now,
             stage: Stage::Connecting,
             sources: BTreeMap::new(),
-            answer_by: now,
+            asked_at: now,
             bytes: 0,
             transports: BTreeSet::new(),
             paths: BTreeSet::new(),
@@ -109,7 +118,7 @@ impl Session {
             }
         };
         let sources = plan.sources(&open.pull.wanted);
-        open.sources.extend(sources.iter().map(|&rank| (rank, Source::Asked)));
+        open.sources.extend(sources.iter().map(|&rank| (rank, Source::Asked(now))));
         open.stage = Stage::Reading;
         self.ask(id, &sources);
         self.await_answers(now, id);
@@ -138,13 +147,41 @@ impl Session {
 
     fn await_answers(&mut self, now: Instant, id: PullId) {
         let Some(open) = self.pulls.get_mut(&id) else { return };
-        open.answer_by = now + self.peer_timeout;
-        self.effects.push_back(Effect::Alarm(Alarm(Timer::Unanswered(id), Some(open.answer_by))));
+        open.asked_at = now;
+        let due = Some(now + self.peer_timeout / 2);
+        self.effects.push_back(Effect::Alarm(Alarm(Timer::Unanswered(id), due)));
     }
 
+    /// Asks again for grants that are late. A rank that is still computing the KV then says so.
     pub(super) fn check_answered(&mut self, now: Instant, id: PullId) {
-        if self.pulls.get(&id).is_some_and(|open| open.awaits_answer() && open.answer_by <= now) {
-            self.fail_pull(id, self.unanswered("pull"));
+        let Some(open) = self.pulls.get(&id).filter(|open| open.awaits_answer()) else { return };
+        let heard_at = open.ungranted().map(|(_, heard_at)| heard_at).min();
+        let answer_by = heard_at.unwrap_or(open.asked_at) + self.peer_timeout;
+        let ready_by = open.asked_at + self.device_timeout.max(self.peer_timeout);
+        if answer_by <= now {
+            return self.fail_pull(id, self.unanswered("pull"));
+        }
+        if ready_by <= now {
+            let message = format!(
+                "{} did not finish computing the KV within {:?} (`device_timeout`)",
+                self.producer, self.device_timeout
+            );
+            return self.fail_pull(id, Error::new(ErrorKind::Device, message));
+        }
+        let read = open.request(Ask::Read(open.reader));
+        self.effects.extend(open.ungranted().map(|(rank, _)| Effect::Send(rank, read)));
+        self.overdue.insert((open.pull.claim.id, id));
+        let due = (now + self.peer_timeout / 2).min(answer_by).min(ready_by);
+        self.effects.push_back(Effect::Alarm(Alarm(Timer::Unanswered(id), Some(due))));
+    }
+
+    /// A rank that keeps a claim, and has not granted its pull, is waiting for its device.
+    pub(super) fn still_computing(&mut self, now: Instant, claim: ClaimId, rank: u32) {
+        for (_, id) in self.overdue.range((claim, PullId(0))..=(claim, PullId(u64::MAX))) {
+            let source = self.pulls.get_mut(id).and_then(|open| open.sources.get_mut(&rank));
+            if let Some(Source::Asked(heard_at)) = source {
+                *heard_at = now;
+            }
         }
     }
 
@@ -156,7 +193,8 @@ impl Session {
         blocks: &[Vec<BlockId>],
     ) {
         let Links::Up { plan: Planning::Done(Ok(plan)), .. } = &self.links else { return };
-        let asked = |open: &&mut OpenPull| open.sources.get(&rank) == Some(&Source::Asked);
+        let asked =
+            |open: &&mut OpenPull| matches!(open.sources.get(&rank), Some(Source::Asked(_)));
         let Some(open) = self.pulls.get_mut(&id).filter(asked) else { return };
         let Pull { claim, wanted, after } = &*open.pull;
         match plan.transfer(rank, claim.ticket.tokens(), blocks, wanted) {
@@ -204,7 +242,7 @@ impl Session {
         let (Some(ranks), Some(open)) = (self.ranks(), self.pulls.get_mut(&id)) else { return };
         let unconfirmed = |source: &Source| match source {
             Source::Unconfirmed(grant) => Some(*grant),
-            Source::Asked | Source::Reading(_) => None,
+            Source::Asked(_) | Source::Reading(_) => None,
         };
         if open.stage == Stage::Reading && open.sources.values().all(|it| unconfirmed(it).is_some())
         {
@@ -244,6 +282,7 @@ impl Session {
     fn forget_pull(&mut self, id: PullId) -> Option<OpenPull> {
         let open = self.pulls.remove(&id)?;
         self.heirs.remove(&open.reader.pull);
+        self.overdue.remove(&(open.pull.claim.id, id));
         let timer = Effect::Alarm(Alarm(Timer::Unanswered(id), None));
         self.effects.extend([Effect::StopReads(id), timer]);
         Some(open)

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::producer::incarnation_of;
 use super::world::{
-    BLOCKS, BUSY_MS, HEADS, Happening, LEASE_MS, Machines, Pid, Step, World, address_of, heads_of,
+    BLOCKS, BUSY_MS, HEADS, Happening, LEASE_MS, LONG_STEP_MS, Machines, Pid, Step, World,
+    address_of, heads_of,
 };
 use crate::actors::ProducerId;
 use crate::layout::{BlockId, Wanted};
@@ -16,7 +17,9 @@ use crate::protocol::{ledger, roster, session};
 use crate::telemetry::Telemetry;
 use crate::ticket::{Terms, TicketKey};
 use crate::wire::{BlockTables, HoldTerms};
-use crate::{Claim, ClaimId, Digest, Event, HoldId, Pull, PullId, ReleaseCause, Role, Ticket};
+use crate::{
+    Claim, ClaimId, Digest, ErrorKind, Event, HoldId, Pull, PullId, ReleaseCause, Role, Ticket,
+};
 
 /// What freed and remapped memory holds. No offered byte has this value.
 pub(super) const RUBBISH: u64 = u64::MAX;
@@ -72,7 +75,7 @@ pub(super) enum Errand {
 
 /// The machines only pass events on; the simulation knows when the KV is written.
 #[derive(Debug)]
-struct Kernel;
+pub(crate) struct Kernel;
 
 impl DeviceEvent for Kernel {
     fn is_complete(&self) -> Result<bool, MemoryError> {
@@ -157,7 +160,8 @@ impl World<'_> {
         let siblings = if self.chance(25) { self.rng.u32(2..=3) } else { 1 };
         let family = (siblings > 1).then(|| Digest::of(&self.host.next_id().to_le_bytes()));
         let (tokens, delivered) = (self.rng.u32(1..=2), self.chance(90));
-        let offer = |_| self.offer(index, tokens, family, delivered);
+        let step_ms = if self.chance(10) { LONG_STEP_MS } else { 60 };
+        let offer = |_| self.offer(index, tokens, family, delivered, step_ms);
         let tickets: Vec<_> = (0..siblings).filter_map(offer).collect();
         let Some(ticket) = self.rng.choice(tickets).filter(|_| delivered) else { return };
         (0..siblings).for_each(|_| self.plan_errand(20, Errand::Decode(ticket.clone())));
@@ -175,6 +179,7 @@ impl World<'_> {
         tokens: u32,
         family: Option<Digest>,
         expected: bool,
+        step_ms: u64,
     ) -> Option<Ticket> {
         let Instance { scheduler, ref ranks, ref free, remapping, .. } = self.instances[index];
         let able = self.is_running(scheduler) && ranks.iter().all(|&pid| self.is_running(pid));
@@ -186,7 +191,8 @@ impl World<'_> {
         let hold = HoldId { instance: incarnation_of(scheduler), number: instance.next_hold };
         instance.next_hold += 1;
 
-        let (id, lease, written_at) = (self.host.next_id(), self.config.lease, self.within(60));
+        let (id, lease, written_at) =
+            (self.host.next_id(), self.config.lease, self.within(step_ms));
         let digest = Digest::of(&id.to_le_bytes());
         let address = address_of(scheduler);
         let ticket = TicketKey([0; 32]).mint(Terms { address, hold, tokens, digest, lease });
@@ -230,6 +236,9 @@ impl World<'_> {
 
     pub fn await_kv(&mut self, pid: Pid, hold: HoldId) {
         let written_at = self.host.offers[&hold].written_at;
+        if written_at > self.time + self.config.lease {
+            self.count("step", "long");
+        }
         let ready = Step::Ledger(ledger::Input::Ready(hold, Ok(())));
         self.at(written_at.max(self.time), Happening::In(pid, ready));
     }
@@ -321,6 +330,14 @@ impl World<'_> {
                 _ => continue,
             };
             self.count("pull", error.as_ref().map_or("pulled", |error| error.kind().name()));
+            if let Some(error) = error.as_ref().filter(|_| self.weather.calm)
+                && matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Device)
+            {
+                self.violate(
+                    3,
+                    format_args!("{pull:?} gave up although nothing was lost: {error}"),
+                );
+            }
             let Some(pulling) = self.host.pulls.get_mut(&pull) else { continue };
             pulling.ended = true;
             if error.is_some() {

@@ -5,7 +5,8 @@
 //!
 //! 1. a pull that succeeds holds the bytes that were offered;
 //! 2. every offer and pull ends once, in bounded time, and nothing writes a pull's blocks after;
-//! 3. nothing is left at the end, and no lease runs out unless something was really lost.
+//! 3. nothing is left at the end, and no lease runs out and no pull gives up on its producer
+//!    unless something was really lost, however long a model step takes.
 
 mod consumer;
 mod faults;
@@ -17,6 +18,8 @@ mod world;
 use std::collections::BTreeMap;
 use std::fmt;
 
+#[cfg(test)]
+pub(crate) use host::Kernel;
 pub(crate) use world::layout;
 
 /// A part of the protocol to take out, to show that the simulator notices.

@@ -25,6 +25,8 @@ pub(super) const LEASE_MS: u64 = 1000;
 pub(super) const PEER_TIMEOUT_MS: u64 = 800;
 /// Longer than a retry that queues behind a first attempt keeps a hold, in calm weather.
 const MAX_LEASE_MS: u64 = 4500;
+/// A long model step. It may outlast a lease and a peer's patience, but not `device_timeout`.
+pub(super) const LONG_STEP_MS: u64 = 2500;
 /// Requests arrive, and faults strike, within this time.
 pub(super) const BUSY_MS: u64 = 2000;
 /// The "bounded time" of the second promise.
@@ -101,6 +103,7 @@ impl<'a> World<'a> {
             lease: Duration::from_millis(LEASE_MS),
             max_lease: Duration::from_millis(MAX_LEASE_MS),
             peer_timeout: Duration::from_millis(PEER_TIMEOUT_MS),
+            device_timeout: Duration::from_millis(LONG_STEP_MS + PEER_TIMEOUT_MS),
             idle_timeout: Duration::from_millis(rng.u64(200..5000)),
             ..EngineConfig::default()
         };

@@ -1,0 +1,156 @@
+//! A session against a ledger, with the default timeouts, through steps that take minutes.
+
+use super::*;
+use crate::Role;
+use crate::ids::LinkId;
+use crate::layout::Wanted;
+use crate::protocol::deadlines::Deadlines;
+use crate::protocol::ledger::{self, Ledger};
+use crate::testing::fuzz::{sample_claim, sample_terms};
+use crate::testing::simulator::{Kernel, layout};
+
+const PULL: PullId = PullId(9);
+const EPOCH: Epoch = Epoch(0);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Owner {
+    Ledger(ledger::Timer),
+    Session(Timer),
+}
+
+struct Bench {
+    ledger: Ledger,
+    session: Session,
+    start: Instant,
+    now: Instant,
+    deadlines: Deadlines<Owner>,
+    hears_answers: bool,
+    is_reading: bool,
+    outcome: Option<Result<(), Error>>,
+}
+
+impl Bench {
+    /// A pull of a hold that is not ready. A rank's session has no claim: its scheduler's has.
+    fn asking(with_claim: bool) -> Self {
+        let (now, config, claim) = (Instant::now(), EngineConfig::default(), sample_claim());
+        let (address, terms) = (claim.ticket.address(), sample_terms());
+        let mut bench = Self {
+            ledger: Ledger::new(now, &config, Role::Solo, terms.hold.instance, address),
+            session: Session::new(now, &config, 0, address),
+            start: now,
+            now,
+            deadlines: Deadlines::default(),
+            hears_answers: true,
+            is_reading: false,
+            outcome: None,
+        };
+        bench.produce(ledger::Input::Registered(layout(0, 1)));
+        bench.produce(ledger::Input::Offer(terms, Some(Arc::new(Kernel))));
+        let plan = Plan::new(&layout(0, 1), 0, 1, &[(*layout(0, 1)).clone()]).map(Arc::new);
+        bench.session.links = Links::Up { ranks: 1, plan: Planning::Done(plan) };
+        if with_claim {
+            bench.consume(Input::Claim(claim.clone()));
+        }
+        let pull = Pull::new(&claim, vec![Wanted::new(0..2, vec![0, 1])]);
+        bench.consume(Input::Pull(PULL, Arc::new(pull)));
+        bench
+    }
+
+    fn produce(&mut self, input: ledger::Input) {
+        self.ledger.handle(self.now, input);
+        while let Some(effect) = self.ledger.effects.pop_front() {
+            match effect {
+                ledger::Effect::Alarm(Alarm(timer, due)) => {
+                    self.deadlines.set(Alarm(Owner::Ledger(timer), due));
+                }
+                ledger::Effect::Answer(_, answer) if self.hears_answers => {
+                    self.consume(Input::Answer(EPOCH, 0, answer));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn consume(&mut self, input: Input) {
+        self.session.handle(self.now, input);
+        while let Some(effect) = self.session.effects.pop_front() {
+            match effect {
+                Effect::Alarm(Alarm(timer, due)) => {
+                    self.deadlines.set(Alarm(Owner::Session(timer), due));
+                }
+                Effect::Send(_, ask) => self.produce(ledger::Input::Request(LinkId(0), ask)),
+                Effect::Read(_) => self.is_reading = true,
+                Effect::Event(Event::Pulled { .. }) => self.outcome = Some(Ok(())),
+                Effect::Event(Event::Failed { error, .. }) => self.outcome = Some(Err(error)),
+                _ => {}
+            }
+        }
+    }
+
+    fn run_until(&mut self, seconds: u64) {
+        let end = self.start + Duration::from_secs(seconds);
+        while let Some(due) = self.deadlines.next().filter(|due| *due <= end) {
+            self.now = due;
+            match self.deadlines.pop_due(due).unwrap() {
+                Owner::Ledger(timer) => self.produce(ledger::Input::Timer(timer)),
+                Owner::Session(timer) => self.consume(Input::Timer(timer)),
+            }
+        }
+        self.now = end;
+    }
+
+    fn become_ready(&mut self) {
+        assert!(!self.is_reading);
+        self.produce(ledger::Input::Ready(sample_terms().hold, Ok(())));
+        assert!(self.is_reading);
+    }
+
+    fn assert_delivers(mut self) {
+        let delivery = Delivery { transport: "test".into(), path: None, confirmed: false };
+        self.consume(Input::ReadDone(PULL, 0, Ok(delivery)));
+        assert_eq!(self.outcome, Some(Ok(())));
+        assert!(self.session.overdue.is_empty());
+    }
+
+    fn failure_at(mut self, seconds: u64) -> Error {
+        self.run_until(seconds - 1);
+        assert_eq!(self.outcome, None);
+        self.run_until(seconds);
+        self.outcome.unwrap().unwrap_err()
+    }
+}
+
+#[test]
+fn a_pull_waits_out_a_producers_step_of_a_minute() {
+    for with_claim in [false, true] {
+        let mut bench = Bench::asking(with_claim);
+        bench.run_until(60);
+        bench.become_ready();
+        bench.assert_delivers();
+    }
+}
+
+#[test]
+fn a_claim_keeps_the_grant_of_a_pull_that_waits_a_minute_to_read() {
+    let mut bench = Bench::asking(true);
+    bench.become_ready();
+    bench.run_until(60);
+    bench.assert_delivers();
+}
+
+#[test]
+fn a_rank_that_stops_answering_fails_the_pull_one_peer_timeout_after_its_last_word() {
+    for silent_from in [0, 20] {
+        let mut bench = Bench::asking(false);
+        bench.run_until(silent_from);
+        bench.hears_answers = false;
+        assert_eq!(bench.failure_at(silent_from + 10).kind(), ErrorKind::PeerLost);
+    }
+}
+
+#[test]
+fn a_rank_that_computes_for_ever_fails_the_pull_at_device_timeout() {
+    let error = Bench::asking(false).failure_at(300);
+    assert_eq!(error.kind(), ErrorKind::Device);
+    assert!(error.to_string().contains("`device_timeout`"), "{error}");
+}
