@@ -111,7 +111,61 @@ impl BoardView {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
+    use base64::prelude::*;
+
     use super::*;
+
+    /// A notice, and then each word of its board that is not zero, after its address. Released
+    /// peers read and write exactly this, so it is never recorded anew.
+    const RECORDED: &str = include_str!("../../tests/wire-v1/board.txt");
+    const RECORDED_GRANTS: [u64; 3] = [0, 4095, 4101];
+
+    fn recorded() -> (BoardNotice, BTreeMap<u64, u64>) {
+        let (notice, words) = RECORDED.split_once('\n').unwrap();
+        let encoded = BASE64_STANDARD.decode(notice).unwrap();
+        let notice = BoardNotice {
+            salt: 0x9e37_79b9_7f4a_7c15,
+            slots_address: 0x1_0000,
+            vouch_address: Some(0x2_0000),
+            age: Duration::new(2, 500),
+        };
+        for notice in [notice, postcard::from_bytes(&encoded).unwrap()] {
+            assert_eq!(postcard::to_stdvec(&notice).unwrap(), encoded);
+        }
+        let hex = |number| u64::from_str_radix(number, 16).unwrap();
+        let words = words.lines().map(|line| line.split_once(' ').unwrap());
+        (notice, words.map(|(at, word)| (hex(at), hex(word))).collect())
+    }
+
+    #[test]
+    fn a_board_lies_in_memory_as_recorded() {
+        let (notice, expected) = recorded();
+        let board = Board { salt: notice.salt, ..Board::new(0, true) };
+        RECORDED_GRANTS.into_iter().chain([9]).for_each(|grant| board.open(GrantId(grant)));
+        board.close(GrantId(9));
+        board.vouch(board.started + Duration::from_secs(3600));
+
+        let (own, vouch) = (board.notice(), board.vouched_until.as_deref().unwrap());
+        assert_eq!(own.vouch_address, Some(address(vouch)));
+        let moved = |slot| (address(slot) - own.slots_address + notice.slots_address, slot);
+        let words = board.slots.iter().map(moved).chain(notice.vouch_address.zip(Some(vouch)));
+        let words = words.map(|(at, word)| (at, word.load(Ordering::SeqCst)));
+        assert_eq!(words.filter(|&(_, word)| word != 0).collect::<BTreeMap<_, _>>(), expected);
+    }
+
+    #[test]
+    fn the_recorded_board_shows_its_grants_until_it_is_no_longer_vouched_for() {
+        let (notice, words) = recorded();
+        let shown = |notice| {
+            let view = BoardView::new(notice, Instant::now());
+            let peek = |at| Some(words.get(&at).copied().unwrap_or(0));
+            (0..3 * SLOTS).filter(|&grant| view.shows(GrantId(grant), peek)).collect::<Vec<_>>()
+        };
+        assert_eq!(shown(notice), RECORDED_GRANTS);
+        assert!(shown(BoardNotice { age: Duration::from_secs(3600), ..notice }).is_empty());
+    }
 
     fn shows(board: &Board, grant: u64) -> bool {
         shows_with(board, grant, || ())

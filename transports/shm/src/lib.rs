@@ -10,6 +10,8 @@ mod mapped;
 mod peer;
 mod permission;
 mod pool;
+#[cfg(test)]
+mod recorded;
 mod remote;
 mod service;
 

@@ -12,6 +12,8 @@ mod options;
 mod payload;
 mod pool;
 mod receiver;
+#[cfg(test)]
+mod recorded;
 mod sender;
 mod service;
 mod socket;

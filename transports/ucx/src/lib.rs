@@ -8,6 +8,8 @@ mod inbox;
 mod lane;
 mod link;
 mod local;
+#[cfg(test)]
+mod recorded;
 mod settings;
 mod step;
 mod sys;

@@ -10,6 +10,8 @@ mod link;
 mod options;
 mod pack;
 mod port;
+#[cfg(test)]
+mod recorded;
 mod service;
 mod sys;
 mod wire;
