@@ -15,7 +15,7 @@ struct Namespace(Child);
 impl Namespace {
     fn new() -> Self {
         let mut command = Command::new("unshare");
-        command.args(["--net", "sh", "-c", "ip link set lo up && echo && exec cat"]);
+        command.args(["--net", "--mount", "sh", "-c", "ip link set lo up && echo && exec cat"]);
         let mut keeper = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let entered = keeper.stdout.take().unwrap().read_exact(&mut [0]);
         entered.expect("a network namespace needs root and iproute2");
@@ -24,7 +24,8 @@ impl Namespace {
 
     fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("nsenter");
-        command.arg(format!("--net=/proc/{}/ns/net", self.0.id())).arg(program);
+        command.args(["--net", "--mount", "--wd", "--target", &self.0.id().to_string()]);
+        command.arg(program);
         command
     }
 
@@ -87,6 +88,17 @@ impl Site {
 
     pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
         self.namespace.command(program)
+    }
+
+    /// Gives it a boot id of its own, so that its processes take every other site for another
+    /// machine. Otherwise they can tell that they share a kernel.
+    pub fn pose_as_another_machine(&self) {
+        self.namespace.run(
+            "id=$(mktemp)
+             cat /proc/sys/kernel/random/uuid >$id
+             mount --bind $id /proc/sys/kernel/random/boot_id
+             rm $id",
+        );
     }
 
     /// Loses every packet from `sender`.

@@ -18,7 +18,7 @@ use crate::local::Stores;
 use crate::mapped::Mapping;
 use crate::permission;
 use crate::remote::{self, Gather};
-use crate::service::{Challenge, Exposed, Hello, Scope, VERSION, Welcome, proof};
+use crate::service::{ANOTHER_HOST, Challenge, Exposed, Hello, Scope, VERSION, Welcome, proof};
 
 pub(crate) struct Peer {
     pid: Pid,
@@ -49,10 +49,13 @@ impl Peer {
         getrandom::fill(&mut challenge).map_err(TransportError::failed)?;
         let hello = Hello { version: VERSION, scope: Scope::current(), challenge };
         let asked_at = Instant::now();
-        let answer = producer
-            .service
-            .call(postcard::to_stdvec(&hello).map_err(TransportError::failed)?)
-            .await?;
+        let hello = postcard::to_stdvec(&hello).map_err(TransportError::failed)?;
+        let answer = producer.service.call(hello).await.map_err(|error| match error {
+            TransportError::Unusable(cause) if cause == ANOTHER_HOST => {
+                TransportError::NotApplicable(cause)
+            }
+            error => error,
+        })?;
 
         let malformed = || TransportError::failed("the producer's answer is malformed");
         let welcome: Welcome = postcard::from_bytes(&answer).map_err(|_| malformed())?;

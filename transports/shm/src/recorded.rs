@@ -3,8 +3,11 @@
 //!
 //! The board's memory is recorded in the engine, which writes it.
 
+use std::sync::Arc;
+
 use base64::prelude::*;
 use kvferry_engine::testing::conformance::{Side, Subject};
+use kvferry_engine::transport::{Caller, TransportError, async_trait};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -73,5 +76,31 @@ fn the_recorded_consumer_is_on_another_host_and_is_told_so_in_the_recorded_words
         let (service, _) = Side::start(&subject, &[4096], 1).serve();
         let refusal = service.answer(bytes(HELLO)).await.unwrap_err();
         assert_eq!(refusal.to_string(), REFUSAL.trim());
+    });
+}
+
+/// A producer's refusal, as the control link carries it.
+struct Refusal(&'static str);
+
+#[async_trait]
+impl Caller for Refusal {
+    async fn call(&self, _: Vec<u8>) -> Result<Vec<u8>, TransportError> {
+        Err(TransportError::unusable(self.0))
+    }
+}
+
+#[test]
+fn only_the_recorded_refusal_means_that_shm_does_not_apply() {
+    let subject = Subject::new(Shm);
+    subject.run(async {
+        let side = Side::start(&subject, &[4096], 1);
+        let refused = async |words| {
+            let (_, mut producer) = side.serve();
+            producer.service = Arc::new(Refusal(words));
+            side.endpoint.connect(producer).await.err().unwrap()
+        };
+        let (elsewhere, mendable) = (REFUSAL.trim(), "the producer is in another pid namespace");
+        assert_eq!(refused(elsewhere).await, TransportError::not_applicable(elsewhere));
+        assert_eq!(refused(mendable).await, TransportError::unusable(mendable));
     });
 }

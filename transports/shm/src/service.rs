@@ -10,6 +10,10 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) const VERSION: u32 = 1;
 
+/// Part of the protocol: the control link carries this refusal as `Unusable`, so a consumer knows it
+/// by its words.
+pub(crate) const ANOTHER_HOST: &str = "the producer is on another host";
+
 pub(crate) type Challenge = [u8; 32];
 
 #[derive(Serialize, Deserialize)]
@@ -63,7 +67,7 @@ impl Scope {
             a.is_some() && b.is_some() && a != b
         }
         if differ(&self.boot_id, &other.boot_id) {
-            return Err(TransportError::unusable("the producer is on another host"));
+            return Err(TransportError::not_applicable(ANOTHER_HOST));
         }
         if differ(&self.pid_namespace, &other.pid_namespace) {
             return Err(TransportError::unusable(
@@ -142,9 +146,12 @@ mod tests {
     fn another_host_or_pid_namespace_is_named_and_an_unknown_one_is_left_to_the_proof() {
         let scope =
             |boot_id: &str, inode| Scope { boot_id: Some(boot_id.into()), pid_namespace: inode };
-        let refusal = |other| scope("a", Some(1)).check_same(&other).map_err(|e| e.to_string());
-        assert!(refusal(scope("b", Some(1))).unwrap_err().contains("another host"));
-        assert!(refusal(scope("a", Some(2))).unwrap_err().contains("another pid namespace"));
+        let refusal = |other| scope("a", Some(1)).check_same(&other);
+        assert_eq!(refusal(scope("b", Some(2))), Err(TransportError::not_applicable(ANOTHER_HOST)));
+        let Err(TransportError::Unusable(cause)) = refusal(scope("a", Some(2))) else {
+            panic!("an operator can mend this, so it is a fallback");
+        };
+        assert!(cause.contains("another pid namespace"), "{cause}");
         assert_eq!(refusal(scope("a", Some(1))), Ok(()));
         assert_eq!(refusal(scope("a", None)), Ok(()));
     }

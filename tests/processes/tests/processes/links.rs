@@ -140,3 +140,31 @@ fn pulls_move_to_the_next_transport_when_the_data_path_is_lost() {
     scene.afflicted.await_tally("tcp is used again", |it| it.loaded.get("tcp").copied() > before);
     scene.finish();
 }
+
+#[test]
+#[ignore = "needs root"]
+fn between_machines_shm_is_passed_over_uncounted_even_with_fallback_off() {
+    for allow_fallback in [true, false] {
+        let (mut network, mut setup) = (Network::default(), setup("tcp", NEVER));
+        setup.config.transports.insert(0, "shm".into());
+        setup.config.allow_fallback = allow_fallback;
+        let here = network.site();
+        let there = network.site();
+        there.pose_as_another_machine();
+        let [consumer, neighbour, stranger] =
+            [("consumer", &here), ("neighbour", &here), ("stranger", &there)].map(
+                |(name, site)| {
+                    setup.site = Some(site.clone());
+                    setup.start(name, 1)
+                },
+            );
+
+        for (producer, transport) in [(&stranger, "tcp"), (&neighbour, "shm"), (&stranger, "tcp")] {
+            let Queued { held, claimant } = Queued::new(producer, &consumer);
+            assert_eq!(claimant.pull().as_deref(), Ok(transport));
+            assert_eq!(held.released(), Ok(ReleaseCause::Read));
+        }
+        assert_eq!(consumer.process(Member::Rank).count(FALLBACKS), 0);
+        [consumer, neighbour, stranger].iter().for_each(|instance| instance.finish());
+    }
+}
