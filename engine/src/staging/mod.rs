@@ -23,6 +23,8 @@ mod leases;
 mod packing;
 mod pool;
 mod protocol;
+#[cfg(test)]
+mod recorded;
 mod service;
 #[cfg(test)]
 mod tests;
