@@ -29,33 +29,39 @@ fn address(regions: &[Region], at: Location) -> u64 {
     regions[at.region as usize].address() + at.offset
 }
 
-/// The transfer as few device copies. None spans two regions, which the driver may know as two
-/// allocations even where their addresses meet.
-pub(super) fn rows(transfer: &Transfer, source: &[Region], target: &[Region]) -> Vec<DeviceCopy> {
-    let mut copies = Vec::<DeviceCopy>::new();
-    // Where the last copy ends, if it is a single row that the next one could continue.
-    let mut end = None;
-    for batch in transfer.batches.iter().filter(|batch| batch.bytes() > 0) {
-        let shape = longest_rows(batch.shape);
-        let Shape { inner, run_bytes, .. } = shape;
-        let starts = Shape { inner: Axis::ONCE, ..shape };
-        for at in batch.page_starts().flat_map(|page| starts.offsets().map(move |s| page.plus(s))) {
-            match copies.last_mut() {
-                Some(last) if inner.count == 1 && end == Some(at) => last.row_bytes += run_bytes,
-                _ => copies.push(DeviceCopy {
-                    source: address(source, at.source),
-                    target: address(target, at.target),
-                    row_bytes: run_bytes,
-                    rows: inner.count,
-                    source_stride: inner.stride.source,
-                    target_stride: inner.stride.target,
-                }),
+impl DeviceCopy {
+    /// A transfer that lies within the regions, as few copies. None spans two regions, which the
+    /// driver may know as two allocations even where their addresses meet.
+    pub fn list(transfer: &Transfer, source: &[Region], target: &[Region]) -> Vec<Self> {
+        let mut copies = Vec::<Self>::new();
+        // Where the last copy ends, if it is a single row that the next one could continue.
+        let mut end = None;
+        for batch in transfer.batches.iter().filter(|batch| batch.bytes() > 0) {
+            let shape = longest_rows(batch.shape);
+            let Shape { inner, run_bytes, .. } = shape;
+            let starts = Shape { inner: Axis::ONCE, ..shape };
+            for at in
+                batch.page_starts().flat_map(|page| starts.offsets().map(move |s| page.plus(s)))
+            {
+                match copies.last_mut() {
+                    Some(last) if inner.count == 1 && end == Some(at) => {
+                        last.row_bytes += run_bytes
+                    }
+                    _ => copies.push(Self {
+                        source: address(source, at.source),
+                        target: address(target, at.target),
+                        row_bytes: run_bytes,
+                        rows: inner.count,
+                        source_stride: inner.stride.source,
+                        target_stride: inner.stride.target,
+                    }),
+                }
+                end = (inner.count == 1)
+                    .then(|| at.plus(Ends { source: run_bytes, target: run_bytes }));
             }
-            end =
-                (inner.count == 1).then(|| at.plus(Ends { source: run_bytes, target: run_bytes }));
         }
+        copies
     }
-    copies
 }
 
 /// The same bytes, with runs that touch joined and the longer axis as the inner one.

@@ -5,7 +5,6 @@ use std::fmt::Debug;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::copy::rows;
 use super::{MemoryError, Region};
 use crate::transfer::Transfer;
 
@@ -55,12 +54,13 @@ pub trait DeviceMemory: Debug + Send + Sync {
         Ok(())
     }
 
-    /// Memory on the device that any transport can register, to pack small pieces into.
+    /// Memory on the device that any transport can register, to pack small pieces into. With
+    /// `None`, pieces are never packed on this device.
     ///
     /// # Errors
-    /// The device has too little left, or has no such memory.
-    fn allocate_buffer(&self, _bytes: u64) -> Result<Region, MemoryError> {
-        Err(MemoryError::Device("this device allocates no buffers".into()))
+    /// The device has too little left.
+    fn allocate_buffer(&self, _bytes: u64) -> Result<Option<Region>, MemoryError> {
+        Ok(None)
     }
 
     /// Host memory that the device copies to and from at full speed.
@@ -102,7 +102,7 @@ pub trait DeviceMemory: Debug + Send + Sync {
         target: &[Region],
     ) -> Result<(), MemoryError> {
         // SAFETY: every row is in bounds, and the regions are borrowed until the event completes.
-        unsafe { self.copy(&rows(transfer, source, target)) }?.wait()
+        unsafe { self.copy(&DeviceCopy::list(transfer, source, target)) }?.wait()
     }
 
     /// Returns once the device's own work sees all that a network card has finished writing to

@@ -14,8 +14,8 @@ const SLOTS: RangeInclusive<usize> = 1..=1024;
 /// Chunks under way on one connection: one for each step, and one on the control link.
 pub(super) const WINDOW_CHUNKS: usize = 4;
 
-/// The host buffers of a transport that cannot reach the cache itself. Each such transport pins
-/// `2 * slots * slot_size` bytes while a cache is registered.
+/// The buffers of a transport that cannot reach the cache itself, or has its small pieces packed.
+/// Each such transport takes `2 * slots * slot_size` bytes while a cache is registered.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -27,11 +27,20 @@ pub struct StagingConfig {
     /// How long a consumer may leave a slot unread while others wait for one.
     #[serde(with = "humantime_serde")]
     pub reclaim_after: Duration,
+    /// Replaces the size below which a transport has pieces of device memory packed. With 0,
+    /// nothing is packed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pack_below: Option<ByteSize>,
 }
 
 impl Default for StagingConfig {
     fn default() -> Self {
-        Self { slots: 16, slot_size: ByteSize(2 << 20), reclaim_after: Duration::from_secs(2) }
+        Self {
+            slots: 16,
+            slot_size: ByteSize(2 << 20),
+            reclaim_after: Duration::from_secs(2),
+            pack_below: None,
+        }
     }
 }
 
@@ -50,6 +59,11 @@ impl StagingConfig {
             )));
         }
         check_duration("staging.reclaim_after", self.reclaim_after).map_err(Error::config)
+    }
+
+    /// Half are for what is sent, and half for what is received.
+    pub(super) fn memory_bytes(&self) -> u64 {
+        2 * self.slots as u64 * self.slot_size.0
     }
 
     /// Slots that one connection may use at once, so that a stalled one leaves some for the rest.

@@ -8,14 +8,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
 use tokio::time::timeout;
 
 use super::config::WINDOW_CHUNKS;
-use super::endpoint::Stage;
 use super::packing::{End, between_slots, packed};
 use super::pool::Slot;
 use super::protocol::{Peer, Request, Terms, malformed};
+use super::stage::Stage;
 use crate::config::limits::SHORTEST_PING_INTERVAL;
 use crate::memory;
 use crate::transfer::{Ends, Transfer};
@@ -38,6 +37,13 @@ pub(super) struct StagedConnection {
     /// Shared by all reads, first come, first served, so a short one is not left behind a long one.
     window: Arc<Semaphore>,
     leases: AtomicU64,
+    /// Cloned into each of this end's slots that the connection has.
+    slots_held: Arc<()>,
+}
+
+struct LocalSlot {
+    slot: Slot,
+    _held: Arc<()>,
 }
 
 enum Attempt {
@@ -60,8 +66,16 @@ impl StagedConnection {
             return inner;
         };
         let window = ends.map(|terms| terms.window_chunks).fold(WINDOW_CHUNKS, usize::min);
-        let (window, leases) = (Arc::new(Semaphore::new(window)), AtomicU64::new(0));
-        Arc::new(Self { inner, remote, local, serves_under_grant, chunk_bytes, window, leases })
+        Arc::new(Self {
+            inner,
+            remote,
+            local,
+            serves_under_grant,
+            chunk_bytes,
+            window: Arc::new(Semaphore::new(window)),
+            leases: AtomicU64::new(0),
+            slots_held: Arc::default(),
+        })
     }
 
     async fn read_chunk(&self, read: &Read, chunk: Transfer) -> Result<(), TransportError> {
@@ -86,16 +100,16 @@ impl StagedConnection {
         };
         // Only now, so that a producer that does not answer holds none of this end's slots.
         let slot = match &self.local {
-            Some(stage) => Some(Arc::new(local_slot(stage, read).await)),
+            Some(stage) => Some(Arc::new(self.local_slot(stage, read).await)),
             None => None,
         };
 
-        let wire = match (&lease, &slot) {
-            (Some(lease), Some(slot)) => {
+        let wire = match (&lease, slot.as_deref()) {
+            (Some(lease), Some(LocalSlot { slot, .. })) => {
                 between_slots(Ends { source: lease.offset, target: slot.offset }, chunk.bytes())
             }
             (Some(lease), None) => packed(chunk, End::Source, lease.offset),
-            (None, Some(slot)) => packed(chunk, End::Target, slot.offset),
+            (None, Some(LocalSlot { slot, .. })) => packed(chunk, End::Target, slot.offset),
             (None, None) => chunk.clone(),
         };
         let grant = lease.as_ref().map_or(read.grant(), |lease| lease.id);
@@ -137,26 +151,28 @@ impl StagedConnection {
             _ => Err(malformed("a slot lies outside the producer's staging memory")),
         }
     }
-}
 
-/// Other producers may have every slot, and waiting for them is no stall of this connection.
-async fn local_slot(stage: &Stage, read: &Read) -> Slot {
-    let mut slot = pin!(stage.incoming.take());
-    loop {
-        match timeout(SHORTEST_PING_INTERVAL, &mut slot).await {
-            Ok(slot) => return slot,
-            Err(_) => read.advance(1),
+    /// Waiting for slots that other connections have is no stall of this one. But once it has a
+    /// slot itself, only real bytes count, or stuck connections would wait for each other unseen.
+    async fn local_slot(&self, stage: &Stage, read: &Read) -> LocalSlot {
+        let mut slot = pin!(stage.incoming.take());
+        loop {
+            match timeout(SHORTEST_PING_INTERVAL, &mut slot).await {
+                Ok(slot) => return LocalSlot { slot, _held: self.slots_held.clone() },
+                Err(_) if Arc::strong_count(&self.slots_held) == 1 => read.advance(1),
+                Err(_) => {}
+            }
         }
     }
 }
 
 async fn scatter(
     stage: &Arc<Stage>,
-    slot: Arc<Slot>,
+    slot: Arc<LocalSlot>,
     chunk: &Transfer,
     read: Read,
 ) -> Result<(), TransportError> {
-    let (transfer, owned) = (packed(chunk, End::Source, slot.offset), stage.clone());
+    let (transfer, owned) = (packed(chunk, End::Source, slot.slot.offset), stage.clone());
     let scatter = move || {
         let _kept_while_the_device_copies = (slot, read);
         memory::copy(&transfer, from_ref(&owned.memory), &owned.cache).map_err(|error| {
@@ -214,10 +230,11 @@ impl Drop for Lease {
     }
 }
 
-/// What the transport writes, kept until it has stopped. A slot can be abandoned to it, and then the pull need not wait.
+/// What the transport writes, kept until it has stopped. A slot can be abandoned to it, and then
+/// the pull need not wait.
 #[expect(dead_code, reason = "held, not read")]
 enum Target {
-    Slot(Arc<Slot>),
+    Slot(Arc<LocalSlot>),
     Cache(Read),
 }
 

@@ -1,4 +1,4 @@
-//! Lets every transport move memory that it cannot reach itself, through a pool of host buffers.
+//! Lets every transport move memory that it cannot reach itself, through a pool of buffers.
 //!
 //! [`staged`] wraps a transport. Where that cannot use a cache, it is given the pool instead, and
 //! each read is cut into chunks of one slot. A chunk takes up to three steps, and several chunks
@@ -11,21 +11,25 @@
 //! Each end decides for itself whether it needs its slot. The consumer drives all three steps. It
 //! asks for a gather over the control link, which leases it the producer's slot; the transport sees
 //! that lease as a grant. A lease can be taken back, so a chunk counts only if it lasted.
+//!
+//! The slots are in host memory, but on the device for a transport that moves nothing else, and
+//! for one that has its small pieces [packed](packer).
 #![deny(clippy::missing_trait_methods)]
 
 mod config;
 mod connection;
-mod copier;
 mod endpoint;
 #[cfg(feature = "testing")]
 mod factory;
 mod leases;
+mod packer;
 mod packing;
 mod pool;
 mod protocol;
 #[cfg(test)]
 mod recorded;
 mod service;
+mod stage;
 #[cfg(test)]
 mod tests;
 
@@ -33,10 +37,14 @@ use std::sync::Arc;
 
 pub use config::StagingConfig;
 
-use self::copier::Copier;
-use self::endpoint::{Stage, StagedEndpoint};
+use self::config::WINDOW_CHUNKS;
+use self::endpoint::StagedEndpoint;
+use self::packer::Packer;
+use self::stage::Stage;
 use crate::memory::Region;
-use crate::transport::{Capabilities, Endpoint, Transport, TransportError, Workers, async_trait};
+use crate::transport::{
+    Capabilities, Endpoint, JobPool, Transport, TransportError, Workers, async_trait,
+};
 
 /// `inner`, able to take any cache. Between two that it can reach itself, nothing is added.
 ///
@@ -48,13 +56,13 @@ pub(crate) fn staged(
     options: StagingConfig,
     on_fallback: impl Fn(&str) -> bool + Send + Sync + 'static,
 ) -> Arc<dyn Transport> {
-    let copier = Arc::new(Copier::new(workers));
+    let copier = Arc::new(JobPool::new(workers, "staging", WINDOW_CHUNKS));
     Arc::new(Staged { inner, copier, options, on_fallback })
 }
 
 struct Staged<F> {
     inner: Arc<dyn Transport>,
-    copier: Arc<Copier>,
+    copier: Arc<JobPool>,
     options: StagingConfig,
     on_fallback: F,
 }
@@ -85,10 +93,50 @@ impl<F: Fn(&str) -> bool> Staged<F> {
                 result => return result.map(Some),
             }
         };
+        if !can.host_memory {
+            // Slots on the device cost little, and are the only way for such a cache.
+            tracing::info!(cause, "staging through buffers on the device");
+            return Ok(None);
+        }
         if (self.on_fallback)(&format!("staging through host memory, because {cause}")) {
             return Ok(None);
         }
         Err(TransportError::Unusable(format!("{cause}; `allow_fallback` would let it be staged")))
+    }
+
+    fn register_staged(&self, stage: Stage) -> Result<Arc<dyn Endpoint>, TransportError> {
+        Ok(Arc::new(StagedEndpoint {
+            inner: self.inner.register(std::slice::from_ref(&stage.memory))?,
+            packer: None,
+            may_stage: protocol::may_stage(stage.cache.iter().map(Region::info)),
+            stage: Some(Arc::new(stage)),
+            serves_under_grant: self.inner.capabilities().serves_under_grant,
+        }))
+    }
+
+    fn register_on_device(
+        &self,
+        regions: &[Region],
+    ) -> Result<Option<Arc<dyn Endpoint>>, TransportError> {
+        let stage = Stage::on_device(regions, &self.options, &self.copier)?;
+        stage.map(|stage| self.register_staged(stage)).transpose()
+    }
+
+    fn packer(&self, regions: &[Region]) -> Result<Option<Packer>, TransportError> {
+        let asked_bytes = self.inner.capabilities().pack_below_bytes;
+        let below_bytes = self.options.pack_below.map_or(asked_bytes, |size| size.0);
+        if asked_bytes == 0 || below_bytes == 0 {
+            return Ok(None);
+        }
+        match self.register_on_device(regions) {
+            Ok(endpoint) => Ok(endpoint.map(|endpoint| Packer { endpoint, below_bytes })),
+            Err(error) if (self.on_fallback)(&format!("small pieces go unpacked: {error}")) => {
+                Ok(None)
+            }
+            Err(error) => Err(TransportError::Unusable(format!(
+                "small pieces cannot be packed: {error}; `staging.pack_below = 0` turns that off"
+            ))),
+        }
     }
 }
 
@@ -104,16 +152,22 @@ impl<F: Fn(&str) -> bool + Send + Sync> Transport for Staged<F> {
     }
 
     fn register(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError> {
-        let (inner, stage) = match self.register_directly(regions)? {
-            Some(inner) => (inner, None),
-            None => {
-                let stage = Stage::new(regions, &self.options, &self.copier)?;
-                (self.inner.register(std::slice::from_ref(&stage.memory))?, Some(Arc::new(stage)))
+        let can = self.inner.capabilities();
+        match self.register_directly(regions)? {
+            Some(inner) => Ok(Arc::new(StagedEndpoint {
+                inner,
+                stage: None,
+                packer: self.packer(regions)?,
+                may_stage: protocol::may_stage(regions.iter().map(Region::info)),
+                serves_under_grant: can.serves_under_grant,
+            })),
+            None if can.host_memory => {
+                self.register_staged(Stage::on_host(regions, &self.options, &self.copier)?)
             }
-        };
-        let may_stage = protocol::may_stage(regions.iter().map(Region::info));
-        let serves_under_grant = self.inner.capabilities().serves_under_grant;
-        Ok(Arc::new(StagedEndpoint { inner, stage, may_stage, serves_under_grant }))
+            None => self.register_on_device(regions)?.ok_or_else(|| {
+                TransportError::not_applicable("the cache's device has no buffers for staging")
+            }),
+        }
     }
 
     async fn drain(&self) {

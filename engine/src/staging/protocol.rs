@@ -27,6 +27,11 @@ pub(super) enum Request {
     Gather { lease: GrantId, grant: GrantId, chunk: Transfer },
     /// Answered with whether the lease lasted until now.
     Free { lease: GrantId },
+    /// Answered with whether the producer packs small pieces. One that predates this request
+    /// answers with an error.
+    Packs,
+    /// For the service that does so, which speaks this protocol too.
+    Packed(Vec<u8>),
 }
 
 /// A producer's staging memory.
@@ -50,7 +55,7 @@ pub(super) fn malformed(cause: impl std::fmt::Display) -> TransportError {
     TransportError::Failed(format!("malformed staging message: {cause}"))
 }
 
-/// A producer that speaks this protocol. As a [`Caller`], it reaches the transport's own service.
+/// A producer that speaks this protocol.
 #[derive(Clone)]
 pub(super) struct Peer(pub Arc<dyn Caller>);
 
@@ -58,11 +63,21 @@ impl Peer {
     pub async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, TransportError> {
         decode(&self.0.call(encode(&request)?).await?)
     }
+
+    /// Reaches the service behind the requests that `wrap` makes.
+    pub fn nested(&self, wrap: fn(Vec<u8>) -> Request) -> Arc<dyn Caller> {
+        Arc::new(Nested { outer: self.0.clone(), wrap })
+    }
+}
+
+struct Nested {
+    outer: Arc<dyn Caller>,
+    wrap: fn(Vec<u8>) -> Request,
 }
 
 #[async_trait]
-impl Caller for Peer {
+impl Caller for Nested {
     async fn call(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
-        self.0.call(encode(&Request::Inner(request))?).await
+        self.outer.call(encode(&(self.wrap)(request))?).await
     }
 }

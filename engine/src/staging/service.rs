@@ -3,10 +3,10 @@
 use std::slice::from_ref;
 use std::sync::Arc;
 
-use super::endpoint::Stage;
 use super::leases::Lessee;
 use super::packing::{End, fits, packed};
 use super::protocol::{Request, decode, encode, malformed};
+use super::stage::Stage;
 use crate::memory;
 use crate::transfer::Transfer;
 use crate::transport::{GrantId, Grants, Service, TransportError, async_trait};
@@ -15,6 +15,8 @@ pub(super) struct StagedService {
     pub inner: Arc<dyn Service>,
     /// `None` where the transport reads the cache itself.
     pub gatherer: Option<Gatherer>,
+    /// Serves small pieces through slots on the device.
+    pub packer: Option<Arc<dyn Service>>,
 }
 
 #[async_trait]
@@ -22,6 +24,11 @@ impl Service for StagedService {
     async fn answer(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
         match (decode(&request)?, &self.gatherer) {
             (Request::Inner(request), _) => self.inner.answer(request).await,
+            (Request::Packs, _) => encode(&self.packer.is_some()),
+            (Request::Packed(request), _) => {
+                let unable = || malformed("this producer packs nothing");
+                self.packer.as_ref().ok_or_else(unable)?.answer(request).await
+            }
             (Request::Describe, gatherer) => {
                 encode(&gatherer.as_ref().map(|gatherer| gatherer.stage.terms()))
             }

@@ -7,8 +7,6 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
-use super::copier::Copier;
-use super::endpoint::Stage;
 use super::packing::{End, between_slots, packed};
 use super::protocol::{Request, decode, encode};
 use super::service::{Gatherer, StagedService};
@@ -59,9 +57,11 @@ impl Service for Echo {
 }
 
 fn stage(slots: usize, reclaim_after: Duration) -> Arc<Stage> {
-    let options = StagingConfig { slots, slot_size: ByteSize(SLOT_BYTES), reclaim_after };
+    let options =
+        StagingConfig { slots, slot_size: ByteSize(SLOT_BYTES), reclaim_after, pack_below: None };
     let cache = [Region::allocate(4 * SLOT_BYTES).unwrap()];
-    Arc::new(Stage::new(&cache, &options, &Arc::new(Copier::new(Workers::default()))).unwrap())
+    let copier = Arc::new(JobPool::new(Workers::default(), "staging", WINDOW_CHUNKS));
+    Arc::new(Stage::on_host(&cache, &options, &copier).unwrap())
 }
 
 struct Consumer(StagedService);
@@ -70,7 +70,7 @@ impl Consumer {
     fn of(stage: &Arc<Stage>) -> Self {
         let (grants, lessee) = (Arc::new(Hold { live: true }), stage.outgoing.new_lessee().into());
         let gatherer = Some(Gatherer { stage: stage.clone(), grants, lessee });
-        Self(StagedService { inner: Arc::new(Echo), gatherer })
+        Self(StagedService { inner: Arc::new(Echo), gatherer, packer: None })
     }
 
     async fn ask(

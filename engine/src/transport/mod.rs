@@ -12,6 +12,7 @@
 
 mod board;
 mod grant;
+mod jobs;
 mod read;
 mod registry;
 mod workers;
@@ -23,6 +24,8 @@ pub use async_trait::async_trait;
 #[doc(hidden)]
 pub use board::{Board, BoardNotice, BoardView};
 pub use grant::{Grant, GrantId, Grants};
+#[doc(hidden)]
+pub use jobs::JobPool;
 pub use read::{Fence, Read};
 pub use registry::{Context, OptionTable, TransportFactory, TransportRegistry, option_table};
 pub use workers::Workers;

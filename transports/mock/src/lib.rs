@@ -119,6 +119,13 @@ impl Mock {
         self
     }
 
+    /// Makes it ask for pieces of device memory below this size to be packed, as RDMA does.
+    #[must_use]
+    pub fn packing_below(mut self, bytes: u64) -> Self {
+        self.capabilities.pack_below_bytes = bytes;
+        self
+    }
+
     /// Queues a script for one read.
     pub fn next_read(&self, script: Script) {
         self.state.lock().next_reads.push_back(script);

@@ -1,0 +1,81 @@
+//! The memory that stands in for a cache.
+
+use std::sync::Arc;
+
+use super::StagingConfig;
+use super::leases::Leases;
+use super::pool::Pool;
+use super::protocol::Terms;
+use crate::memory::{MemoryError, Region};
+use crate::transport::{JobPool, TransportError};
+
+/// A cache, and the slots that its chunks pass through.
+///
+/// Sending and receiving have slots of their own. Otherwise two engines that pull from each other
+/// could each fill their pool with chunks that wait for the other's.
+pub(super) struct Stage {
+    pub cache: Vec<Region>,
+    pub memory: Region,
+    pub slot_bytes: u64,
+    pub window_chunks: usize,
+    pub outgoing: Arc<Leases>,
+    pub incoming: Arc<Pool>,
+    pub copier: Arc<JobPool>,
+}
+
+impl Stage {
+    pub fn on_host(
+        cache: &[Region],
+        options: &StagingConfig,
+        copier: &Arc<JobPool>,
+    ) -> Result<Self, TransportError> {
+        let memory = match cache.iter().find_map(Region::device) {
+            Some(device) => device.allocate_pinned_shared(options.memory_bytes()),
+            None => Region::allocate_shared(options.memory_bytes()),
+        };
+        Self::new(cache, memory.map_err(no_memory)?, options, copier)
+    }
+
+    /// `None` if the cache's device has no buffers to give.
+    pub fn on_device(
+        cache: &[Region],
+        options: &StagingConfig,
+        copier: &Arc<JobPool>,
+    ) -> Result<Option<Self>, TransportError> {
+        let Some(device) = cache.iter().find_map(Region::device) else { return Ok(None) };
+        let memory = device.allocate_buffer(options.memory_bytes()).map_err(no_memory)?;
+        memory.map(|memory| Self::new(cache, memory, options, copier)).transpose()
+    }
+
+    fn new(
+        cache: &[Region],
+        memory: Region,
+        options: &StagingConfig,
+        copier: &Arc<JobPool>,
+    ) -> Result<Self, TransportError> {
+        let (slots, slot_bytes) = (options.slots, options.slot_size.0);
+        copier.start().map_err(|error| {
+            TransportError::Unusable(format!("cannot start a thread for staging: {error}"))
+        })?;
+        Ok(Self {
+            cache: cache.to_vec(),
+            memory,
+            slot_bytes,
+            window_chunks: options.window_chunks(),
+            outgoing: Leases::new(Pool::new(0, slots, slot_bytes), options.reclaim_after),
+            incoming: Pool::new(options.memory_bytes() / 2, slots, slot_bytes),
+            copier: copier.clone(),
+        })
+    }
+
+    pub fn terms(&self) -> Terms {
+        let Self { slot_bytes, window_chunks, .. } = *self;
+        Terms { memory: self.memory.info(), slot_bytes, window_chunks }
+    }
+}
+
+fn no_memory(error: MemoryError) -> TransportError {
+    TransportError::Unusable(format!(
+        "no memory for staging: {error}; lower `staging.slots` or `staging.slot_size`"
+    ))
+}
