@@ -36,6 +36,7 @@ pub use settings::Config;
 /// [`with`]: transport::TransportRegistry::with
 pub fn transports() -> transport::TransportRegistry {
     transport::TransportRegistry::default()
+        .with(kvferry_cuda::CudaIpc)
         .with(kvferry_shm::Shm)
         .with(kvferry_verbs::Verbs)
         .with(kvferry_ucx::Ucx)

@@ -74,6 +74,11 @@ impl Process {
         serde_json::from_str::<Result<T, Error>>(&line)?.with_context(|| self.name.clone())
     }
 
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
     fn died(&mut self) -> anyhow::Error {
         match self.child.wait() {
             Ok(status) => anyhow!("{} ended unexpectedly ({status})", self.name),
@@ -89,8 +94,7 @@ impl Drop for Process {
         while matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        self.kill();
     }
 }
 

@@ -107,10 +107,13 @@ fn wrong_flags_are_refused_with_what_would_be_right() {
 
 #[test]
 fn gpu_memory_works_on_the_stand_in_driver() {
-    let mut command = kvferry(&["bench", "--memory", "cuda", "--transport", "tcp", "--rounds=1"]);
-    command.env("LD_LIBRARY_PATH", kvferry_cuda_standin::library_dir());
-    let result = command.args(SHORT).arg("--json").json();
-    assert_eq!((&result["memory"], &result["verified"]), (&"cuda".into(), &true.into()));
+    for (chosen, used) in [(&["--transport", "tcp"][..], "tcp"), (&[], "cuda_ipc")] {
+        let mut command = kvferry(&["bench", "--memory", "cuda", "--rounds=1", "--json"]);
+        command.env("LD_LIBRARY_PATH", kvferry_cuda_standin::library_dir());
+        let result = command.args(SHORT).args(chosen).json();
+        assert_eq!((&result["memory"], &result["verified"]), (&"cuda".into(), &true.into()));
+        assert_eq!(result["transport"], used);
+    }
 }
 
 #[test]

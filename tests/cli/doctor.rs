@@ -1,5 +1,7 @@
 //! `kvferry doctor`.
 
+use kvferry_cuda_standin::Setting;
+
 use crate::command::{Files, Listener, Outcome, SHORT, assert_mentions, eventually, kvferry};
 
 #[test]
@@ -61,17 +63,44 @@ fn two_running_instances_are_compared() {
     assert_mentions(&doctor(&start("--kv-dtype=fp8")).is_refused(), &["fp8", "bf16"]);
 }
 
-#[test]
-fn the_gpu_self_test_fails_without_cuda_ipc_although_bytes_arrive() {
+/// The exit code, and whether each handoff over `transport` passed, with its detail.
+fn gpu_self_test(setting: Option<Setting>, transport: &str) -> (Option<i32>, Vec<(bool, String)>) {
     let files = Files::new();
     let config = files.write("no-ucx.toml", "transport.ucx.library = 'libucp-absent.so'");
     let mut command = kvferry(&["doctor", "--self-test", "--json", "--config", &config]);
-    let output =
-        command.env("LD_LIBRARY_PATH", kvferry_cuda_standin::library_dir()).output().unwrap();
+    command.env("LD_LIBRARY_PATH", kvferry_cuda_standin::library_dir());
+    let output = command.envs(setting.map(Setting::variable)).output().unwrap();
     let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-    let handoffs = report["self_test"]["handoffs"].as_array().unwrap();
-    let trial = |name: &str| handoffs.iter().find(|trial| trial["transport"] == name).unwrap();
-    assert_eq!((&trial("tcp")["passed"], &trial("ucx")["passed"]), (&true.into(), &false.into()));
-    assert_mentions(trial("ucx")["detail"].as_str().unwrap(), &["cuda_ipc", "libucp-absent.so"]);
-    assert_eq!(output.status.code(), Some(1));
+    let trials = report["self_test"]["handoffs"].as_array().unwrap().iter();
+    let trials = trials.filter(|trial| trial["transport"] == transport);
+    let outcomes = trials.map(|trial| (trial["passed"] == true, trial["detail"].to_string()));
+    (output.status.code(), outcomes.collect())
+}
+
+#[test]
+fn the_gpu_self_test_reads_both_kinds_of_memory_and_needs_no_ucx() {
+    let verified = |path| (true, format!("\"every byte verified ({path})\""));
+    let expected = vec![verified("legacy handles"), verified("virtual memory")];
+    assert_eq!(gpu_self_test(None, "cuda_ipc"), (Some(0), expected));
+}
+
+#[test]
+fn the_gpu_self_test_fails_by_name_where_serving_would_fall_back() {
+    for (setting, cause) in [
+        (Setting::NoPeerAccessAtAll, "no peer access"),
+        (Setting::WrongImports(true), "a probe"),
+        (Setting::WrongKernels(true), "the copy kernel does not work"),
+    ] {
+        let (code, trials) = gpu_self_test(Some(setting), "cuda_ipc");
+        assert_eq!((code, trials[0].0), (Some(1), false));
+        assert_mentions(&trials[0].1, &[cause]);
+    }
+}
+
+#[test]
+fn a_gpu_that_is_too_old_for_the_copy_kernel_is_pointed_out() {
+    let mut command = kvferry(&["doctor"]);
+    command.env("LD_LIBRARY_PATH", kvferry_cuda_standin::library_dir());
+    let text = command.envs([Setting::Capability(7, 0).variable()]).succeeds();
+    assert_mentions(&text, &["no copy kernel", "7.5"]);
 }

@@ -41,8 +41,8 @@ pub(super) struct Args {
     /// With --peer: compare its cache with that of the decode instance at this HOST:PORT
     #[arg(long, value_name = "ADDR", requires = "peer", conflicts_with = "model")]
     decode: Option<String>,
-    /// Hand a cache between two processes over each usable transport. On GPU memory, UCX must
-    /// choose cuda_ipc [default: cuda]
+    /// Hand a cache between two processes over each usable transport. On GPU memory, cuda_ipc
+    /// and the copy kernel must work [default: cuda]
     #[arg(long, value_name = "MEMORY", ignore_case = true)]
     #[arg(num_args = 0..=1, default_missing_value = "cuda")]
     self_test: Option<Memory>,

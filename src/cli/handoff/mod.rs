@@ -106,6 +106,11 @@ impl Instance {
         Ok(Self { ranks, scheduler, address, pools, ids })
     }
 
+    /// Ends its ranks with no chance to clean up.
+    pub fn kill(mut self) {
+        self.ranks.iter_mut().for_each(Process::kill);
+    }
+
     pub fn address(&self) -> SocketAddr {
         self.address
     }

@@ -31,6 +31,8 @@ pub struct Pools {
     pub memory: Memory,
     /// The GPU of rank 0, before it wraps around.
     pub first_device: u32,
+    /// Whether GPU memory is virtual, and shared by descriptors.
+    pub is_virtual: bool,
 }
 
 impl Pools {
@@ -38,7 +40,7 @@ impl Pools {
     pub fn fitting(deployment: Deployment, tokens: u32, requests: u32) -> Self {
         let (ranks, blocks) = (deployment.ranks(), deployment.pool_for(tokens));
         let blocks = blocks.saturating_mul(requests);
-        Self { deployment, ranks, blocks, memory: Memory::Host, first_device: 0 }
+        Self { deployment, ranks, blocks, memory: Memory::Host, first_device: 0, is_virtual: false }
     }
 
     /// The host memory that all ranks take together.
@@ -60,7 +62,12 @@ impl Pools {
             Memory::Shared => touch(Region::allocate_shared(bytes)?),
             Memory::Cuda => {
                 let devices = cuda::probe()?.devices.len().max(1) as u32;
-                Ok(cuda::Device::open((self.first_device + rank) % devices)?.allocate(bytes)?)
+                let device = cuda::Device::open((self.first_device + rank) % devices)?;
+                Ok(if self.is_virtual {
+                    device.allocate_virtual(bytes, bytes, Some(cuda::HandleKind::Descriptor))?
+                } else {
+                    device.allocate(bytes)?
+                })
             }
         });
         Cache::new(layout, regions.collect::<Result<_, _>>()?)

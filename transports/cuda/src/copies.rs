@@ -11,8 +11,8 @@ use cudarc::driver::sys::{
 };
 use kvferry_engine::memory::DeviceCopy;
 
-use crate::CudaError;
 use crate::driver::{Driver, call, check};
+use crate::{CudaError, settings};
 
 /// Overrides [`BATCH_COPIES`]; 0 makes one call for each copy.
 const BATCH_VARIABLE: &str = "KVFERRY_CUDA_BATCH";
@@ -57,15 +57,8 @@ pub(crate) struct Batching {
 impl Batching {
     /// `None` where the driver has no such calls, or the user turned them off.
     pub fn of(driver: &Driver) -> Result<Option<Self>, CudaError> {
-        let copies_per_call = match std::env::var_os(BATCH_VARIABLE) {
-            None => BATCH_COPIES,
-            Some(text) => text.to_string_lossy().trim().parse().map_err(|_| {
-                CudaError::Setting(format!(
-                    "{BATCH_VARIABLE} is {text:?}; it must be a number of copies, or 0 for no \
-                     batches"
-                ))
-            })?,
-        };
+        let copies = settings::number(BATCH_VARIABLE, "a number of copies, or 0 for no batches")?;
+        let copies_per_call = copies.map_or(BATCH_COPIES, |copies| copies as usize);
         let has_cuda13 = driver.version >= 13_000
             && driver.has("cuMemcpyBatchAsync_v2")
             && driver.has("cuMemcpy3DBatchAsync_v2");

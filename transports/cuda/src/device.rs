@@ -2,21 +2,29 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 
-use cudarc::driver::sys::{self, CUmemRangeHandleType, CUstream};
+use cudarc::driver::sys::{
+    CUflushGPUDirectRDMAWritesScope, CUflushGPUDirectRDMAWritesTarget, CUmemAccess_flags,
+    CUmemRangeHandleType, CUstream,
+};
 use kvferry_engine::memory::{DeviceCopy, DeviceEvent, DeviceMemory, MemoryError, Region};
+use kvferry_engine::transfer::{Ends, Transfer};
 use parking_lot::Mutex;
 
 use crate::CudaError;
 use crate::context::{Context, Stream};
 use crate::copies::{Batching, Copier};
-use crate::driver::{Driver, Gpu, call};
+use crate::driver::{Driver, call};
 use crate::event::Event;
+use crate::kernel::{Kernel, Tuning};
+use crate::memory::{AddressRange, Allocation, HandleKind, Physical, Pins};
+
+static OPEN: Mutex<Vec<Arc<Device>>> = Mutex::new(Vec::new());
 
 /// More than one, so that the two directions overlap and a short copy can pass a long one.
 const STREAMS: usize = 4;
@@ -28,11 +36,16 @@ const STREAMS: usize = 4;
 #[derive(Debug)]
 pub struct Device {
     ordinal: u32,
-    gpu: Gpu,
-    context: Context,
-    copier: Copier,
+    this: Weak<Self>,
+    pub(crate) context: &'static Context,
+    pub(crate) copier: Copier,
     streams: Vec<Stream>,
     turn: AtomicUsize,
+    pins: Pins,
+    tuning: Tuning,
+    /// Set by `prepare`. Until then, and after an error, the driver does all copies.
+    kernel: OnceLock<Result<Option<Kernel>, String>>,
+    needs_rdma_flush: bool,
 }
 
 impl Device {
@@ -41,7 +54,6 @@ impl Device {
     /// # Errors
     /// There is no driver, or no such GPU.
     pub fn open(ordinal: u32) -> Result<Arc<Self>, CudaError> {
-        static OPEN: Mutex<Vec<Arc<Device>>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock();
         if let Some(device) = open.iter().find(|device| device.ordinal == ordinal) {
             return Ok(device.clone());
@@ -49,12 +61,40 @@ impl Device {
         let driver = Driver::get()?;
         let gpu = driver.gpu(ordinal)?;
         let copier = Copier::new(Batching::of(driver)?, gpu.max_pitch_bytes()?);
+        let tuning = Tuning::from_environment()?;
         let context = Context::retain(gpu)?;
         let streams = (0..STREAMS).map(|_| context.new_stream()).collect::<Result<_, _>>()?;
-        let turn = AtomicUsize::new(0);
-        let device = Arc::new(Self { ordinal, gpu, context, copier, streams, turn });
+        let device = Arc::new_cyclic(|this| Self {
+            ordinal,
+            this: this.clone(),
+            context,
+            copier,
+            streams,
+            turn: AtomicUsize::new(0),
+            pins: Pins::default(),
+            tuning,
+            kernel: OnceLock::new(),
+            needs_rdma_flush: gpu.needs_rdma_flush(),
+        });
         open.push(device.clone());
         Ok(device)
+    }
+
+    /// The GPU that `region` is on, unless that is the host or another kind of device.
+    pub(crate) fn of(region: &Region) -> Option<Arc<Self>> {
+        OPEN.lock().iter().find(|device| device.holds(region)).cloned()
+    }
+
+    pub(crate) fn holds(&self, region: &Region) -> bool {
+        region.device().is_some_and(|device| ptr::addr_eq(Arc::as_ptr(device), self))
+    }
+
+    /// Where this device's kernels find `region`, if they can reach it.
+    pub(crate) fn kernel_address(&self, region: &Region) -> Option<u64> {
+        match region.device() {
+            Some(_) => self.holds(region).then(|| region.address()),
+            None => self.pins.device_address(region),
+        }
     }
 
     /// Allocates zeroed memory on the device.
@@ -62,17 +102,58 @@ impl Device {
     /// # Errors
     /// The device has too little left.
     pub fn allocate(self: &Arc<Self>, bytes: u64) -> Result<Region, CudaError> {
-        // The driver refuses to allocate nothing.
-        let len = bytes.max(1) as usize;
-        let mut address = 0;
-        // SAFETY: the pointer is to a local.
-        self.context.run(|| unsafe { call!(cuMemAlloc_v2(&mut address, len)) })?;
-        let allocation = Allocation { context: self.context, address };
-        // SAFETY: the range was just allocated, and outlives the wait.
-        self.enqueue(|stream| unsafe { call!(cuMemsetD8Async(address, 0, len, stream)) })?
-            .synchronize()?;
+        self.allocate_zeroed(bytes)
+    }
+
+    pub(crate) fn allocate_zeroed(&self, bytes: u64) -> Result<Region, CudaError> {
+        let allocation = Allocation::new(self.context, bytes)?;
         // SAFETY: `allocation` owns the range.
-        Ok(unsafe { self.borrow(address, bytes, allocation) })
+        unsafe { self.zeroed(allocation.address, bytes, allocation) }
+    }
+
+    /// Allocates zeroed virtual memory, as vLLM's extensible cache and PyTorch's expandable
+    /// segments do: physical allocations of about `piece_bytes`, mapped side by side. Another
+    /// process can map it only if it has a `kind` of handle.
+    ///
+    /// # Errors
+    /// The device has too little left, or does not support that kind.
+    pub fn allocate_virtual(
+        &self,
+        bytes: u64,
+        piece_bytes: u64,
+        kind: Option<HandleKind>,
+    ) -> Result<Region, CudaError> {
+        let context = self.context;
+        context.gpu.driver.require_sharing()?;
+        let range = context.run(|| {
+            let granule_bytes = Physical::granule_bytes(context, kind)?;
+            let piece_bytes = (piece_bytes / granule_bytes).max(1) * granule_bytes;
+            let pieces = bytes.div_ceil(piece_bytes).max(1);
+            let mut range = AddressRange::reserve(context, pieces.saturating_mul(piece_bytes))?;
+            for _ in 0..pieces {
+                range.append(&Physical::create(context, piece_bytes, kind)?, piece_bytes)?;
+            }
+            range.allow(CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE).map(|()| range)
+        })?;
+        // SAFETY: `range` owns at least that many bytes.
+        unsafe { self.zeroed(range.address, bytes, range) }
+    }
+
+    /// # Safety
+    /// As for [`borrow`](Self::borrow).
+    unsafe fn zeroed(
+        &self,
+        address: u64,
+        bytes: u64,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Region, CudaError> {
+        let len = bytes.max(1) as usize;
+        // SAFETY: the caller's contract; `owner` outlives the wait.
+        let zero = |stream| unsafe { call!(cuMemsetD8Async(address, 0, len, stream)) };
+        self.context.run(|| self.enqueue(zero)?.synchronize())?;
+        let this = self.this.upgrade().expect("an open device is never dropped");
+        // SAFETY: the caller's contract.
+        Ok(unsafe { this.borrow(address, bytes, owner) })
     }
 
     /// Borrows the host's memory on this device, such as a tensor's storage. `owner` is dropped
@@ -100,42 +181,47 @@ impl Device {
     pub unsafe fn record_event(&self, stream: u64) -> Result<Arc<dyn DeviceEvent>, CudaError> {
         let stream = ptr::with_exposed_provenance_mut(stream as usize);
         // SAFETY: the caller's contract.
-        Ok(Arc::new(unsafe { Event::record(self.context, stream) }?))
+        Ok(Arc::new(self.context.run(|| unsafe { Event::record(self.context, stream) })?))
     }
 
     fn pin(&self, region: Region) -> Result<Region, MemoryError> {
         let bytes = region.info().len;
-        let (start, len) = (host_pointer(&region), bytes.max(1) as usize);
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
-        // SAFETY: the range is mapped, and stays so until `Pin` has unregistered it.
-        self.context.run(|| unsafe { call!(cuMemHostRegister_v2(start, len, flags)) }).map_err(
-            |error| {
-                MemoryError::Device(format!("cannot pin {bytes} bytes of host memory: {error}"))
-            },
-        )?;
-        Ok(region.guarded(Pin { context: self.context, region: region.clone() }))
+        self.pins.pin(self.context, region).map_err(|error| {
+            MemoryError::Device(format!("cannot pin {bytes} bytes of host memory: {error}"))
+        })
     }
 
     /// Queues `work` on a stream, an idle one if there is one. After an error none of it runs.
+    /// The context must be current.
     fn enqueue(
         &self,
         work: impl FnOnce(CUstream) -> Result<(), CudaError>,
     ) -> Result<Event, CudaError> {
-        self.context.run(|| {
-            let turn = self.turn.fetch_add(1, Ordering::Relaxed) % STREAMS;
-            let mut streams = self.streams.iter().cycle().skip(turn).take(STREAMS);
-            let stream = *streams.find(|stream| stream.is_idle()).unwrap_or(&self.streams[turn]);
-            work(stream.0)
-                // SAFETY: the stream is of this context.
-                .and_then(|()| unsafe { Event::record(self.context, stream.0) })
-                .inspect_err(|_| stream.drain())
-        })
+        let turn = self.turn.fetch_add(1, Ordering::Relaxed) % STREAMS;
+        let mut streams = self.streams.iter().cycle().skip(turn).take(STREAMS);
+        let stream = *streams.find(|stream| stream.is_idle()).unwrap_or(&self.streams[turn]);
+        work(stream.0)
+            // SAFETY: the stream is of this context.
+            .and_then(|()| unsafe { Event::record(self.context, stream.0) })
+            .inspect_err(|_| stream.drain())
     }
 }
 
 impl DeviceMemory for Device {
     fn ordinal(&self) -> u32 {
         self.ordinal
+    }
+
+    fn prepare(&self) -> Result<(), MemoryError> {
+        let load = || Kernel::load(self, self.tuning).map_err(|error| error.to_string());
+        self.kernel.get_or_init(load).as_ref().map(drop).map_err(|cause| {
+            let gpu = self.ordinal;
+            MemoryError::Device(format!("the copy kernel does not work on GPU {gpu}: {cause}"))
+        })
+    }
+
+    fn allocate_buffer(&self, bytes: u64) -> Result<Option<Region>, MemoryError> {
+        Ok(Some(self.allocate_zeroed(bytes)?))
     }
 
     fn allocate_pinned(&self, bytes: u64) -> Result<Region, MemoryError> {
@@ -148,7 +234,36 @@ impl DeviceMemory for Device {
 
     unsafe fn copy(&self, copies: &[DeviceCopy]) -> Result<Arc<dyn DeviceEvent>, MemoryError> {
         // SAFETY: the caller keeps every row valid until the event, which follows the copies.
-        Ok(Arc::new(self.enqueue(|stream| unsafe { self.copier.start(copies, stream) })?))
+        let start = |stream| unsafe { self.copier.start(copies, stream) };
+        Ok(Arc::new(self.context.run(|| self.enqueue(start))?))
+    }
+
+    unsafe fn copy_transfer(
+        &self,
+        transfer: &Transfer,
+        source: &[Region],
+        target: &[Region],
+    ) -> Result<(), MemoryError> {
+        // SAFETY: the transfer is in bounds of regions that are borrowed until it has ended.
+        unsafe {
+            match self.kernel.get() {
+                Some(Ok(Some(kernel))) => {
+                    Ok(kernel.copy(self, transfer, Ends { source, target })?)
+                }
+                _ => self.copy(&DeviceCopy::list(transfer, source, target))?.wait(),
+            }
+        }
+    }
+
+    fn flush_remote_writes(&self) -> Result<(), MemoryError> {
+        if !self.needs_rdma_flush {
+            return Ok(());
+        }
+        let target =
+            CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
+        let scope = CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
+        // SAFETY: the driver has the function, which takes no pointer.
+        Ok(self.context.run(|| unsafe { call!(cuFlushGPUDirectRDMAWrites(target, scope)) })?)
     }
 
     fn bind_thread(&self) -> Result<(), MemoryError> {
@@ -156,7 +271,7 @@ impl DeviceMemory for Device {
     }
 
     fn export_dmabuf(&self, address: u64, bytes: u64) -> Option<OwnedFd> {
-        if !self.gpu.exports_dmabuf() {
+        if !self.context.gpu.exports_dmabuf() {
             return None;
         }
         let mut fd: c_int = -1;
@@ -172,43 +287,6 @@ impl DeviceMemory for Device {
     }
 
     fn pci_address(&self) -> Option<String> {
-        self.gpu.pci_address().ok()
+        self.context.gpu.pci_address().ok()
     }
-}
-
-/// Device memory, freed on drop.
-struct Allocation {
-    context: Context,
-    address: u64,
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // SAFETY: every region over it is gone. Only a dead context refuses, and that has freed it.
-        let _ = self.context.run(|| unsafe { call!(cuMemFree_v2(self.address)) });
-    }
-}
-
-/// Host memory that is registered with the driver until this is dropped.
-struct Pin {
-    context: Context,
-    region: Region,
-}
-
-impl Drop for Pin {
-    fn drop(&mut self) {
-        let (context, region) = (self.context, self.region.clone());
-        let unpin = move || {
-            // SAFETY: this is the address that was registered, and no copy uses it any more.
-            let _ = context.run(|| unsafe { call!(cuMemHostUnregister(host_pointer(&region))) });
-        };
-        // The driver may wait for the whole device here, and this may be the engine's thread.
-        if std::thread::Builder::new().name("kvf-unpin".into()).spawn(unpin.clone()).is_err() {
-            unpin();
-        }
-    }
-}
-
-fn host_pointer(region: &Region) -> *mut c_void {
-    ptr::with_exposed_provenance_mut(region.address() as usize)
 }

@@ -18,11 +18,12 @@ macro_rules! call {
 pub(crate) use call;
 
 /// Every function that is called without asking first. All are in CUDA 11.0.
-const REQUIRED: [&str; 29] = [
+const REQUIRED: &[&str] = &[
     "cuInit",
     "cuDriverGetVersion",
     "cuGetErrorName",
     "cuGetErrorString",
+    "cuCtxGetStreamPriorityRange",
     "cuCtxPopCurrent_v2",
     "cuCtxPushCurrent_v2",
     "cuCtxSetCurrent",
@@ -34,21 +35,54 @@ const REQUIRED: [&str; 29] = [
     "cuDevicePrimaryCtxRetain",
     "cuDeviceTotalMem_v2",
     "cuEventCreate",
-    "cuEventDestroy_v2",
     "cuEventQuery",
     "cuEventRecord",
     "cuEventSynchronize",
+    "cuLaunchKernel",
     "cuMemAlloc_v2",
     "cuMemFree_v2",
+    "cuMemHostGetDevicePointer_v2",
     "cuMemHostRegister_v2",
     "cuMemHostUnregister",
     "cuMemcpy2DAsync_v2",
     "cuMemcpyAsync",
     "cuMemsetD8Async",
-    "cuStreamCreate",
+    "cuModuleGetFunction",
+    "cuModuleLoadData",
+    "cuStreamCreateWithPriority",
     "cuStreamQuery",
     "cuStreamSynchronize",
+    "cuThreadExchangeStreamCaptureMode",
 ];
+
+/// What sharing memory between processes calls besides. All are in CUDA 11.4.
+const SHARING: &[&str] = &[
+    "cuDeviceCanAccessPeer",
+    "cuDeviceGetUuid_v2",
+    "cuIpcCloseMemHandle",
+    "cuIpcGetMemHandle",
+    "cuIpcOpenMemHandle_v2",
+    "cuMemAddressFree",
+    "cuMemAddressReserve",
+    "cuMemCreate",
+    "cuMemExportToShareableHandle",
+    "cuMemGetAddressRange_v2",
+    "cuMemGetAllocationGranularity",
+    "cuMemImportFromShareableHandle",
+    "cuMemMap",
+    "cuMemRelease",
+    "cuMemRetainAllocationHandle",
+    "cuMemSetAccess",
+    "cuMemUnmap",
+    "cuPointerGetAttribute",
+];
+
+/// Whether there is a driver to load. Unlike [`Driver::get`], this leaves CUDA uninitialised, so
+/// the process can still fork or choose its GPUs.
+pub(crate) fn find_library() -> Result<(), CudaError> {
+    // SAFETY: this runs the initialisers of NVIDIA's library, which any process may load.
+    unsafe { sys::is_culib_present() }.then_some(()).ok_or(CudaError::NoDriver)
+}
 
 /// Proof that the driver is loaded and initialised.
 #[derive(Debug)]
@@ -64,14 +98,9 @@ impl Driver {
     }
 
     fn load() -> Result<Self, CudaError> {
-        // SAFETY: this runs the initialisers of NVIDIA's library, which any process may load.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(CudaError::NoDriver);
-        }
+        find_library()?;
         let mut driver = Self { version: 0 };
-        if let Some(name) = REQUIRED.into_iter().find(|name| !driver.has(name)) {
-            return Err(CudaError::MissingSymbol(name));
-        }
+        driver.require(REQUIRED)?;
         let mut version = 0;
         // SAFETY: the flags must be zero, and the pointer is to a local.
         unsafe {
@@ -80,6 +109,15 @@ impl Driver {
         }
         driver.version = version.unsigned_abs();
         Ok(driver)
+    }
+
+    fn require(&self, names: &[&'static str]) -> Result<(), CudaError> {
+        let missing = names.iter().find(|name| !self.has(name));
+        missing.map_or(Ok(()), |name| Err(CudaError::MissingSymbol(name)))
+    }
+
+    pub fn require_sharing(&self) -> Result<(), CudaError> {
+        self.require(SHARING)
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -116,7 +154,7 @@ impl Driver {
 /// What can be asked of a GPU without a context, which would take some of its memory.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Gpu {
-    driver: &'static Driver,
+    pub driver: &'static Driver,
     pub handle: CUdevice,
 }
 
@@ -143,6 +181,42 @@ impl Gpu {
     /// The longest stride that a two-dimensional copy may have.
     pub fn max_pitch_bytes(self) -> Result<u64, CudaError> {
         self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_PITCH).map(u64::from)
+    }
+
+    pub fn compute_capability(self) -> Result<(u32, u32), CudaError> {
+        Ok((
+            self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        ))
+    }
+
+    /// The name that it has in every process. This needs [`Driver::require_sharing`].
+    pub fn uuid(self) -> Result<[u8; 16], CudaError> {
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuDeviceGetUuid_v2(&mut uuid, self.handle)) }?;
+        Ok(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]))
+    }
+
+    /// Whether it can address the memory of another GPU. This needs [`Driver::require_sharing`].
+    pub fn reaches(self, peer: Self) -> Result<bool, CudaError> {
+        let mut can = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuDeviceCanAccessPeer(&mut can, self.handle, peer.handle)) }?;
+        Ok(can != 0)
+    }
+
+    /// Whether its kernels may miss what a network card has written, unless the host flushes it.
+    /// Where the driver offers no flush, the launch of the next kernel has to do.
+    pub fn needs_rdma_flush(self) -> bool {
+        let ordering = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING;
+        let options = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS;
+        let unordered = sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_NONE;
+        let by_host =
+            sys::CUflushGPUDirectRDMAWritesOptions::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST;
+        self.driver.has("cuFlushGPUDirectRDMAWrites")
+            && self.attribute(ordering) == Ok(unordered as u32)
+            && self.attribute(options).is_ok_and(|options| options & by_host as u32 != 0)
     }
 
     pub fn exports_dmabuf(self) -> bool {

@@ -1,6 +1,7 @@
 //! Why the GPU could not be used.
 
 use kvferry_engine::memory::MemoryError;
+use kvferry_engine::transport::TransportError;
 use kvferry_engine::{Error, ErrorKind};
 
 /// Why the GPU could not be used.
@@ -28,6 +29,9 @@ pub enum CudaError {
     /// An environment variable has a wrong value.
     #[error("{0}")]
     Setting(String),
+    /// The operating system refused something.
+    #[error("{0}")]
+    Host(String),
     /// The driver returned an error.
     #[error("{call} failed: {description}")]
     #[non_exhaustive]
@@ -50,8 +54,14 @@ impl From<CudaError> for MemoryError {
 impl From<CudaError> for Error {
     fn from(error: CudaError) -> Self {
         match error {
-            CudaError::Call { .. } => Self::new(ErrorKind::Device, error),
+            CudaError::Call { .. } | CudaError::Host(_) => Self::new(ErrorKind::Device, error),
             _ => Self::config(error),
         }
+    }
+}
+
+impl From<CudaError> for TransportError {
+    fn from(error: CudaError) -> Self {
+        Self::unusable(error)
     }
 }

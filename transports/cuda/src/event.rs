@@ -5,14 +5,19 @@ use std::ptr;
 
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream};
 use kvferry_engine::memory::{DeviceEvent, MemoryError};
+use parking_lot::Mutex;
 
 use crate::CudaError;
 use crate::context::Context;
 use crate::driver::{call, check};
 
+/// Events are recorded anew rather than destroyed, so that dropping one calls no driver.
+#[derive(Debug, Default)]
+pub(crate) struct SpareEvents(Mutex<Vec<CUevent>>);
+
 #[derive(Debug)]
 pub(crate) struct Event {
-    context: Context,
+    context: &'static Context,
     handle: CUevent,
 }
 
@@ -23,31 +28,32 @@ unsafe impl Sync for Event {}
 
 impl Event {
     /// # Safety
-    /// `stream` is a stream of `context`, or null for its default stream.
-    pub unsafe fn record(context: Context, stream: CUstream) -> Result<Self, CudaError> {
+    /// `context` is current, and `stream` is a stream of it, or null for its default stream.
+    pub unsafe fn record(context: &'static Context, stream: CUstream) -> Result<Self, CudaError> {
         // Without the first flag, a thread that waits would spin.
         let flags = CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
             | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        context.run(|| {
-            let mut handle = ptr::null_mut();
+        let mut handle = context.spare_events.0.lock().pop().unwrap_or(ptr::null_mut());
+        if handle.is_null() {
             // SAFETY: the pointer is to a local.
             unsafe { call!(cuEventCreate(&mut handle, flags)) }?;
-            let event = Self { context, handle };
-            // SAFETY: the event is new, and the caller vouches for the stream.
-            unsafe { call!(cuEventRecord(handle, stream)) }?;
-            Ok(event)
-        })
+        }
+        let event = Self { context, handle };
+        // SAFETY: nothing else has the event, and the caller vouches for the stream.
+        unsafe { call!(cuEventRecord(handle, stream)) }?;
+        Ok(event)
     }
 
+    /// The event's context must be current.
     pub fn synchronize(&self) -> Result<(), CudaError> {
-        // SAFETY: the event exists until `drop`.
-        self.context.run(|| unsafe { call!(cuEventSynchronize(self.handle)) })
+        // SAFETY: the event is never destroyed.
+        unsafe { call!(cuEventSynchronize(self.handle)) }
     }
 }
 
 impl DeviceEvent for Event {
     fn is_complete(&self) -> Result<bool, MemoryError> {
-        // SAFETY: the event exists until `drop`.
+        // SAFETY: the event is never destroyed.
         let query = || match unsafe { sys::cuEventQuery(self.handle) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             result => check("cuEventQuery", result).map(|()| true),
@@ -56,14 +62,12 @@ impl DeviceEvent for Event {
     }
 
     fn wait(&self) -> Result<(), MemoryError> {
-        Ok(self.synchronize()?)
+        Ok(self.context.run(|| self.synchronize())?)
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: this is the handle's last use. The call does not wait for an unfinished event,
-        // and fails only in a dead context, where nothing is left to free.
-        let _ = self.context.run(|| unsafe { call!(cuEventDestroy_v2(self.handle)) });
+        self.context.spare_events.0.lock().push(self.handle);
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! A [`Device`] implements the engine's [`DeviceMemory`](kvferry_engine::memory::DeviceMemory), so
 //! a region on it works with every transport. The driver is loaded at run time: where it is
-//! missing, [`probe`] and [`Device::open`] say so.
+//! missing, [`probe`] and [`Device::open`] say so. [`CudaIpc`] is the transport between the GPUs of
+//! one node.
 //!
 //! ```no_run
 //! let device = kvferry_cuda::Device::open(0)?;
@@ -17,8 +18,15 @@ mod device;
 mod driver;
 mod error;
 mod event;
+mod ipc;
+mod janitor;
+mod kernel;
+mod memory;
 mod report;
+mod settings;
 
 pub use device::Device;
 pub use error::CudaError;
+pub use ipc::CudaIpc;
+pub use memory::HandleKind;
 pub use report::{DeviceReport, Report, probe};

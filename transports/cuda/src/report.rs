@@ -7,6 +7,7 @@ use serde::Serialize;
 use crate::CudaError;
 use crate::copies::Batching;
 use crate::driver::Driver;
+use crate::kernel::Tuning;
 
 /// The driver, and the GPUs that this process sees.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -34,6 +35,8 @@ pub struct DeviceReport {
     pub pci_address: String,
     /// Whether a network card can register its memory by dmabuf.
     pub dmabuf: bool,
+    /// Why the copy kernel is not meant to run on it, if it is not.
+    pub no_copy_kernel: Option<&'static str>,
 }
 
 /// Lists the GPUs, without creating a context on any.
@@ -50,6 +53,7 @@ pub fn probe() -> Result<Report, CudaError> {
             memory_bytes: gpu.memory_bytes()?,
             pci_address: gpu.pci_address()?,
             dmabuf: gpu.exports_dmabuf(),
+            no_copy_kernel: Tuning::from_environment()?.exclusion(gpu)?,
         })
     };
     Ok(Report {
@@ -69,8 +73,9 @@ impl fmt::Display for Report {
 
 impl fmt::Display for DeviceReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { ordinal, name, memory_bytes, pci_address, dmabuf } = self;
+        let Self { ordinal, name, memory_bytes, pci_address, dmabuf, no_copy_kernel } = self;
         let dmabuf = if *dmabuf { "dmabuf" } else { "no dmabuf" };
-        write!(f, "GPU {ordinal}: {name}, {} GiB, {pci_address}, {dmabuf}", memory_bytes >> 30)
+        write!(f, "GPU {ordinal}: {name}, {} GiB, {pci_address}, {dmabuf}", memory_bytes >> 30)?;
+        no_copy_kernel.iter().try_for_each(|cause| write!(f, ", no copy kernel ({cause})"))
     }
 }

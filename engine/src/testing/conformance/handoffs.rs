@@ -13,7 +13,7 @@ use crate::{ErrorKind, ReleaseCause, Role};
 const CELL_BYTES: u64 = 128;
 
 fn solos(subject: &Subject, cell_bytes: u64) -> (Node, Node) {
-    (Node::solo(subject, cell_bytes), Node::solo(subject, cell_bytes))
+    (Node::solo(subject.producing(), cell_bytes), Node::solo(subject, cell_bytes))
 }
 
 async fn hand_off(producer: &Node, consumer: &Node, seed: u64) {
@@ -35,7 +35,7 @@ fn instance(subject: &Subject, ranks: u32) -> (Node, Vec<Node>) {
 
 pub async fn a_handoff_between_unequal_tp_sizes_delivers_each_head(subject: &Subject) {
     for (prefill_tp, decode_tp) in [(1, 4), (2, 1)] {
-        let (prefill, producers) = instance(subject, prefill_tp);
+        let (prefill, producers) = instance(subject.producing(), prefill_tp);
         let (decode, consumers) = instance(subject, decode_tp);
         producers.iter().for_each(|producer| producer.fill(OFFERED, 1));
         let claim = decode.claim(&prefill.offer(|offer| offer));
@@ -70,14 +70,14 @@ pub async fn a_stale_or_foreign_ticket_fails_by_name_and_loads_nothing(subject: 
     let stale = earlier.fill_and_offer(2);
     let address = earlier.engine.address().to_string();
     drop(earlier);
-    let restarted = Node::start(subject, Role::Solo, |config| config.listen = address);
+    let restarted = Node::start(subject.producing(), Role::Solo, |config| config.listen = address);
     let restarted = restarted.with_cache(CELL_BYTES);
     let fresh = restarted.fill_and_offer(3);
     let links = || consumer.engine.status().expect("the consumer runs").peers.len();
     eventually("the consumer has lost the earlier run", || links() == 0).await;
     assert_eq!(consumer.load(&stale).await, Err(ErrorKind::StaleTicket));
 
-    let stranger = Node::start(subject, Role::Solo, |config| {
+    let stranger = Node::start(subject.producing(), Role::Solo, |config| {
         config.secret = Some(Secret::new("the secret of another deployment"));
     });
     let stranger = stranger.with_cache(CELL_BYTES);
@@ -104,7 +104,7 @@ pub async fn a_pull_whose_hold_is_withdrawn_in_mid_read_fails(subject: &Subject)
 
 pub async fn a_pull_whose_lease_ends_in_mid_read_fails(subject: &Subject) {
     let lease = Duration::from_secs(2);
-    let producer = Node::start(subject, Role::Solo, |config| {
+    let producer = Node::start(subject.producing(), Role::Solo, |config| {
         (config.lease, config.max_lease) = (lease, lease);
     });
     let (producer, consumer) = (producer.with_cache(CELL_BYTES), Node::solo(subject, CELL_BYTES));
@@ -171,5 +171,5 @@ pub async fn a_producer_that_goes_fails_its_pull_and_no_other(subject: &Subject)
     drop(producer);
     consumer.pause.resume();
     assert!(consumer.pulled().await.is_err(), "a pull outlived its producer");
-    hand_off(&Node::solo(subject, CELL_BYTES), &consumer, 2).await;
+    hand_off(&Node::solo(subject.producing(), CELL_BYTES), &consumer, 2).await;
 }

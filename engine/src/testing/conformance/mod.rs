@@ -1,8 +1,8 @@
 //! One behaviour suite for every transport, those of other crates too.
 //!
 //! [`conformance!`](crate::conformance) makes one `#[test]` of each case. Both ends of every case
-//! run in the test's process. [`Side`] and [`Pair`] drive a transport with no engine, for tests of
-//! what only that transport does.
+//! run in the test's process, unless [`Subject::producer`] leads elsewhere. [`Side`] and [`Pair`]
+//! drive a transport with no engine, for tests of what only that transport does.
 
 mod grants;
 #[doc(hidden)]
@@ -80,7 +80,9 @@ pub struct Subject {
     listen: IpAddr,
     allocate: Arc<dyn Fn(u64) -> Region + Send + Sync>,
     large_bytes: u64,
+    overtaken_bytes: u64,
     patience: Duration,
+    producer: Option<Box<Self>>,
 }
 
 impl Subject {
@@ -92,7 +94,9 @@ impl Subject {
             listen: Ipv4Addr::LOCALHOST.into(),
             allocate: Arc::new(|bytes| Region::allocate(bytes).expect("memory for a test")),
             large_bytes: 64 << 20,
+            overtaken_bytes: 2 << 30,
             patience: Duration::from_secs(60),
+            producer: None,
         }
     }
 
@@ -116,9 +120,24 @@ impl Subject {
         Self { large_bytes: bytes.max(1 << 20), ..self }
     }
 
+    /// Sets the size of the read that a short one must overtake, 2 GiB by default. It has to last
+    /// for several milliseconds, and takes no memory of its own.
+    pub fn overtaken_bytes(self, overtaken_bytes: u64) -> Self {
+        Self { overtaken_bytes, ..self }
+    }
+
     /// Sets how long one case may take, a minute by default.
     pub fn patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
+    }
+
+    /// Sets another subject for the end that is read, such as a proxy for a second process.
+    pub fn producer(self, producer: Self) -> Self {
+        Self { producer: Some(Box::new(producer)), ..self }
+    }
+
+    fn producing(&self) -> &Self {
+        self.producer.as_deref().unwrap_or(self)
     }
 
     /// Runs `case` on a single-threaded runtime, as the engine runs a transport.

@@ -164,7 +164,8 @@ pub struct Pair {
 impl Pair {
     /// Joins two sides that each have regions of these lengths, filled differently.
     pub async fn start(subject: &Subject, region_lens: &[u64]) -> Self {
-        let [producer, consumer] = [1, 2].map(|seed| Side::start(subject, region_lens, seed));
+        let producer = Side::start(subject.producing(), region_lens, 1);
+        let consumer = Side::start(subject, region_lens, 2);
         Self { link: consumer.connect(&producer).await, producer, consumer }
     }
 

@@ -85,7 +85,8 @@ pub async fn a_short_read_overtakes_a_long_one(subject: &Subject) {
     // The same bytes again and again make a read far longer than the memory, and than this
     // thread's naps even where they fit the processor's cache. It is cancelled once overtaken.
     let mut long = contiguous(0, 0, bytes);
-    long.batches[0].bases = vec![Ends::default(); (2048 * MIB / bytes).max(32) as usize];
+    long.batches[0].bases =
+        vec![Ends::default(); (subject.overtaken_bytes / bytes).max(32) as usize];
     let mut has_overtaken = false;
     // On a busy machine this thread may sleep through a whole long read, but not through them all.
     for _ in 0..5 {

@@ -10,18 +10,18 @@ use crate::{contents, new_gpu, noise};
 const INVALID_VALUE: u32 = 1;
 const NOT_SUPPORTED: u32 = 801;
 
-fn axis(count: u64, source: u64, target: u64) -> Axis {
+pub fn axis(count: u64, source: u64, target: u64) -> Axis {
     Axis { count, stride: Ends { source, target } }
 }
 
 /// `shape` at each pair of source and target offsets.
-fn transfer(shape: Shape, pages: impl IntoIterator<Item = (u64, u64)>) -> Transfer {
+pub fn transfer(shape: Shape, pages: impl IntoIterator<Item = (u64, u64)>) -> Transfer {
     let pages = pages.into_iter().map(|(source, target)| Ends { source, target }).collect();
     Transfer { batches: vec![Batch { bases: vec![Ends::default()], pages, shape }] }
 }
 
 /// Pieces of `bytes` in which no two neighbours stay neighbours.
-fn reversed(pieces: u64, bytes: u64) -> Transfer {
+pub fn reversed(pieces: u64, bytes: u64) -> Transfer {
     transfer(Shape::contiguous(bytes), (0..pieces).map(|n| (n * bytes, (pieces - 1 - n) * bytes)))
 }
 

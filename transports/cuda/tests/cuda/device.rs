@@ -17,7 +17,8 @@ fn device_memory_starts_zeroed_keeps_what_is_written_and_is_freed() {
     region.write(0, &noise(1, 10_000)).unwrap();
     assert_eq!(contents(&region), noise(1, 10_000));
     drop(region);
-    assert_eq!((gpu.calls("cuMemFree"), gpu.live_events()), (1, 0));
+    eventually(|| gpu.calls("cuMemFree") == 1);
+    assert_eq!(gpu.live_events(), 1, "one event serves all four waits");
     assert!(contents(&device.allocate(0).unwrap()).is_empty());
 }
 
@@ -108,4 +109,14 @@ fn the_report_lists_each_gpu_with_its_address_as_sysfs_writes_it() {
         "CUDA 13.0, batched copies; GPU 0: Stand-in GPU, 80 GiB, 0000:3b:00.0, dmabuf; GPU 1";
     assert!(report.starts_with(start), "{report}");
     assert_eq!(Device::open(1).unwrap().pci_address().unwrap(), "0000:3c:00.0");
+}
+
+#[test]
+fn a_cards_writes_are_flushed_only_on_a_gpu_that_does_not_order_them() {
+    for (ordering, flushes) in [(0, 1), (100, 0)] {
+        let gpu = kvferry_cuda_standin::install().add_gpu();
+        gpu.set(kvferry_cuda_standin::Setting::RdmaOrdering(ordering));
+        Device::open(gpu.ordinal).unwrap().flush_remote_writes().unwrap();
+        assert_eq!(gpu.calls("cuFlushGPUDirectRDMAWrites"), flushes);
+    }
 }

@@ -3,10 +3,11 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Output};
 
-use kvferry_cuda::{CudaError, Device, probe};
+use kvferry_cuda::{CudaError, CudaIpc, Device, probe};
 
 use crate::copies::check_shapes;
 use crate::new_gpu;
+use crate::rig::*;
 
 const CHILD: &str = "KVFERRY_TEST_CHILD";
 
@@ -24,7 +25,7 @@ fn run_in_child(variables: &[(&str, &str)], body: impl FnOnce()) -> Output {
         .unwrap()
 }
 
-fn passes_with(variables: &[(&str, &str)], body: impl FnOnce()) {
+pub fn passes_with(variables: &[(&str, &str)], body: impl FnOnce()) {
     let output = run_in_child(variables, body);
     assert_eq!(output.status.code(), Some(42), "{}", String::from_utf8_lossy(&output.stderr));
 }
@@ -49,6 +50,29 @@ fn a_driver_for_cuda_11_copies_piece_by_piece_and_exports_no_dmabuf() {
         copies_are_right_and_batched(false);
         assert!(!probe().unwrap().devices[0].dmabuf);
     });
+}
+
+fn registers_without_the_kernel_and_without_a_fallback() {
+    let mut strict = config();
+    strict.allow_fallback = false;
+    let side = || Side::new(engine(strict.clone(), CudaIpc), Memory::Gpu, Order::HeadMajor);
+    let (producer, consumer) = (side(), side());
+    consumer.pull(&producer.offer(&OFFERED, 1), &WANTED).unwrap();
+    assert!(holds(&consumer.cache, &WANTED, 1));
+    assert_eq!(consumer.gpu.calls("cuLaunchKernel"), 0);
+}
+
+#[test]
+fn a_driver_or_gpu_that_is_too_old_for_the_kernel_is_not_refused() {
+    for old in [("KVFERRY_STANDIN_VERSION", "11080"), ("KVFERRY_STANDIN_CAPABILITY", "7.0")] {
+        passes_with(&[old], registers_without_the_kernel_and_without_a_fallback);
+    }
+}
+
+#[test]
+fn the_kernel_can_be_turned_off() {
+    let off = ("KVFERRY_CUDA_KERNEL_BELOW", "0");
+    passes_with(&[off], registers_without_the_kernel_and_without_a_fallback);
 }
 
 #[test]

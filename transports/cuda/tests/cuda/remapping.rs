@@ -81,6 +81,6 @@ fn the_unmapped_pages_of_an_elastic_cache_are_never_touched() {
 #[test]
 fn a_transport_that_pins_is_given_the_pool_in_place_of_an_elastic_cache() {
     let producer = check_elastic(|| Mock::new().reaching_devices().pinning_memory());
-    assert_eq!(producer.gpu.pinned_bytes(), 2 * 4 * SLOT_BYTES);
+    producer.assert_pins(2 * 4 * SLOT_BYTES);
     assert_eq!(producer.engine.counter("kvferry_fallbacks_total", &[]), 1);
 }

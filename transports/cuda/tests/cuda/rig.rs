@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvferry_cuda::Device;
+use kvferry_cuda::{CudaIpc, Device};
 use kvferry_cuda_standin::Gpu;
 use kvferry_engine::config::ByteSize;
 use kvferry_engine::layout::{BlockId, Group, GroupKind, Layout, Part, Span, Strides, Wanted};
@@ -13,9 +13,9 @@ use kvferry_engine::{
     Digest, Engine, EngineConfig, Error, Event, Offer, Pull, ReleaseCause, Ticket,
 };
 
-use crate::{PATIENCE, new_gpu, noise};
+use crate::{PATIENCE, choose_driver, eventually, new_gpu, noise};
 
-const LAYERS: u32 = 2;
+pub const LAYERS: u32 = 2;
 const HEADS: u64 = 4;
 const CELL_BYTES: u64 = 32;
 pub const BLOCK_TOKENS: u32 = 16;
@@ -25,6 +25,7 @@ pub const POOL_BLOCKS: u32 = 32;
 pub const REGION_BYTES: u64 = POOL_BLOCKS as u64 * BLOCK_BYTES;
 /// Two blocks of one layer.
 pub const SLOT_BYTES: u64 = 4096;
+const KERNEL_TABLE_BYTES: u64 = 2 << 20;
 
 /// A request of ten slots, as the producer holds it and as the consumer does.
 pub const OFFERED: [BlockId; 10] = [7, 3, 30, 4, 5, 0, 19, 11, 31, 2];
@@ -118,6 +119,7 @@ pub fn config() -> EngineConfig {
 }
 
 pub fn engine(config: EngineConfig, transport: impl TransportFactory + 'static) -> Engine {
+    choose_driver();
     let transports = TransportRegistry::default().with(transport);
     Engine::builder(config).transports(transports).start().unwrap()
 }
@@ -145,6 +147,12 @@ impl Side {
         Self::new(engine(config(), transport), Memory::Gpu, Order::HeadMajor)
     }
 
+    /// Waits until the GPU has this much pinned, beside the kernel's tables.
+    #[track_caller]
+    pub fn assert_pins(&self, bytes: u64) {
+        eventually(|| self.gpu.pinned_bytes() == KERNEL_TABLE_BYTES + bytes);
+    }
+
     /// Fills `blocks` and offers them.
     pub fn offer(&self, blocks: &[BlockId], seed: u64) -> Ticket {
         fill(&self.cache, blocks, seed);
@@ -152,8 +160,7 @@ impl Side {
     }
 
     pub fn prepare_pull(&self, ticket: &Ticket, blocks: &[BlockId]) -> Pull {
-        let claim = self.engine.claim("pulled", ticket, ticket.digest()).unwrap();
-        Pull::new(&claim, vec![Wanted::new(0..ticket.tokens(), blocks.to_vec())])
+        pull(&self.engine, ticket, blocks)
     }
 
     /// Pulls, and returns the transport's name.
@@ -167,12 +174,11 @@ impl Side {
     }
 
     pub fn pulled_within(&self, time: Duration) -> Option<Result<String, Error>> {
-        std::iter::from_fn(|| self.engine.wait(time)).find_map(|event| match event {
-            Event::Pulled { transport, .. } => Some(Ok(transport)),
-            Event::Failed { error, .. } => Some(Err(error)),
-            Event::EngineFailed { error, .. } => panic!("the engine failed: {error}"),
-            _ => None,
-        })
+        pulled_within(&self.engine, time)
+    }
+
+    pub fn fallbacks(&self) -> u64 {
+        self.engine.counter("kvferry_fallbacks_total", &[])
     }
 
     pub fn released_within(&self, time: Duration) -> Option<ReleaseCause> {
@@ -183,6 +189,21 @@ impl Side {
     }
 }
 
+/// How the next pull to end has ended: over which transport, or with which error.
+pub fn pulled_within(engine: &Engine, time: Duration) -> Option<Result<String, Error>> {
+    std::iter::from_fn(|| engine.wait(time)).find_map(|event| match event {
+        Event::Pulled { transport, .. } => Some(Ok(transport)),
+        Event::Failed { error, .. } => Some(Err(error)),
+        Event::EngineFailed { error, .. } => panic!("the engine failed: {error}"),
+        _ => None,
+    })
+}
+
+pub fn pull(engine: &Engine, ticket: &Ticket, blocks: &[BlockId]) -> Pull {
+    let claim = engine.claim("pulled", ticket, ticket.digest()).unwrap();
+    Pull::new(&claim, vec![Wanted::new(0..ticket.tokens(), blocks.to_vec())])
+}
+
 pub fn offer(blocks: &[BlockId]) -> Offer {
     let tokens = blocks.len() as u32 * BLOCK_TOKENS;
     Offer::new(
@@ -191,4 +212,10 @@ pub fn offer(blocks: &[BlockId]) -> Offer {
         Digest::of(b"prompt"),
         vec![blocks.to_vec()],
     )
+}
+
+pub fn engine_with_ipc_and_tcp(config: EngineConfig) -> Engine {
+    choose_driver();
+    let transports = TransportRegistry::default().with(CudaIpc).with(kvferry_tcp::Tcp);
+    Engine::builder(config).transports(transports).start().unwrap()
 }

@@ -33,7 +33,7 @@ fn check_every_direction<T: TransportFactory + 'static>(transport: impl Fn() -> 
         assert_eq!(producer.released_within(PATIENCE), Some(ReleaseCause::Read));
         for side in [producer, consumer] {
             assert_eq!(side.gpu.calls("cuStreamSynchronize"), 0);
-            assert_eq!(side.engine.counter("kvferry_fallbacks_total", &[]), 0);
+            assert_eq!(side.fallbacks(), 0);
         }
     }
 }
@@ -64,7 +64,8 @@ fn a_transport_that_reaches_the_device_is_not_staged() {
     let (producer, consumer) = (Side::on_gpu(mock.clone()), Side::on_gpu(mock.clone()));
     consumer.pull(&producer.offer(&OFFERED, 1), &WANTED).unwrap();
     assert!(holds(&consumer.cache, &WANTED, 1));
-    assert_eq!((mock.reads().len(), producer.gpu.pinned_bytes()), (1, 0));
+    assert_eq!(mock.reads().len(), 1);
+    producer.assert_pins(0);
 }
 
 /// An RDMA transport on a machine with no GPUDirect.
@@ -111,8 +112,7 @@ fn staging_after_a_failed_device_registration_is_a_fallback_that_can_be_forbidde
     assert!(holds(&direct.cache, &WANTED, 1));
     staged.pull(&direct.offer(&OFFERED, 2), &WANTED).unwrap();
     assert!(holds(&staged.cache, &WANTED, 2));
-    let fallbacks = |side: &Side| side.engine.counter("kvferry_fallbacks_total", &[]);
-    assert_eq!((fallbacks(&staged), fallbacks(&direct)), (1, 0));
+    assert_eq!((staged.fallbacks(), direct.fallbacks()), (1, 0));
 
     let mut strict = config();
     strict.allow_fallback = false;
@@ -123,18 +123,19 @@ fn staging_after_a_failed_device_registration_is_a_fallback_that_can_be_forbidde
 #[test]
 fn pinned_memory_is_as_configured_and_goes_with_the_cache() {
     let side = Side::on_gpu(Mock::new());
-    assert_eq!(side.gpu.pinned_bytes(), 2 * 4 * SLOT_BYTES);
+    side.assert_pins(2 * 4 * SLOT_BYTES);
     side.engine.deregister().unwrap();
-    eventually(|| side.gpu.pinned_bytes() == 0);
+    side.assert_pins(0);
 }
 
 #[test]
-fn a_chunk_takes_one_driver_call_at_each_end() {
+fn a_chunk_takes_one_launch_at_each_end() {
     let (producer, consumer) = (Side::on_gpu(Mock::new()), Side::on_gpu(Mock::new()));
     let ticket = producer.offer(&OFFERED, 1);
-    let before = producer.gpu.calls("cuMemcpy");
+    let launches = || [&producer, &consumer].map(|side| side.gpu.calls("cuLaunchKernel"));
+    let before = launches();
     consumer.pull(&ticket, &WANTED).unwrap();
-    assert_eq!((producer.gpu.calls("cuMemcpy") - before, consumer.gpu.calls("cuMemcpy")), (10, 10));
+    assert_eq!(launches(), before.map(|launches| launches + 10));
 }
 
 #[test]
@@ -142,8 +143,9 @@ fn the_devices_copy_other_chunks_while_one_is_on_the_wire() {
     let (mock, gate) = (Mock::new(), Gate::new());
     let (producer, consumer) = (Side::on_gpu(mock.clone()), Side::on_gpu(mock.clone()));
     mock.next_read(Script::new().wait(&gate));
+    let before = consumer.gpu.calls("cuLaunchKernel");
     consumer.engine.pull(consumer.prepare_pull(&producer.offer(&OFFERED, 1), &WANTED)).unwrap();
-    eventually(|| consumer.gpu.calls("cuMemcpy") == 9);
+    eventually(|| consumer.gpu.calls("cuLaunchKernel") == before + 9);
     assert_eq!(consumer.pulled_within(A_WHILE), None);
     gate.open();
     consumer.pulled().unwrap();
@@ -214,6 +216,26 @@ fn slots_come_back_from_a_pull_that_is_cancelled_or_whose_engine_goes() {
 }
 
 #[test]
+fn stuck_connections_that_hold_every_slot_and_wait_for_more_are_seen_to_stall() {
+    let (mock, gate) = (Mock::new(), Gate::new());
+    let producers = [(); 4].map(|()| Side::on_gpu(mock.clone()));
+    let mut impatient = config();
+    impatient.stall_timeout = Duration::from_secs(1);
+    let consumer = Side::new(engine(impatient, mock.clone()), Memory::Gpu, Order::HeadMajor);
+    mock.every_read(Script::new().wait(&gate));
+    for round in 0..2 {
+        for (block, producer) in (4 * round..).zip(&producers) {
+            let ticket = producer.engine.offer(offer(&[block])).unwrap();
+            consumer.engine.pull(consumer.prepare_pull(&ticket, &[block])).unwrap();
+        }
+        assert!(gate.wait_for_arrivals(4, PATIENCE));
+    }
+    for _ in 0..8 {
+        consumer.pulled().unwrap_err();
+    }
+}
+
+#[test]
 fn a_write_that_cannot_be_stopped_lands_in_an_abandoned_slot() {
     let (mock, gate) = (Mock::new(), Gate::new());
     let (producer, consumer) = (Side::on_gpu(mock.clone()), Side::on_gpu(mock.clone()));
@@ -242,7 +264,7 @@ fn a_device_that_fails_at_either_end_fails_the_pull_by_name() {
     for failing in 0..2 {
         let sides = [Side::on_gpu(Mock::new()), Side::on_gpu(Mock::new())];
         let ticket = sides[0].offer(&OFFERED, 1);
-        sides[failing].gpu.fail("cuMemcpyBatchAsync", 3, ILLEGAL_ADDRESS);
+        sides[failing].gpu.fail("cuLaunchKernel", 3, ILLEGAL_ADDRESS);
         let error = sides[1].pull(&ticket, &WANTED).unwrap_err();
         assert!(error.to_string().contains("CUDA_ERROR_ILLEGAL_ADDRESS"), "{error}");
     }

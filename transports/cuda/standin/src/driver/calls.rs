@@ -6,9 +6,6 @@ use std::time::Instant;
 use super::settings::{parse, variable};
 use super::*;
 
-/// Whether a call from the engine's control thread ends the process.
-const FORBID_CONTROL_THREAD: bool = false;
-
 /// The process that called `cuInit`. One that was forked from it has no driver.
 pub static INITIALISED_BY: AtomicU32 = AtomicU32::new(0);
 
@@ -81,7 +78,7 @@ pub fn counting_cpu<T>(body: impl FnOnce() -> T) -> T {
 pub fn before_init(name: &'static str, body: impl FnOnce() -> Outcome) -> Code {
     let start = Instant::now();
     let outcome = counting_cpu(|| {
-        if FORBID_CONTROL_THREAD && os::thread_is_named(c"kvf-engine") {
+        if os::thread_is_named(c"kvf-engine") {
             eprintln!("stand-in driver: {name} was called on kvf-engine, which must never call it");
             std::process::abort();
         }

@@ -58,7 +58,6 @@ fn a_forked_process_has_no_driver_and_cannot_free_its_parents_memory() {
 }
 
 #[test]
-#[ignore = "FORBID_CONTROL_THREAD is off while the engine's control thread calls the driver"]
 fn a_call_from_the_engines_control_thread_ends_the_process() {
     let output = output_of(&[], || {
         let thread = std::thread::Builder::new().name("kvf-engine".into());
