@@ -82,7 +82,7 @@ impl Behaviour for NotificationLedger {
             roster.handle(now, input);
         }
         while let Some(effect) = self.ledger.effects.pop_front() {
-            self.for_ledger(effect, me);
+            self.for_ledger(now, effect, me);
         }
         while let Some(effect) = self.roster.as_mut().and_then(|it| it.effects.pop_front()) {
             self.for_roster(effect);
@@ -105,7 +105,7 @@ impl NotificationLedger {
         }
     }
 
-    fn for_ledger(&mut self, effect: ledger::Effect, me: &Mailbox<Self>) {
+    fn for_ledger(&mut self, now: Instant, effect: ledger::Effect, me: &Mailbox<Self>) {
         use ledger::Effect;
         let Runtime { setup, actors, published, outlet, .. } = &*self.runtime;
         match effect {
@@ -137,7 +137,17 @@ impl NotificationLedger {
                     published.grants.open(grant, link, tokens, blocks, &cache.card);
                 }
             }
-            Effect::CloseGrant(grant) => published.grants.close(grant),
+            Effect::CloseGrant(grant) if published.grants.close(grant) => {
+                self.ledger.handle(now, ledger::Input::Drained(grant));
+            }
+            Effect::CloseGrant(grant) => {
+                let (grants, me) = (published.grants.clone(), me.clone());
+                self.runtime.spawn(async move {
+                    if grants.drain(grant).await.is_ok() {
+                        me.post(ledger::Input::Drained(grant).into());
+                    }
+                });
+            }
             Effect::Ended { hold, request, cause } => {
                 self.awaited.remove(&hold);
                 outlet.emit(Event::Released { request, hold, cause });

@@ -72,7 +72,7 @@ async fn let_go(
     out_of_use: &OutOfUse,
 ) -> Result<(), Error> {
     let (config, health) = (runtime.config(), &runtime.setup.health);
-    // Once the ledger has spoken, its holds have ended and their readers have been told why.
+    // Once the ledger has spoken, its holds' readers have been told why they end.
     let mut synced = runtime.published.synced_generation.subscribe();
     tokio::select! {
         biased;
@@ -81,6 +81,7 @@ async fn let_go(
     }
     // Peers' plans and keys go with their links.
     runtime.close_inbound_links();
+    runtime.published.grants.drain_all().await?;
     let unused = async { out_of_use.lock().await.recv().await };
     if timeout(config.fence_timeout, unused).await.is_err() {
         health.fail(&format!("a transport kept the cache for {:?}", config.fence_timeout));

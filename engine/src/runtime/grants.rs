@@ -1,25 +1,31 @@
 //! The open grants, as the ledger publishes them to transports' threads.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
+use futures_util::future::try_join_all;
 use parking_lot::RwLock;
+use tokio::sync::Notify;
+use tokio::time::timeout_at;
 
 use super::Setup;
 use super::health::Health;
-use crate::Role;
 use crate::ids::LinkId;
 use crate::layout::Layout;
 use crate::plan::HeldBytes;
 use crate::transfer::Transfer;
 use crate::transport::{Board, Grant, GrantId, Grants, TransportError};
 use crate::wire::{BlockTables, Card};
+use crate::{Error, Role};
+
+const CLOSED: usize = 1 << (usize::BITS - 1);
 
 pub(crate) struct GrantTable {
     health: Arc<Health>,
     fence_timeout: Duration,
+    /// A closed grant stays until its copies have left.
     open: DashMap<GrantId, Arc<OpenGrant>>,
     board: Board,
     /// Set only on a rank that has a scheduler elsewhere.
@@ -34,9 +40,10 @@ struct OpenGrant {
     region_lens: Vec<u64>,
     /// Worked out on a transport's thread, and only if one asks.
     held: OnceLock<HeldBytes>,
-    live: AtomicBool,
-    /// Shared by the copies that are running.
-    copying: RwLock<()>,
+    closed_at: OnceLock<Instant>,
+    /// How many copies are running, plus [`CLOSED`]. In one word, so that none starts unseen.
+    copies: AtomicUsize,
+    drained: Notify,
     vouched_until: Arc<RwLock<Option<Instant>>>,
 }
 
@@ -59,28 +66,47 @@ impl GrantTable {
             layout: cache.layout.clone(),
             region_lens: cache.region_lens(),
             held: OnceLock::new(),
-            live: AtomicBool::new(true),
-            copying: RwLock::new(()),
+            closed_at: OnceLock::new(),
+            copies: AtomicUsize::new(0),
+            drained: Notify::new(),
             vouched_until: self.vouched_until.clone(),
         };
         self.open.insert(id, Arc::new(grant));
         self.board.open(id);
     }
 
-    /// Waits for any copy that is running under the grant. A device's can hang.
-    pub fn close(&self, id: GrantId) {
+    /// Lets no copy start under the grant. Returns whether none is running either; if one is,
+    /// [`drain`](Self::drain) waits for it.
+    pub fn close(&self, id: GrantId) -> bool {
         self.board.close(id);
-        let Some((_, grant)) = self.open.remove(&id) else { return };
-        grant.live.store(false, Ordering::SeqCst);
-        if grant.copying.try_write_for(self.fence_timeout).is_none() {
-            self.health
-                .fail(&format!("a copy out of the cache took over {:?}", self.fence_timeout));
-        }
+        self.open.remove_if(&id, |_, grant| grant.close());
+        !self.open.contains_key(&id)
     }
 
     pub fn close_all(&self) {
-        let ids: Vec<_> = self.open.iter().map(|entry| *entry.key()).collect();
-        ids.into_iter().for_each(|id| self.close(id));
+        self.ids().into_iter().for_each(|id| _ = self.close(id));
+    }
+
+    /// Waits for the copies under a closed grant. A device's can hang, which fails the engine.
+    pub async fn drain(&self, id: GrantId) -> Result<(), Error> {
+        let Some(grant) = self.open.get(&id).map(|grant| grant.clone()) else { return Ok(()) };
+        let deadline = *grant.closed_at.get_or_init(Instant::now) + self.fence_timeout;
+        if timeout_at(deadline.into(), grant.drain()).await.is_err() {
+            let patience = self.fence_timeout;
+            self.health.fail(&format!("a copy out of the cache took over {patience:?}"));
+            return self.health.check();
+        }
+        self.open.remove(&id);
+        Ok(())
+    }
+
+    /// Follows [`close_all`](Self::close_all).
+    pub async fn drain_all(&self) -> Result<(), Error> {
+        try_join_all(self.ids().into_iter().map(|id| self.drain(id))).await.map(drop)
+    }
+
+    fn ids(&self) -> Vec<GrantId> {
+        self.open.iter().map(|entry| *entry.key()).collect()
     }
 
     pub fn vouch(&self, until: Instant) {
@@ -93,6 +119,42 @@ impl GrantTable {
     }
 }
 
+impl OpenGrant {
+    fn is_open(&self) -> bool {
+        self.copies.load(Ordering::SeqCst) & CLOSED == 0
+    }
+
+    fn enter(&self) -> Option<Copying<'_>> {
+        let one_more = |copies| (copies & CLOSED == 0).then_some(copies + 1);
+        self.copies.fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more).ok()?;
+        Some(Copying(self))
+    }
+
+    /// Returns whether no copy is running.
+    fn close(&self) -> bool {
+        self.closed_at.get_or_init(Instant::now);
+        self.copies.fetch_or(CLOSED, Ordering::SeqCst) & !CLOSED == 0
+    }
+
+    async fn drain(&self) {
+        let drained = self.drained.notified();
+        if !self.close() {
+            drained.await;
+        }
+    }
+}
+
+/// A running copy, which leaves even if it panics.
+struct Copying<'a>(&'a OpenGrant);
+
+impl Drop for Copying<'_> {
+    fn drop(&mut self) {
+        if self.0.copies.fetch_sub(1, Ordering::SeqCst) == CLOSED + 1 {
+            self.0.drained.notify_waiters();
+        }
+    }
+}
+
 struct LinkGrants {
     table: Arc<GrantTable>,
     link: LinkId,
@@ -100,7 +162,7 @@ struct LinkGrants {
 
 impl Grants for LinkGrants {
     fn get(&self, id: GrantId) -> Option<Arc<dyn Grant>> {
-        let grant = self.table.open.get(&id).filter(|grant| grant.link == self.link)?;
+        let grant = self.table.open.get(&id).filter(|it| it.link == self.link && it.is_open())?;
         Some(grant.clone())
     }
 
@@ -119,11 +181,9 @@ impl Grant for OpenGrant {
 
     fn while_live(&self, copy: &mut dyn FnMut()) -> Result<(), TransportError> {
         let vouched = || self.vouched_until.read().is_none_or(|until| Instant::now() < until);
-        let lasts = || self.live.load(Ordering::SeqCst) && vouched();
-        let _copying = self.copying.read();
-        if lasts() {
+        if let Some(_copying) = self.enter().filter(|_| vouched()) {
             copy();
-            if lasts() {
+            if self.is_open() && vouched() {
                 return Ok(());
             }
         }

@@ -93,9 +93,15 @@ async fn open(setup: Setup, addresses: &Addresses) -> Result<Arc<Runtime>, Error
 async fn stop_when_told(runtime: &Arc<Runtime>) {
     let Runtime { setup, actors, outlet, published, .. } = &**runtime;
     let halt = setup.health.halted().await;
-    if halt.failed {
-        outlet.emit(Event::EngineFailed { error: halt.error.clone() });
-    }
+    let mut has_told = false;
+    let mut tell_of_failure = || {
+        if let Some(Halt { error, failed: true }) = setup.health.halt()
+            && !std::mem::replace(&mut has_told, true)
+        {
+            outlet.emit(Event::EngineFailed { error });
+        }
+    };
+    tell_of_failure();
 
     actors.ledger.post(LedgerInput::Stop);
     until(LINGER, || !outlet.has_give_ups()).await;
@@ -103,6 +109,9 @@ async fn stop_when_told(runtime: &Arc<Runtime>) {
     // Holds are released only once no rank can confirm a read of them.
     until(Roster::fence_time(setup.config.peer_timeout), || outlet.oldest_hold().is_none()).await;
     published.grants.close_all();
+    if published.grants.drain_all().await.is_err() {
+        tell_of_failure();
+    }
 
     let (reply, mut deregistered) = tokio::sync::mpsc::unbounded_channel();
     actors.registry.post(RegistryInput::Deregister(halt.error.clone(), reply));
@@ -114,11 +123,7 @@ async fn stop_when_told(runtime: &Arc<Runtime>) {
     until(LINGER, || runtime.links.is_empty()).await;
     let threads = join(setup.transports.drain(), runtime.device_events.stop());
     let _ = timeout(setup.config.fence_timeout, threads).await;
-    if !halt.failed
-        && let Some(Halt { error, failed: true }) = setup.health.halt()
-    {
-        outlet.emit(Event::EngineFailed { error });
-    }
+    tell_of_failure();
     outlet.finish();
 }
 

@@ -1,6 +1,7 @@
 //! Whole engines, with their threads and actors, over the mock transport and links in memory.
 
 mod ahead;
+mod copies;
 mod events;
 mod faults;
 mod fences;

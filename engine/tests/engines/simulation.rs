@@ -17,6 +17,7 @@ fn every_promise_holds_under_faults() {
     };
     happened("fault", &["crash", "pause", "cut", "remap"]);
     happened("step", &["long"]);
+    happened("grant", &["closed in mid-copy"]);
     happened("message", &["early"]);
     happened(
         "pull",
@@ -61,4 +62,9 @@ fn without_waiting_for_a_lost_rank_it_finds_wrong_bytes() {
 #[test]
 fn without_early_staging_it_finds_a_leak() {
     assert_eq!(promise_broken_without(Sabotage::NoEarlyStaging), 3);
+}
+
+#[test]
+fn without_waiting_for_running_copies_it_finds_an_early_end() {
+    assert_eq!(promise_broken_without(Sabotage::NoDrain), 2);
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use super::issued::Issued;
 use super::{Effect, Timer};
 use crate::config::limits::{ATTEMPTS_PER_HOLD, LONGEST_DURATION, RANKS};
 use crate::ids::LinkId;
@@ -133,7 +134,7 @@ impl Hold {
         now: Instant,
         link: LinkId,
         reader: Reader,
-        next_grant: &mut u64,
+        issued: &mut Issued,
         effects: &mut Effects<Effect>,
     ) -> Result<(), Error> {
         if self.reads.contains_key(&reader) {
@@ -153,7 +154,7 @@ impl Hold {
         self.reads.insert(reader, OpenRead { link, grant: None });
         self.renew(now, effects);
         if self.ready {
-            self.grant(reader, next_grant, effects);
+            self.grant(reader, issued, effects);
         }
         Ok(())
     }
@@ -161,7 +162,7 @@ impl Hold {
     pub fn become_ready(
         &mut self,
         now: Instant,
-        next_grant: &mut u64,
+        issued: &mut Issued,
         effects: &mut Effects<Effect>,
     ) {
         if !std::mem::replace(&mut self.ready, true) {
@@ -169,16 +170,15 @@ impl Hold {
             self.renew(now, effects);
         }
         for reader in self.reads.keys().copied().collect::<Vec<_>>() {
-            self.grant(reader, next_grant, effects);
+            self.grant(reader, issued, effects);
         }
     }
 
-    fn grant(&mut self, reader: Reader, next_grant: &mut u64, effects: &mut Effects<Effect>) {
+    fn grant(&mut self, reader: Reader, issued: &mut Issued, effects: &mut Effects<Effect>) {
         let Some(read) = self.reads.get_mut(&reader).filter(|read| read.grant.is_none()) else {
             return;
         };
-        let (link, grant) = (read.link, *read.grant.insert(GrantId(*next_grant)));
-        *next_grant += 1;
+        let (link, grant) = (read.link, *read.grant.insert(issued.issue(self.terms.hold)));
         let (tokens, blocks) = (self.terms.tokens, self.terms.blocks.clone());
         effects.push_back(Effect::OpenGrant { grant, link, tokens, blocks: blocks.clone() });
         effects

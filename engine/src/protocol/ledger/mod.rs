@@ -3,13 +3,14 @@
 mod early;
 mod families;
 mod hold;
+mod issued;
 mod membership;
 mod requests;
 mod seen;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 use self::early::Early;
 use self::families::Families;
 use self::hold::Hold;
+use self::issued::Issued;
 use self::membership::Membership;
 use self::seen::Seen;
 use super::recent::Recent;
@@ -39,6 +41,8 @@ pub(crate) enum Input {
     WaitFor(Arc<dyn DeviceEvent>),
     /// The event that a hold waited for has completed, or failed.
     Ready(HoldId, Result<(), Error>),
+    /// No copy runs under this closed grant any more.
+    Drained(GrantId),
     Registered(Arc<Layout>),
     /// The cache has gone, and the next one has this generation.
     Deregistered(u64),
@@ -66,7 +70,7 @@ pub(crate) enum Effect {
         tokens: u32,
         blocks: BlockTables,
     },
-    /// No transport copies under the grant once this has been carried out.
+    /// No copy starts under the grant once this has been carried out. [`Input::Drained`] answers it.
     CloseGrant(GrantId),
     Ended {
         hold: HoldId,
@@ -112,13 +116,15 @@ pub(crate) struct Ledger {
     stopped: bool,
 
     holds: HashMap<u64, Hold>,
+    /// Holds that serve nobody any more, but out of which a copy may still be running.
+    ending: BTreeMap<HoldId, (Hold, ReleaseCause)>,
     holds_by_link: HashMap<LinkId, BTreeSet<u64>>,
     seen: Seen,
     early: Early,
     families: Families,
     causes: Recent<HoldId, ReleaseCause>,
     lasted: Recent<GrantId, Reader>,
-    next_grant: u64,
+    issued: Issued,
 }
 
 impl Ledger {
@@ -150,13 +156,14 @@ impl Ledger {
             offers_wait_for: None,
             stopped: false,
             holds: HashMap::new(),
+            ending: BTreeMap::new(),
             holds_by_link: HashMap::new(),
             seen: Seen::default(),
             early: Early::new(config.limits.early_messages),
             families: Families::new(config.limits.holds),
             causes: Recent::default(),
             lasted: Recent::default(),
-            next_grant: 0,
+            issued: Issued::default(),
         }
     }
 
@@ -166,6 +173,7 @@ impl Ledger {
             Input::Withdraw(hold, cause) if self.owns(hold) => self.end(now, hold.number, cause),
             Input::Ready(hold, outcome) if self.owns(hold) => self.ready(now, hold.number, outcome),
             Input::Withdraw(..) | Input::Ready(..) => {}
+            Input::Drained(grant) => self.drained(grant),
             Input::WaitFor(event) => self.offers_wait_for = Some(event),
             Input::Registered(layout) => self.layout = Some(layout),
             Input::Deregistered(generation) => {
@@ -184,13 +192,13 @@ impl Ledger {
             Input::Stop => {
                 self.stopped = true;
                 self.end_all(now, ReleaseCause::Shutdown);
-                self.report(Report::Leave);
+                self.leave_if_done();
             }
         }
     }
 
     pub fn hold_count(&self) -> usize {
-        self.holds.len()
+        self.holds.len() + self.ending.len()
     }
 
     pub fn early_count(&self) -> usize {
@@ -198,8 +206,10 @@ impl Ledger {
     }
 
     pub fn oldest_holds(&self, now: Instant) -> Vec<HoldStatus> {
-        let numbers = self.live_numbers().into_iter().take(STATUS_ROWS);
-        numbers.map(|number| self.holds[&number].status(now)).collect()
+        let ending = self.ending.values().map(|(hold, _)| hold);
+        let mut holds: Vec<_> = self.holds.values().chain(ending).collect();
+        holds.sort_unstable_by_key(|hold| hold.terms.hold);
+        holds.into_iter().take(STATUS_ROWS).map(|hold| hold.status(now)).collect()
     }
 
     fn owns(&self, hold: HoldId) -> bool {
@@ -214,7 +224,7 @@ impl Ledger {
         let (id, number) = (terms.hold, terms.hold.number);
         if self.seen.contains(number) {
             // A scheduler repeats an offer whose end it has not heard of.
-            if !self.holds.contains_key(&number) {
+            if !self.holds.contains_key(&number) && !self.ending.contains_key(&id) {
                 let cause = self.causes.get(&id).copied().unwrap_or(ReleaseCause::Expired);
                 self.report(Report::Ended(id, cause));
             }
@@ -249,7 +259,7 @@ impl Ledger {
         }
         let checked = match &self.layout {
             None => Err(Error::invalid("no cache is registered")),
-            Some(_) if self.holds.len() >= self.limits.holds => {
+            Some(_) if self.hold_count() >= self.limits.holds => {
                 Err(Error::invalid(format!("`limits.holds` ({}) is reached", self.limits.holds)))
             }
             Some(layout) => layout
@@ -266,7 +276,7 @@ impl Ledger {
     fn ready(&mut self, now: Instant, number: u64, outcome: Result<(), Error>) {
         let Some(hold) = self.holds.get_mut(&number) else { return };
         match outcome {
-            Ok(()) => hold.become_ready(now, &mut self.next_grant, &mut self.effects),
+            Ok(()) => hold.become_ready(now, &mut self.issued, &mut self.effects),
             Err(error) => {
                 self.effects.push_back(Effect::Problem(error));
                 self.end(now, number, ReleaseCause::Refused);
@@ -313,14 +323,12 @@ impl Ledger {
         }
     }
 
-    /// The one place where a hold ends.
+    /// The one place where a hold ends. Its blocks are reported free once its grants have drained.
     fn end(&mut self, now: Instant, number: u64, cause: ReleaseCause) {
         let Some(hold) = self.holds.remove(&number) else { return };
         hold.turn_away(cause, &mut self.effects);
-        let HoldTerms { hold: id, request, family, lease, .. } = hold.terms;
-        self.effects.push_back(Effect::Ended { hold: id, request, cause });
+        let HoldTerms { hold: id, family, lease, .. } = hold.terms;
         self.effects.push_back(Effect::Alarm(Alarm(Timer::Lease(number), None)));
-        self.report(Report::Ended(id, cause));
         self.causes.insert(id, cause);
         for link in &hold.links {
             self.holds_by_link.get_mut(link).map(|holds| holds.remove(&number));
@@ -330,6 +338,30 @@ impl Ledger {
         {
             let forget_at = now + lease.min(self.max_lease);
             self.effects.push_back(Effect::Alarm(Alarm(Timer::Family(family), Some(forget_at))));
+        }
+        self.ending.insert(id, (hold, cause));
+        self.free_if_drained(id);
+    }
+
+    fn drained(&mut self, grant: GrantId) {
+        if let Some(hold) = self.issued.drain(grant) {
+            self.free_if_drained(hold);
+            self.leave_if_done();
+        }
+    }
+
+    fn free_if_drained(&mut self, id: HoldId) {
+        if !self.issued.any_for(id)
+            && let Some((hold, cause)) = self.ending.remove(&id)
+        {
+            self.effects.push_back(Effect::Ended { hold: id, request: hold.terms.request, cause });
+            self.report(Report::Ended(id, cause));
+        }
+    }
+
+    fn leave_if_done(&mut self) {
+        if self.stopped && self.ending.is_empty() {
+            self.report(Report::Leave);
         }
     }
 

@@ -77,7 +77,7 @@ impl Ledger {
         let effects = &mut self.effects;
         match ask {
             Ask::Claim(attempt) => hold.claim(now, link, attempt, effects),
-            Ask::Read(reader) => hold.read(now, link, reader, &mut self.next_grant, effects),
+            Ask::Read(reader) => hold.read(now, link, reader, &mut self.issued, effects),
             Ask::Release(attempt) => hold.let_go(attempt, effects),
             Ask::Done { reader, loaded, confirm } => {
                 let open = hold.done(reader, loaded, effects)?;
@@ -129,7 +129,8 @@ impl Ledger {
     /// Whether nothing is left of any request.
     #[cfg(any(test, feature = "testing"))]
     pub fn is_empty(&self) -> bool {
-        self.holds.is_empty()
+        self.hold_count() == 0
+            && self.issued.is_empty()
             && self.early.len() == 0
             && self.families.is_empty()
             && self.holds_by_link.values().all(|holds| holds.is_empty())

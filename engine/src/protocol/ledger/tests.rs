@@ -16,14 +16,19 @@ struct Bench {
     deadlines: crate::protocol::deadlines::Deadlines<Timer>,
     ended: Vec<(u64, ReleaseCause)>,
     answers: Vec<Answer>,
+    /// To the scheduler, but for beats.
+    reports: Vec<Report>,
+    /// Grants that do not drain when they are closed.
+    copying: Vec<GrantId>,
 }
 
 impl Bench {
     fn new(role: Role, start: Instant) -> Self {
         let ledger =
             Ledger::new(start, &EngineConfig::default(), role, ME, ([127, 0, 0, 1], 1).into());
-        let (deadlines, ended, answers) = Default::default();
-        let mut bench = Self { ledger, start, now: start, deadlines, ended, answers };
+        let (deadlines, ended, answers, reports, copying) = Default::default();
+        let mut bench =
+            Self { ledger, start, now: start, deadlines, ended, answers, reports, copying };
         bench.give(Input::Registered(layout(0, 1)));
         bench
     }
@@ -34,11 +39,16 @@ impl Bench {
 
     fn give(&mut self, input: Input) {
         self.ledger.handle(self.now, input);
-        for effect in self.ledger.effects.drain(..) {
+        while let Some(effect) = self.ledger.effects.pop_front() {
             match effect {
                 Effect::Alarm(alarm) => self.deadlines.set(alarm),
                 Effect::Ended { hold, cause, .. } => self.ended.push((hold.number, cause)),
                 Effect::Answer(_, answer) => self.answers.push(answer),
+                Effect::Report(_, Report::Beat { .. }) => {}
+                Effect::Report(_, report) => self.reports.push(report),
+                Effect::CloseGrant(grant) if !self.copying.contains(&grant) => {
+                    self.ledger.handle(self.now, Input::Drained(grant));
+                }
                 _ => {}
             }
         }
@@ -278,4 +288,38 @@ fn only_a_repeated_read_of_a_hold_that_is_not_ready_is_answered_with_kept() {
     bench.give(ready(0));
     bench.ask(PEER, 0, Ask::Read(reader));
     assert!(matches!(bench.answers[..], [Answer::Kept(_), Answer::Granted { .. }]));
+}
+
+#[test]
+fn a_hold_ends_once_after_the_last_copy_under_any_of_its_grants() {
+    let mut bench = Bench::solo();
+    bench.copying = vec![GrantId(0), GrantId(1)];
+    bench.give(offer(0));
+    (0..2).for_each(|rank| bench.ask(PEER, 0, Ask::Read(reader(rank, 2))));
+    // The first grant closes while the hold lives on.
+    bench.ask(PEER, 0, done(reader(0, 2), None));
+    bench.give(Input::Withdraw(terms(0).hold, ReleaseCause::Withdrawn));
+    assert_eq!(bench.refusal(), Some(ErrorKind::Withdrawn));
+
+    for grant in [1, 1, 0] {
+        assert_eq!(bench.ended, []);
+        assert_eq!((bench.ledger.hold_count(), bench.ledger.oldest_holds(bench.now).len()), (1, 1));
+        bench.give(Input::Drained(GrantId(grant)));
+    }
+    bench.give(Input::Drained(GrantId(0)));
+    assert_eq!(bench.ended, [(0, ReleaseCause::Withdrawn)]);
+    assert!(bench.ledger.is_empty() && bench.deadlines.next().is_none());
+}
+
+#[test]
+fn a_rank_reports_no_end_and_does_not_leave_while_a_copy_runs_even_if_the_offer_is_repeated() {
+    let mut bench = rank_with_a_hold(Instant::now());
+    bench.copying = vec![GrantId(0)];
+    bench.ask(PEER, 0, Ask::Read(reader(0, 1)));
+    bench.give(Input::Stop);
+    bench.give(Input::Order(LinkId(0), Order::Offer { terms: terms(0), floor: 0 }));
+    assert_eq!(bench.reports, []);
+    bench.give(Input::Drained(GrantId(0)));
+    let ended = Report::Ended(terms(0).hold, ReleaseCause::Shutdown);
+    assert_eq!(bench.reports, [ended, Report::Leave]);
 }

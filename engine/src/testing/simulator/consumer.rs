@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Sabotage;
-use super::world::{Machines, Pid, Step, Timer, World, layout};
+use super::world::{Happening, Machines, Pid, Step, Timer, World, layout};
 use crate::actors::ProducerId;
 use crate::ids::{LinkId, PullId};
 use crate::plan::Plan;
@@ -181,7 +181,8 @@ impl World<'_> {
             .collect();
         self.rng.shuffle(&mut bytes);
         let link = self.dealings(pid, producer).links[order.rank as usize];
-        let under_grant = self.sabotage.is_none() && self.rng.bool();
+        let under_grant =
+            matches!(self.sabotage, None | Some(Sabotage::NoDrain)) && self.rng.bool();
         let pace_ms = if !self.weather.calm && self.chance(20) { 400 } else { 5 };
         let copying = Copying { producer, link, order, bytes, under_grant, pace_ms, _ending };
         self.later(pace_ms, pid, Step::Copy(Box::new(copying)));
@@ -202,7 +203,11 @@ impl World<'_> {
         } else if let Some((from, to)) = copying.bytes.pop() {
             let byte = self.rank(source).memory[from as usize];
             self.write(pull, to, byte);
-            return self.later(pace_ms, pid, Step::Copy(Box::new(copying)));
+            let until = self.within(pace_ms);
+            if under_grant {
+                self.rank(source).copy_until(grant, until);
+            }
+            return self.at(until, Happening::In(pid, Step::Copy(Box::new(copying))));
         } else {
             let seen_on_board = self.rng.bool() && self.rank(source).serves(now, grant, link);
             let confirmed =

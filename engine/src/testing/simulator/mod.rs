@@ -4,7 +4,8 @@
 //! simulated clock and network. A seed fixes everything, so a failure replays. Every run checks:
 //!
 //! 1. a pull that succeeds holds the bytes that were offered;
-//! 2. every offer and pull ends once, in bounded time, and nothing writes a pull's blocks after;
+//! 2. every offer and pull ends once, in bounded time, and after that nothing writes a pull's blocks
+//!    or copies an offer's under a grant;
 //! 3. nothing is left at the end, and no lease runs out and no pull gives up on its producer
 //!    unless something was really lost, however long a model step takes.
 
@@ -34,6 +35,8 @@ pub enum Sabotage {
     NoEarlyStaging,
     /// Schedulers free a lost rank's holds without waiting until it can confirm no more.
     NoRankFence,
+    /// Ranks end a hold without waiting for the copies that are running under its grants.
+    NoDrain,
 }
 
 /// A promise that a run broke.

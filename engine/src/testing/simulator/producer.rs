@@ -1,17 +1,20 @@
 //! Simulated producer ranks and schedulers.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::Sabotage;
-use super::world::{BLOCKS, Machines, Pid, Step, Timer, World, address_of, heads_of, layout};
+use super::world::{
+    BLOCKS, Happening, Machines, Pid, Step, Timer, World, address_of, heads_of, layout,
+};
 use crate::Role;
-use crate::ids::{Incarnation, LinkId, PullId};
+use crate::ids::{HoldId, Incarnation, LinkId, PullId};
 use crate::layout::Span;
 use crate::protocol::ledger::{self, Ledger};
 use crate::protocol::roster::{self, Roster};
 use crate::transport::GrantId;
-use crate::wire::{Answer, Ask, Message};
+use crate::wire::{Answer, Ask, BlockTables, Message, Report};
 
 pub(super) struct Rank {
     ledger: Ledger,
@@ -19,6 +22,8 @@ pub(super) struct Rank {
     pub memory: Vec<u64>,
     pub generation: u64,
     open_grants: BTreeMap<GrantId, LinkId>,
+    /// Each grant's blocks, and when the last copy under it leaves.
+    copies: BTreeMap<GrantId, (BlockTables, Duration)>,
     vouched_until: Option<Instant>,
     /// The grants that sabotaged consumers never waited for.
     unheard_grants: BTreeMap<(LinkId, PullId), GrantId>,
@@ -32,6 +37,10 @@ impl Rank {
     /// What [`Grant::while_live`](crate::transport::Grant::while_live) checks.
     pub fn serves(&self, now: Instant, grant: GrantId, link: LinkId) -> bool {
         self.open_grants.get(&grant) == Some(&link) && self.vouched_until.is_none_or(|it| now < it)
+    }
+
+    pub fn copy_until(&mut self, grant: GrantId, time: Duration) {
+        self.copies.entry(grant).and_modify(|(_, until)| *until = time.max(*until));
     }
 }
 
@@ -56,6 +65,7 @@ impl World<'_> {
                 memory: vec![0; (BLOCKS * heads.len) as usize],
                 generation: 0,
                 open_grants: BTreeMap::new(),
+                copies: BTreeMap::new(),
                 vouched_until: None,
                 unheard_grants: BTreeMap::new(),
             }))
@@ -94,6 +104,12 @@ impl World<'_> {
         while let Some(effect) = self.rank(pid).ledger.effects.pop_front() {
             use ledger::Effect;
             match effect {
+                Effect::Ended { hold, .. } | Effect::Report(_, Report::Ended(hold, _)) => {
+                    self.check_not_copying(pid, hold);
+                }
+                _ => {}
+            }
+            match effect {
                 Effect::Answer(link, Answer::Granted { pull, grant, .. }) if no_grant => {
                     self.rank(pid).unheard_grants.insert((link, pull), grant);
                 }
@@ -102,10 +118,11 @@ impl World<'_> {
                 Effect::Report(link, report) => self.send(pid, link, Message::Report(report)),
                 Effect::Alarm(alarm) => self.set(pid, alarm, Timer::Ledger),
                 Effect::Await(hold, _) => self.await_kv(pid, hold),
-                Effect::OpenGrant { grant, link, .. } => {
+                Effect::OpenGrant { grant, link, blocks, .. } => {
+                    self.rank(pid).copies.insert(grant, (blocks, Duration::ZERO));
                     self.rank(pid).open_grants.insert(grant, link);
                 }
-                Effect::CloseGrant(grant) => _ = self.rank(pid).open_grants.remove(&grant),
+                Effect::CloseGrant(grant) => self.close_grant(pid, grant),
                 Effect::Ended { hold, cause, .. } if hold.instance == incarnation_of(pid) => {
                     self.released(hold, cause);
                 }
@@ -117,12 +134,31 @@ impl World<'_> {
         }
     }
 
+    fn close_grant(&mut self, pid: Pid, grant: GrantId) {
+        self.rank(pid).open_grants.remove(&grant);
+        let (now, until) = (self.clock(pid), self.rank(pid).copies[&grant].1);
+        let drained = ledger::Input::Drained(grant);
+        if until <= self.time || self.sabotage == Some(Sabotage::NoDrain) {
+            return self.rank(pid).ledger.handle(now, drained);
+        }
+        self.count("grant", "closed in mid-copy");
+        self.at(until, Happening::In(pid, Step::Ledger(drained)));
+    }
+
+    fn check_not_copying(&mut self, pid: Pid, hold: HoldId) {
+        let (time, held) = (self.time, self.host.blocks_of(hold));
+        let mut copies = self.rank(pid).copies.values();
+        if copies.any(|(blocks, until)| Arc::ptr_eq(blocks, &held) && *until > time) {
+            self.violate(2, format_args!("hold {hold} ended while it was being copied"));
+        }
+    }
+
     pub fn drive_roster(&mut self, pid: Pid, input: roster::Input) {
         let now = self.clock(pid);
         let Machines::Scheduler(roster) = &mut self.processes[pid].role else { unreachable!() };
         match input {
             roster::Input::LinkLost(link) if self.sabotage == Some(Sabotage::NoRankFence) => {
-                roster.handle(now, roster::Input::Report(link, crate::wire::Report::Leave));
+                roster.handle(now, roster::Input::Report(link, Report::Leave));
             }
             input => roster.handle(now, input),
         }
