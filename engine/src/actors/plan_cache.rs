@@ -96,7 +96,8 @@ struct Connection {
     epoch: Epoch,
     links: Option<Arc<peer::Links>>,
     routes: Vec<Arc<Route>>,
-    _dialling: oneshot::Sender<()>,
+    /// Dropping it abandons the task that dials, or that plans.
+    task: oneshot::Sender<()>,
 }
 
 impl Behaviour for PlanCache {
@@ -177,8 +178,8 @@ impl PlanCache {
     }
 
     fn dial(&mut self, epoch: Epoch, me: Mailbox<Self>) {
-        let (_dialling, abandoned) = oneshot::channel();
-        self.connection = Some(Connection { epoch, links: None, routes: Vec::new(), _dialling });
+        let (task, abandoned) = oneshot::channel();
+        self.connection = Some(Connection { epoch, links: None, routes: Vec::new(), task });
         let (runtime, producer, listener) = (self.runtime.clone(), self.producer, me.clone());
         let hear = move |rank, heard| match heard {
             Ok(answer) => listener.post(CacheInput::Session(Input::Answer(epoch, rank, answer))),
@@ -195,13 +196,20 @@ impl PlanCache {
         });
     }
 
-    fn plan(&self, epoch: Epoch, turn: u32, me: Mailbox<Self>) {
+    fn plan(&mut self, epoch: Epoch, turn: u32, me: Mailbox<Self>) {
         let (runtime, links) = (self.runtime.clone(), self.links().to_vec());
+        let Some(connection) = &mut self.connection else { return };
+        let abandoned;
+        (connection.task, abandoned) = oneshot::channel();
         self.runtime.spawn(async move {
-            me.post(match peer::plan(&runtime, &links, turn).await {
-                Ok((plan, routes)) => CacheInput::Planned(epoch, Arc::new(plan), routes),
-                Err(error) => CacheInput::Session(Input::Planned(epoch, Err(error))),
-            });
+            tokio::select! {
+                biased;
+                _ = abandoned => {}
+                planned = peer::plan(&runtime, &links, turn) => me.post(match planned {
+                    Ok((plan, routes)) => CacheInput::Planned(epoch, Arc::new(plan), routes),
+                    Err(error) => CacheInput::Session(Input::Planned(epoch, Err(error))),
+                }),
+            }
         });
     }
 

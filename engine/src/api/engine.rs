@@ -384,6 +384,15 @@ impl Engine {
     }
 }
 
+#[cfg(feature = "testing")]
+impl Engine {
+    /// Starts every later job on a peer's layouts with `prelude`, which may block or panic.
+    #[doc(hidden)]
+    pub fn script_planning(&self, prelude: impl Fn() + Send + Sync + 'static) {
+        *self.runtime.planners.prelude.lock() = Some(Arc::new(prelude));
+    }
+}
+
 impl Drop for Engine {
     fn drop(&mut self) {
         self.shutdown();

@@ -59,3 +59,5 @@ pub(crate) const SHORTEST_PING_INTERVAL: Duration = Duration::from_millis(10);
 pub(crate) const CARD_BYTES: usize = 2 * FRAME_BYTES;
 /// Layouts asked for together, so that the limit above is noticed before memory has run out.
 pub(crate) const CARDS_AT_ONCE: usize = 16;
+/// Threads that work on peers' layouts: several, so that one large producer delays no other.
+pub(crate) const PLANS_AT_ONCE: u32 = 4;

@@ -72,14 +72,39 @@ pub(super) async fn ask_ranks(
     }
 }
 
-pub(super) async fn ask_card(runtime: &Runtime, link: &Link) -> Result<Card, Error> {
-    let Reply::Card(card) = runtime.patiently(link.peer(), link.query(Query::Card)).await? else {
-        return Err(out_of_turn(link));
-    };
-    card.layout.check(&card.region_lens()).map_err(|why| {
-        Error::new(ErrorKind::Incompatible, format!("{} has a malformed cache: {why}", link.peer()))
-    })?;
-    Ok(card)
+/// The checked cards of a producer's ranks, in order.
+pub(super) async fn ask_cards(runtime: &Runtime, links: &[Link]) -> Result<Vec<Card>, Error> {
+    let (mut cards, mut room) = (Vec::new(), CARD_BYTES);
+    for links in links.chunks(CARDS_AT_ONCE) {
+        let more = try_join_all(links.iter().map(|link| ask_card(runtime, link))).await?;
+        let (more, bytes) = runtime.planners.run(move || check_cards(more, room)).await?;
+        room -= bytes;
+        cards.extend(more);
+    }
+    Ok(cards)
+}
+
+async fn ask_card(runtime: &Runtime, link: &Link) -> Result<(SocketAddr, Card), Error> {
+    match runtime.patiently(link.peer(), link.query(Query::Card)).await? {
+        Reply::Card(card) => Ok((link.peer(), card)),
+        _ => Err(out_of_turn(link)),
+    }
+}
+
+/// Returns the cards and their size, which is at most `room`.
+fn check_cards(cards: Vec<(SocketAddr, Card)>, room: usize) -> Result<(Vec<Card>, usize), Error> {
+    for (peer, card) in &cards {
+        card.layout.check(&card.region_lens()).map_err(|why| {
+            Error::new(ErrorKind::Incompatible, format!("{peer} has a malformed cache: {why}"))
+        })?;
+    }
+    let cards: Vec<_> = cards.into_iter().map(|(_, card)| card).collect();
+    let bytes = wire::to_bytes(&cards).len();
+    if bytes > room {
+        let message = format!("the producer's layouts take more than {CARD_BYTES} bytes");
+        return Err(Error::new(ErrorKind::Incompatible, message));
+    }
+    Ok((cards, bytes))
 }
 
 /// Links to each of a producer's ranks, in order. `hear` gets their answers, and their loss.
@@ -118,22 +143,18 @@ pub(crate) async fn plan(
     links: &[Link],
     turn: u32,
 ) -> Result<(Plan, Vec<Arc<Route>>), Error> {
-    let (mut cards, mut card_bytes) = (Vec::new(), 0);
-    for links in links.chunks(CARDS_AT_ONCE) {
-        let more = try_join_all(links.iter().map(|link| ask_card(runtime, link))).await?;
-        card_bytes += wire::to_bytes(&more).len();
-        if card_bytes > CARD_BYTES {
-            let message = format!("the producer's layouts take more than {CARD_BYTES} bytes");
-            return Err(Error::new(ErrorKind::Incompatible, message));
-        }
-        cards.extend(more);
-    }
+    let cards = ask_cards(runtime, links).await?;
+    let own = runtime.cache()?.card.layout.clone();
+    let planning = move || {
+        let (layouts, regions): (Vec<_>, Vec<_>) =
+            cards.into_iter().map(|card| (Arc::unwrap_or_clone(card.layout), card.regions)).unzip();
+        Ok((Plan::taking_turn(&own, turn, &layouts)?, regions))
+    };
+    let (plan, regions) = runtime.planners.run(planning).await?;
+    // Still the cache that was planned for, since a deregistration abandons this task.
     let cache = runtime.cache()?;
-    let layouts: Vec<_> = cards.iter().map(|card| (*card.layout).clone()).collect();
-    let plan = Plan::taking_turn(&cache.card.layout, turn, &layouts)?;
-    let route =
-        |(link, card): (&Link, Card)| Route::new(runtime, &cache, link.clone(), card.regions);
-    Ok((plan, links.iter().zip(cards).map(route).map(Arc::new).collect()))
+    let route = |(link, regions): (&Link, _)| Route::new(runtime, &cache, link.clone(), regions);
+    Ok((plan, links.iter().zip(regions).map(route).map(Arc::new).collect()))
 }
 
 /// Keeps this rank linked to its scheduler, which may start later, or start again.

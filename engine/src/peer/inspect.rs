@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use tokio::sync::mpsc;
 
-use super::dial::{ask_card, ask_ranks, dial};
+use super::dial::{ask_cards, ask_ranks, dial};
 use super::{Route, out_of_turn};
 use crate::actors::LedgerInput;
 use crate::config::limits::STATUS_ROWS;
@@ -76,7 +76,8 @@ async fn ask_status(runtime: &Runtime, link: &Link) -> Result<Status, Error> {
 
 async fn inspect_rank(runtime: &Arc<Runtime>, link: &Link) -> Result<RankReport, Error> {
     let status = ask_status(runtime, link).await?;
-    let card = ask_card(runtime, link).await;
+    let card =
+        ask_cards(runtime, std::slice::from_ref(link)).await.map(|mut cards| cards.remove(0));
     let layout = card.as_ref().ok().map(|card| (*card.layout).clone());
     let (transport, path) = match choose_transport(runtime, link, card).await {
         Ok((name, path)) => (Ok(name), path),

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use actix::{Arbiter, System};
-use futures_util::future::join;
+use futures_util::future::join3;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -16,6 +16,7 @@ use super::events::DeviceEvents;
 use super::grants::GrantTable;
 use super::health::Halt;
 use super::outlet::Outlet;
+use super::planners::Planners;
 use super::{Actors, Published, Runtime, Setup};
 use crate::actors::{LedgerInput, Mailbox, PlanCaches, RegistryInput};
 use crate::config::limits::LINGER;
@@ -77,6 +78,7 @@ async fn open(setup: Setup, addresses: &Addresses) -> Result<Arc<Runtime>, Error
         },
         outlet: Outlet::new(setup.role, setup.config.limits, setup.telemetry.clone()),
         device_events: DeviceEvents::new(&setup),
+        planners: Planners::new(&setup),
         links: dashmap::DashMap::new(),
         next_number: AtomicU64::new(0),
         setup,
@@ -121,7 +123,8 @@ async fn stop_when_told(runtime: &Arc<Runtime>) {
     outlet.close(&halt.error);
 
     until(LINGER, || runtime.links.is_empty()).await;
-    let threads = join(setup.transports.drain(), runtime.device_events.stop());
+    let threads =
+        join3(setup.transports.drain(), runtime.device_events.stop(), runtime.planners.drain());
     let _ = timeout(setup.config.fence_timeout, threads).await;
     tell_of_failure();
     outlet.finish();

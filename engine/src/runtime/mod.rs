@@ -5,6 +5,7 @@ pub(crate) mod grants;
 pub(crate) mod health;
 pub(crate) mod lifecycle;
 pub(crate) mod outlet;
+mod planners;
 pub(crate) mod transports;
 mod waker;
 
@@ -23,6 +24,7 @@ use self::events::DeviceEvents;
 use self::grants::GrantTable;
 use self::health::Health;
 use self::outlet::Outlet;
+use self::planners::Planners;
 use self::transports::{Registered, Transports};
 use crate::actors::{ExpiryReaper, Mailbox, NotificationLedger, PlanCaches, RegionRegistry};
 use crate::ids::{Incarnation, LinkId};
@@ -69,6 +71,7 @@ pub(crate) struct Runtime {
     pub published: Published,
     pub outlet: Outlet,
     pub device_events: DeviceEvents,
+    pub planners: Planners,
     /// Every open link, and whether the peer dialled it.
     pub links: DashMap<LinkId, (Link, bool)>,
     next_number: AtomicU64,

@@ -7,6 +7,7 @@ mod faults;
 mod fences;
 mod handoff;
 mod holds;
+mod plans;
 mod rig;
 mod simulation;
 mod supervision;
