@@ -9,7 +9,7 @@ mod supervision;
 pub(crate) use expiry_reaper::ExpiryReaper;
 pub(crate) use notification_ledger::{LedgerInput, NotificationLedger};
 pub(crate) use plan_cache::{PlanCaches, ProducerId};
-pub(crate) use region_registry::{RegionRegistry, RegistryInput};
+pub(crate) use region_registry::{RegionRegistry, RegistryInput, Tenancy};
 pub(crate) use supervision::Mailbox;
 
 /// Where an actor sends an answer. It can be cloned, as every input must.

@@ -8,16 +8,30 @@ use tokio::time::timeout;
 use super::supervision::Behaviour;
 use super::{Mailbox, ReplyTo};
 use crate::Error;
+use crate::memory::Cache;
 use crate::protocol::ledger;
 use crate::runtime::Runtime;
 use crate::runtime::transports::Registered;
 
-/// Closes when the last user of a cache has gone.
-type OutOfUse = Arc<Mutex<mpsc::Receiver<()>>>;
+/// What the host has lent for one registration.
+pub(crate) struct Tenancy {
+    /// Outlives every user's clone, so that none of them runs the host's destructors.
+    cache: Option<Cache>,
+    /// Closes when the last user has gone.
+    out_of_use: mpsc::Receiver<()>,
+}
+
+type SharedTenancy = Arc<Mutex<Tenancy>>;
+
+impl Tenancy {
+    pub fn new(cache: Cache, out_of_use: mpsc::Receiver<()>) -> SharedTenancy {
+        Arc::new(Mutex::new(Self { cache: Some(cache), out_of_use }))
+    }
+}
 
 #[derive(Clone)]
 pub(crate) enum RegistryInput {
-    Register(Arc<Registered>, OutOfUse, ReplyTo<Result<(), Error>>),
+    Register(Arc<Registered>, SharedTenancy, ReplyTo<Result<(), Error>>),
     /// Pulls in flight fail with this error.
     Deregister(Error, ReplyTo<Result<(), Error>>),
 }
@@ -26,7 +40,7 @@ pub(crate) struct RegionRegistry {
     runtime: Arc<Runtime>,
     /// The last cache's generation and users. They outlast its deregistration, so that a second
     /// request to deregister waits as the first does.
-    last: Option<(u64, OutOfUse)>,
+    last: Option<(u64, SharedTenancy)>,
 }
 
 impl Behaviour for RegionRegistry {
@@ -41,15 +55,15 @@ impl Behaviour for RegionRegistry {
     fn handle(&mut self, input: RegistryInput, _: &Mailbox<Self>) {
         let Runtime { setup, actors, published, .. } = &*self.runtime;
         match input {
-            RegistryInput::Register(cache, out_of_use, reply) => {
+            RegistryInput::Register(cache, tenancy, reply) => {
                 let _ = reply.send(setup.health.check().map(|()| {
-                    self.last = Some((cache.generation, out_of_use));
+                    self.last = Some((cache.generation, tenancy));
                     actors.ledger.post(ledger::Input::Registered(cache.card.layout.clone()).into());
                     *published.cache.write() = Some(cache);
                 }));
             }
             RegistryInput::Deregister(error, reply) => {
-                let Some((generation, out_of_use)) = self.last.clone() else {
+                let Some((generation, tenancy)) = self.last.clone() else {
                     return drop(reply.send(Ok(())));
                 };
                 // Calls that saw the cache have posted their work by now, so what follows ends it.
@@ -59,7 +73,7 @@ impl Behaviour for RegionRegistry {
                 actors.plan_caches.reset(&error);
                 let runtime = self.runtime.clone();
                 self.runtime.spawn(async move {
-                    let _ = reply.send(let_go(&runtime, generation + 1, &out_of_use).await);
+                    let _ = reply.send(let_go(&runtime, generation + 1, &tenancy).await);
                 });
             }
         }
@@ -69,7 +83,7 @@ impl Behaviour for RegionRegistry {
 async fn let_go(
     runtime: &Runtime,
     next_generation: u64,
-    out_of_use: &OutOfUse,
+    tenancy: &SharedTenancy,
 ) -> Result<(), Error> {
     let (config, health) = (runtime.config(), &runtime.setup.health);
     // Once the ledger has spoken, its holds' readers have been told why they end.
@@ -82,10 +96,15 @@ async fn let_go(
     // Peers' plans and keys go with their links.
     runtime.close_inbound_links();
     runtime.published.grants.drain_all().await?;
-    let unused = async { out_of_use.lock().await.recv().await };
+    let unused = async {
+        let mut tenancy = tenancy.lock().await;
+        tenancy.out_of_use.recv().await;
+        runtime.janitor.dispose(tenancy.cache.take());
+    };
     if timeout(config.fence_timeout, unused).await.is_err() {
         health.fail(&format!("a transport kept the cache for {:?}", config.fence_timeout));
         return health.check();
     }
+    runtime.janitor.catch_up().await;
     Ok(())
 }

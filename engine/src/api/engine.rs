@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::builder::resolve;
-use crate::actors::{LedgerInput, ProducerId, RegistryInput, ReplyTo};
+use crate::actors::{LedgerInput, ProducerId, RegistryInput, ReplyTo, Tenancy};
 use crate::config::check_duration;
 use crate::config::limits::{LONGEST_DURATION, REQUEST_ID_BYTES};
 use crate::memory::{Cache, DeviceEvent};
@@ -60,8 +60,8 @@ impl Engine {
         let setup = &self.runtime.setup;
         let (registered, out_of_use) =
             setup.transports.register(&cache, *generation, &setup.config, &setup.telemetry)?;
-        let (registered, out_of_use) = (Arc::new(registered), Arc::new(out_of_use.into()));
-        self.ask_registry(|reply| RegistryInput::Register(registered, out_of_use, reply))?;
+        let (registered, tenancy) = (Arc::new(registered), Tenancy::new(cache, out_of_use));
+        self.ask_registry(|reply| RegistryInput::Register(registered, tenancy, reply))?;
         *generation += 1;
         Ok(())
     }
@@ -156,6 +156,7 @@ impl Engine {
             setup.trust.ticket_key.mint(Terms { address: *address, hold, tokens, digest, lease });
         let (seal, blocks) = (ticket.seal(), Arc::new(blocks));
         let terms = HoldTerms { hold, seal, request, tokens, blocks, family, lease, generation };
+        let after = after.map(|event| self.runtime.janitor.adopt(event));
         actors.ledger.post(match setup.role {
             Role::Solo => ledger::Input::Offer(terms, after).into(),
             _ => LedgerInput::Roster(roster::Input::Offer(terms)),
@@ -175,6 +176,7 @@ impl Engine {
     /// Lets nobody read offers that reach this rank from now on before `event` has completed. A
     /// rank calls it after queueing each model step.
     pub fn offers_wait_for(&self, event: Arc<dyn DeviceEvent>) {
+        let event = self.runtime.janitor.adopt(event);
         self.runtime.actors.ledger.post(ledger::Input::WaitFor(event).into());
     }
 }
@@ -235,7 +237,7 @@ impl Engine {
     /// # Errors
     /// A block id or a token range does not fit the cache or the ticket, or a limit is reached. The
     /// claim then stands.
-    pub fn pull(&self, pull: Pull) -> Result<PullId, Error> {
+    pub fn pull(&self, mut pull: Pull) -> Result<PullId, Error> {
         self.require(Role::has_memory, "pull")?;
         let (Claim { ticket, readers, request, .. }, role) = (&pull.claim, self.runtime.setup.role);
         if *readers != role.ranks() {
@@ -255,6 +257,7 @@ impl Engine {
             .check_wanted(&pull.wanted, ticket.tokens())?;
         let id = PullId(self.runtime.next_number());
         self.runtime.outlet.open_pull(id, request.clone(), producer)?;
+        pull.after = pull.after.map(|event| self.runtime.janitor.adopt(event));
         self.give(producer, session::Input::Pull(id, Arc::new(pull)));
         Ok(id)
     }

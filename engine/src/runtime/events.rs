@@ -130,6 +130,8 @@ impl Shared {
                 waiters.send_replace(outcome);
             }
         }
+        let unanswered = std::mem::take(&mut self.state.lock().pending);
+        drop(unanswered);
     }
 
     /// Sleeps until events are due to be asked. `None` once the engine has stopped.

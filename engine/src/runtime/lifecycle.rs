@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 use super::events::DeviceEvents;
 use super::grants::GrantTable;
 use super::health::Halt;
+use super::janitor::Janitor;
 use super::outlet::Outlet;
 use super::planners::Planners;
 use super::{Actors, Published, Runtime, Setup};
@@ -79,6 +80,7 @@ async fn open(setup: Setup, addresses: &Addresses) -> Result<Arc<Runtime>, Error
         outlet: Outlet::new(setup.role, setup.config.limits, setup.telemetry.clone()),
         device_events: DeviceEvents::new(&setup),
         planners: Planners::new(&setup),
+        janitor: Janitor::new(setup.health.workers("janitor")),
         links: dashmap::DashMap::new(),
         next_number: AtomicU64::new(0),
         setup,
@@ -123,8 +125,11 @@ async fn stop_when_told(runtime: &Arc<Runtime>) {
     outlet.close(&halt.error);
 
     until(LINGER, || runtime.links.is_empty()).await;
-    let threads =
-        join3(setup.transports.drain(), runtime.device_events.stop(), runtime.planners.drain());
+    let threads = async {
+        join3(setup.transports.drain(), runtime.device_events.stop(), runtime.planners.drain())
+            .await;
+        runtime.janitor.stop().await;
+    };
     let _ = timeout(setup.config.fence_timeout, threads).await;
     tell_of_failure();
     outlet.finish();

@@ -3,6 +3,7 @@
 mod events;
 pub(crate) mod grants;
 pub(crate) mod health;
+mod janitor;
 pub(crate) mod lifecycle;
 pub(crate) mod outlet;
 mod planners;
@@ -23,6 +24,7 @@ use tokio::sync::watch;
 use self::events::DeviceEvents;
 use self::grants::GrantTable;
 use self::health::Health;
+use self::janitor::Janitor;
 use self::outlet::Outlet;
 use self::planners::Planners;
 use self::transports::{Registered, Transports};
@@ -72,6 +74,7 @@ pub(crate) struct Runtime {
     pub outlet: Outlet,
     pub device_events: DeviceEvents,
     pub planners: Planners,
+    pub janitor: Arc<Janitor>,
     /// Every open link, and whether the peer dialled it.
     pub links: DashMap<LinkId, (Link, bool)>,
     next_number: AtomicU64,

@@ -2,6 +2,7 @@
 
 mod ahead;
 mod copies;
+mod drops;
 mod events;
 mod faults;
 mod fences;

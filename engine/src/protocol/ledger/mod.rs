@@ -190,7 +190,7 @@ impl Ledger {
             }
             Input::Timer(timer) => self.timer(now, timer),
             Input::Stop => {
-                self.stopped = true;
+                (self.stopped, self.offers_wait_for) = (true, None);
                 self.end_all(now, ReleaseCause::Shutdown);
                 self.leave_if_done();
             }
