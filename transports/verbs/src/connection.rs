@@ -164,6 +164,6 @@ async fn join(
         max_segments: queues.depth().segments,
         max_chain_bytes: CHAIN_BYTES.min(options.window.0 / 2).min(max_message_bytes),
     };
-    Link::new(queues, packer, options.window.0)
+    Link::new(queues, packer, options.window.0, registered.gpu.clone())
         .map_err(|cause| TransportError::Failed(format!("cannot watch for completions: {cause}")))
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use kvferry_engine::memory::Region;
+use kvferry_engine::memory::{DeviceMemory, Region};
 use kvferry_engine::transport::{
     Connection, Endpoint, Grants, Producer, Service, TransportError, async_trait,
 };
@@ -35,6 +35,8 @@ pub(crate) struct Registered {
     pub port: Port,
     pub options: Options,
     pub region_lens: Vec<u64>,
+    /// Where the cache is, unless that is the host.
+    pub gpu: Option<Arc<dyn DeviceMemory>>,
     /// An empty region cannot be pinned, and is never read.
     regions: Vec<Option<Pinned>>,
     sink: Pinned,
@@ -51,6 +53,7 @@ impl Registered {
         let domain = open(library, &port.device)
             .map_err(|cause| TransportError::Unusable(format!("cannot open {port}: {cause}")))?;
         let region_lens = Region::lens(regions);
+        let gpu = regions.iter().find_map(Region::device).cloned();
         let pin = |region: &Region, access| {
             domain.pin(region, access).map_err(|cause| {
                 let (place, hint) = match region.device() {
@@ -70,7 +73,7 @@ impl Registered {
             .iter()
             .map(|each| (each.info().len > 0).then(|| pin(each, Access::RemoteRead)).transpose())
             .collect::<Result<_, _>>()?;
-        Ok(Self { port, options: options.clone(), region_lens, regions, sink, domain })
+        Ok(Self { port, options: options.clone(), region_lens, gpu, regions, sink, domain })
     }
 
     /// Each region's address, with one of its keys.
@@ -111,7 +114,7 @@ impl Registered {
         first_packet: u32,
         access: Access,
     ) -> Result<(), TransportError> {
-        let (Port { info, gid, number, .. }, options) = (&self.port, &self.options);
+        let (Port { info, gid, number, pkey_index, .. }, options) = (&self.port, &self.options);
         if info.ethernet != peer.ethernet {
             return Err(TransportError::Unusable(format!(
                 "one side is on InfiniBand and the other on RoCE ({}); set `device` on both",
@@ -122,6 +125,7 @@ impl Registered {
         let global = info.ethernet || info.needs_grh || peer.needs_grh || !same_subnet;
         let route = Route {
             port: *number,
+            pkey_index: *pkey_index,
             lid: peer.lid,
             global: global.then_some((gid.index, peer.gid)),
             mtu_bytes: info.mtu_bytes.min(peer.mtu_bytes),

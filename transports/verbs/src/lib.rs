@@ -7,6 +7,7 @@ mod connection;
 mod driver;
 mod endpoint;
 mod link;
+mod locality;
 mod options;
 mod pack;
 mod port;
@@ -27,8 +28,9 @@ use kvferry_engine::transport::{
 
 use crate::driver::Drivers;
 use crate::endpoint::{Registered, VerbsEndpoint};
+use crate::locality::Locality;
 use crate::options::Options;
-use crate::port::{Locality, Port};
+use crate::port::Port;
 use crate::sys::Library;
 
 /// Starts the transport named `verbs`.

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use kvferry_engine::memory::DeviceMemory;
 use kvferry_engine::transport::Read;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{mpsc, oneshot};
@@ -28,7 +29,7 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 pub(crate) enum Fault {
     /// The peer or the network failed. New queue pairs may work.
     Lost(String),
-    /// A key or an address was refused.
+    /// A key or an address was refused, or the GPU failed.
     Refused(String),
     /// The link was broken to stop another read.
     Fenced,
@@ -88,6 +89,19 @@ impl Job {
         self.read.is_cancelled() || self.landed.is_closed()
     }
 
+    /// A completion does not show that a GPU's kernels see the bytes, so the last count only
+    /// after a flush.
+    fn credit(&self, bytes: u64, gpu: Option<&dyn DeviceMemory>) -> Result<(), Fault> {
+        if let Some(gpu) = gpu.filter(|_| self.bytes_left.load(Ordering::Relaxed) == bytes) {
+            gpu.flush_remote_writes().map_err(|cause| {
+                Fault::Refused(format!("cannot flush the card's writes to the GPU: {cause}"))
+            })?;
+        }
+        self.read.advance(bytes);
+        self.bytes_left.fetch_sub(bytes, Ordering::Relaxed);
+        Ok(())
+    }
+
     fn release(self: Arc<Self>) {
         if let Some(Self { read, bytes_left, landed }) = Arc::into_inner(self)
             && bytes_left.into_inner() == 0
@@ -121,6 +135,7 @@ pub(crate) struct Link {
     jobs: mpsc::UnboundedReceiver<Job>,
     turns: VecDeque<(Arc<Job>, Cursor)>,
     packer: Packer,
+    gpu: Option<Arc<dyn DeviceMemory>>,
     window_bytes: u64,
     posted_bytes: u64,
     fault: Arc<OnceLock<Fault>>,
@@ -133,6 +148,7 @@ impl Link {
         queues: Queues,
         packer: Packer,
         window_bytes: u64,
+        gpu: Option<Arc<dyn DeviceMemory>>,
     ) -> io::Result<(Self, LinkHandle)> {
         let (sender, jobs) = mpsc::unbounded_channel();
         let handle = LinkHandle { jobs: sender, fault: Arc::default() };
@@ -143,6 +159,7 @@ impl Link {
             jobs,
             turns: VecDeque::new(),
             packer,
+            gpu,
             window_bytes,
             posted_bytes: 0,
             fault: handle.fault.clone(),
@@ -257,9 +274,10 @@ impl Link {
             let Some(chain) = lane.chains.pop_front_if(|_| completion.ends_chain) else { continue };
             lane.requests -= chain.requests;
             self.posted_bytes -= chain.wire_bytes;
-            if completion.succeeded() {
-                chain.job.read.advance(chain.payload_bytes);
-                chain.job.bytes_left.fetch_sub(chain.payload_bytes, Ordering::Relaxed);
+            if completion.succeeded()
+                && let Err(fault) = chain.job.credit(chain.payload_bytes, self.gpu.as_deref())
+            {
+                let _ = self.fault.set(fault);
             }
             chain.job.release();
         }

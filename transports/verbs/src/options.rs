@@ -18,6 +18,7 @@ pub(crate) struct Options {
     pub device: Option<String>,
     pub port: Option<u8>,
     pub gid_index: Option<u8>,
+    pub pkey_index: Option<u16>,
     pub queue_pairs: usize,
     /// Bytes requested from one peer that have not landed. A short read waits behind no more.
     pub window: ByteSize,
@@ -37,6 +38,7 @@ impl Default for Options {
             device: None,
             port: None,
             gid_index: None,
+            pkey_index: None,
             queue_pairs: 4,
             window: ByteSize(8 << 20),
             max_gap: ByteSize(2 << 10),

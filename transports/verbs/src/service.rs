@@ -43,8 +43,7 @@ impl Service for VerbsService {
 }
 
 fn accept(registered: &Registered, hello: &Hello) -> Result<(Queues, Welcome), TransportError> {
-    let unused = Depth { requests: 1, segments: 1 };
-    let queues = registered.create_queues(hello.address.queue_pairs.len(), unused)?;
+    let queues = registered.create_queues(hello.address.queue_pairs.len(), Depth::UNUSED)?;
     let first_packet = hello.first_packet % wire::NUMBERS;
     registered.join(&queues, &hello.address, first_packet, Access::RemoteRead)?;
     let (address, regions) = (registered.address(&queues), registered.keyed(Pinned::remote_key));

@@ -2,8 +2,10 @@
 
 use libc::{pthread_cond_t, pthread_mutex_t};
 
+pub type __u16 = ::std::os::raw::c_ushort;
 pub type __u32 = ::std::os::raw::c_uint;
 pub type __u64 = ::std::os::raw::c_ulonglong;
+pub type __be16 = __u16;
 pub type __be32 = __u32;
 pub type __be64 = __u64;
 #[repr(C)]
@@ -939,6 +941,12 @@ pub struct Ibverbs {
         flags: u32,
         entry_size: usize,
     ) -> ::std::os::raw::c_int,
+    pub ibv_query_pkey: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        port_num: u8,
+        index: ::std::os::raw::c_int,
+        pkey: *mut __be16,
+    ) -> ::std::os::raw::c_int,
     pub ibv_alloc_pd: unsafe extern "C" fn(context: *mut ibv_context) -> *mut ibv_pd,
     pub ibv_dealloc_pd: unsafe extern "C" fn(pd: *mut ibv_pd) -> ::std::os::raw::c_int,
     pub ibv_reg_mr_iova2: unsafe extern "C" fn(
@@ -983,6 +991,7 @@ pub struct Ibverbs {
         attr_mask: ::std::os::raw::c_int,
     ) -> ::std::os::raw::c_int,
     pub ibv_destroy_qp: unsafe extern "C" fn(qp: *mut ibv_qp) -> ::std::os::raw::c_int,
+    pub ibv_fork_init: unsafe extern "C" fn() -> ::std::os::raw::c_int,
 }
 impl Ibverbs {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -1009,6 +1018,7 @@ impl Ibverbs {
         let ibv_query_device = unsafe { __library.get(b"ibv_query_device\0") }.map(|sym| *sym)?;
         let ibv_query_port = unsafe { __library.get(b"ibv_query_port\0") }.map(|sym| *sym)?;
         let _ibv_query_gid_ex = unsafe { __library.get(b"_ibv_query_gid_ex\0") }.map(|sym| *sym)?;
+        let ibv_query_pkey = unsafe { __library.get(b"ibv_query_pkey\0") }.map(|sym| *sym)?;
         let ibv_alloc_pd = unsafe { __library.get(b"ibv_alloc_pd\0") }.map(|sym| *sym)?;
         let ibv_dealloc_pd = unsafe { __library.get(b"ibv_dealloc_pd\0") }.map(|sym| *sym)?;
         let ibv_reg_mr_iova2 = unsafe { __library.get(b"ibv_reg_mr_iova2\0") }.map(|sym| *sym)?;
@@ -1025,6 +1035,7 @@ impl Ibverbs {
         let ibv_create_qp = unsafe { __library.get(b"ibv_create_qp\0") }.map(|sym| *sym)?;
         let ibv_modify_qp = unsafe { __library.get(b"ibv_modify_qp\0") }.map(|sym| *sym)?;
         let ibv_destroy_qp = unsafe { __library.get(b"ibv_destroy_qp\0") }.map(|sym| *sym)?;
+        let ibv_fork_init = unsafe { __library.get(b"ibv_fork_init\0") }.map(|sym| *sym)?;
         Ok(Ibverbs {
             __library,
             ibv_wc_status_str,
@@ -1036,6 +1047,7 @@ impl Ibverbs {
             ibv_query_device,
             ibv_query_port,
             _ibv_query_gid_ex,
+            ibv_query_pkey,
             ibv_alloc_pd,
             ibv_dealloc_pd,
             ibv_reg_mr_iova2,
@@ -1050,6 +1062,7 @@ impl Ibverbs {
             ibv_create_qp,
             ibv_modify_qp,
             ibv_destroy_qp,
+            ibv_fork_init,
         })
     }
     pub unsafe fn ibv_wc_status_str(&self, status: ibv_wc_status) -> *const ::std::os::raw::c_char {
@@ -1101,6 +1114,15 @@ impl Ibverbs {
         entry_size: usize,
     ) -> ::std::os::raw::c_int {
         unsafe { (self._ibv_query_gid_ex)(context, port_num, gid_index, entry, flags, entry_size) }
+    }
+    pub unsafe fn ibv_query_pkey(
+        &self,
+        context: *mut ibv_context,
+        port_num: u8,
+        index: ::std::os::raw::c_int,
+        pkey: *mut __be16,
+    ) -> ::std::os::raw::c_int {
+        unsafe { (self.ibv_query_pkey)(context, port_num, index, pkey) }
     }
     pub unsafe fn ibv_alloc_pd(&self, context: *mut ibv_context) -> *mut ibv_pd {
         unsafe { (self.ibv_alloc_pd)(context) }
@@ -1185,5 +1207,8 @@ impl Ibverbs {
     }
     pub unsafe fn ibv_destroy_qp(&self, qp: *mut ibv_qp) -> ::std::os::raw::c_int {
         unsafe { (self.ibv_destroy_qp)(qp) }
+    }
+    pub unsafe fn ibv_fork_init(&self) -> ::std::os::raw::c_int {
+        unsafe { (self.ibv_fork_init)() }
     }
 }

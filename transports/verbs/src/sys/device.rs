@@ -7,6 +7,10 @@ use std::net::Ipv6Addr;
 use super::bindings::*;
 use super::{Handle, Library, check};
 
+/// Why a card such as EFA cannot be used.
+pub(crate) const NO_RC: &str =
+    "it has no reliable-connected queue pairs, which verbs needs; `ucx` or `tcp` may work on it";
+
 /// An open RDMA device.
 pub(crate) struct Device {
     pub(super) library: Library,
@@ -26,6 +30,7 @@ pub(crate) struct PortInfo {
     /// Packets need a global route header even within the subnet.
     pub needs_grh: bool,
     gid_count: u32,
+    pkey_count: u16,
 }
 
 /// One of a port's addresses.
@@ -72,8 +77,12 @@ impl Device {
     /// `device` is in a list that has not been freed.
     unsafe fn open(library: &Library, device: *mut ibv_device) -> io::Result<Self> {
         // SAFETY: the caller's contract.
-        if unsafe { (*device).transport_type } != IBV_TRANSPORT_IB {
-            return Err(io::Error::other("it is neither InfiniBand nor RoCE"));
+        match unsafe { (*device).transport_type } {
+            IBV_TRANSPORT_IB => {}
+            IBV_TRANSPORT_IWARP => {
+                return Err(io::Error::other("it is iWARP, not InfiniBand or RoCE"));
+            }
+            _ => return Err(io::Error::other(NO_RC)),
         }
         // SAFETY: the caller's contract.
         let context = Handle::new(unsafe { library.0.ibv_open_device(device) })?;
@@ -109,6 +118,17 @@ impl Device {
             gbit_per_s: gbit_per_s(port.active_width, port.active_speed),
             needs_grh: port.flags & GRH_REQUIRED != 0,
             gid_count: port.gid_tbl_len as u32,
+            pkey_count: port.pkey_tbl_len,
+        })
+    }
+
+    /// A port's table of partition keys. An entry that cannot be read is 0, as an empty one is.
+    pub fn pkeys(&self, number: u8, port: &PortInfo) -> impl Iterator<Item = u16> {
+        (0..port.pkey_count).map(move |index| {
+            let (context, mut key) = (self.context.get(), 0);
+            // SAFETY: the context is open, and `key` is writable.
+            unsafe { self.library.0.ibv_query_pkey(context, number, index.into(), &mut key) };
+            u16::from_be(key)
         })
     }
 

@@ -15,7 +15,8 @@ use std::sync::Arc;
 
 use bindings::Ibverbs;
 pub(crate) use bindings::ibv_sge as Segment;
-pub(crate) use device::{Device, Gid, GidKind, PortInfo};
+pub(crate) use device::{Device, Gid, GidKind, NO_RC, PortInfo};
+use libloading::os::unix as dl;
 pub(crate) use memory::{Access, Domain, Pinned, memlock_hint, numa_node};
 pub(crate) use queues::{Completion, Depth, Queues, Route};
 
@@ -28,12 +29,34 @@ impl Library {
         // Its providers stay loaded and point into it, so it must stay too.
         let flags = libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE;
         // SAFETY: libibverbs' initialisers only set up its own state.
-        let library = unsafe { libloading::os::unix::Library::open(Some(path), flags) }
+        let library = unsafe { dl::Library::open(Some(path), flags) }
             .map_err(|cause| format!("cannot load libibverbs ({cause}); install rdma-core"))?;
+        let needs_fork_guard = needs_fork_guard(&library);
         // SAFETY: the signatures are generated from the headers of this stable ABI.
         let symbols = unsafe { Ibverbs::from_library(library) }
             .map_err(|cause| format!("verbs needs rdma-core 34 or later ({cause})"))?;
+        // SAFETY: it takes nothing. It must precede the process's first registration, or it refuses.
+        if needs_fork_guard && let Err(cause) = check(unsafe { symbols.ibv_fork_init() }) {
+            tracing::warn!(
+                %cause,
+                "pinned host memory cannot be guarded against fork, after which RDMA would reach \
+                 stale pages; set RDMAV_FORK_SAFE=1"
+            );
+        }
         Ok(Self(Arc::new(symbols)))
+    }
+}
+
+/// Whether a `fork` could leave the card with pages that the parent no longer maps.
+fn needs_fork_guard(library: &dl::Library) -> bool {
+    /// `IBV_FORK_DISABLED`.
+    const DISABLED: libc::c_uint = 0;
+    type Status = unsafe extern "C" fn() -> libc::c_uint;
+    // SAFETY: this is its signature in `verbs.h`. It is not in the bindings, since the oldest
+    // supported release lacks it.
+    unsafe {
+        let status = library.get::<Status>(b"ibv_is_fork_initialized\0");
+        status.ok().is_none_or(|status| status() == DISABLED)
     }
 }
 

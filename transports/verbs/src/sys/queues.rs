@@ -25,9 +25,15 @@ pub(crate) struct Depth {
     pub segments: usize,
 }
 
+impl Depth {
+    /// For a queue pair that posts nothing.
+    pub const UNUSED: Self = Self { requests: 1, segments: 1 };
+}
+
 /// How to reach a peer's port.
 pub(crate) struct Route {
     pub port: u8,
+    pub pkey_index: u16,
     pub lid: u16,
     /// The local address's index and the peer's address, where packets need them.
     pub global: Option<(u8, Ipv6Addr)>,
@@ -151,6 +157,7 @@ impl Queues {
         let limits = &self.domain().device;
         let mut attributes = ibv_qp_attr {
             port_num: route.port,
+            pkey_index: route.pkey_index,
             qp_access_flags: if access == Access::RemoteRead { IBV_ACCESS_REMOTE_READ } else { 0 },
             ah_attr: address_vector(route),
             path_mtu: (route.mtu_bytes / 128).ilog2(),

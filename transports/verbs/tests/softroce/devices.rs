@@ -50,6 +50,7 @@ fn a_port_that_cannot_be_used_is_named_with_the_reason() {
         (reason(json!({ "device": "mlx5_0" })), "rxe1: `device` does not name it"),
         (reason(json!({ "port": 2 })), "rxe0:1: `port` is 2"),
         (reason(json!({ "gid_index": 9 })), "`gid_index` is 9, but the GIDs in use are [0, 1]"),
+        (reason(json!({ "pkey_index": 9 })), "`pkey_index` is 9, but the keys in use are [0]"),
     ] {
         assert!(found.contains(expected), "{found}");
     }

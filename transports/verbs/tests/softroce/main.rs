@@ -4,6 +4,7 @@
 mod devices;
 mod faults;
 mod gpu;
+mod shim;
 
 use std::time::Duration;
 
