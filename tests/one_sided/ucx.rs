@@ -10,9 +10,14 @@ fn fabric(allow_emulation: bool, tokens: u32, restarts: u64) -> Fabric {
 
 /// `UCX_TLS=cma,tcp`.
 mod cma {
+    use std::path::Path;
+    use std::process::Command;
+
     use kvferry::model::Arrangement;
 
     use super::fabric;
+    use crate::command::{Outcome, assert_mentions, kvferry};
+    use crate::handoffs::bench;
     use crate::rig::{Instance, Remote};
 
     crate::handoffs::cases!(fabric(false, 250, 100));
@@ -32,6 +37,34 @@ mod cma {
         strict.begin_pull(&producer.offer(2));
         let refusal = strict.outcomes().remove(0).unwrap_err();
         assert!(refusal.to_string().contains("emulated"), "{refusal}");
+    }
+
+    #[test]
+    fn the_library_in_nixls_wheel_is_found_with_no_config_and_moves_a_cache() {
+        let setup = concat!(env!("CARGO_MANIFEST_DIR"), "/transports/ucx/tests/setup-nixl");
+        for cuda in ["12", "13"] {
+            let packages = Command::new(setup).arg(cuda).succeeds();
+            let packages = Path::new(packages.trim());
+            let without_ucx = |command: &mut Command| {
+                for name in ["LD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV"] {
+                    command.env_remove(name);
+                }
+            };
+
+            let (mut bench, folder) = bench(&fabric(false, 250, 0).settings(), 250);
+            without_ucx(&mut bench);
+            assert_mentions(&bench.fails(), &["cannot load UCX", "pip install nixl"]);
+            let report = bench.env("PYTHONPATH", packages).json();
+            assert!(report["transport"] == "ucx" && report["verified"] == true, "{report}");
+
+            // A loaded extension gives its folder away, as this copy of the executable does.
+            let installed = tempfile::tempdir_in(packages).unwrap();
+            let executable = installed.path().join("kvferry");
+            Command::new("cp").arg(kvferry(&[]).get_program()).arg(&executable).succeeds();
+            let mut doctor = Command::new(executable);
+            without_ucx(doctor.args(["doctor", "--config", "kvferry.json"]).current_dir(&folder));
+            assert_mentions(&doctor.succeeds(), &[&format!("nixl_cu{cuda}.libs/libucp-")]);
+        }
     }
 }
 

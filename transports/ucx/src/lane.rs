@@ -24,12 +24,21 @@ impl Lane {
         resources.filter_map(|line| line.split_whitespace().find_map(Self::parse)).collect()
     }
 
+    pub fn has(lanes: &[Self], transport: &str) -> bool {
+        lanes.iter().any(|lane| lane.transport == transport)
+    }
+
     /// Their transports, each once.
     pub fn transports(lanes: &[Self]) -> Vec<&str> {
         let mut names: Vec<_> = lanes.iter().map(|lane| lane.transport.as_str()).collect();
         names.sort_unstable();
         names.dedup();
         names
+    }
+
+    /// Whether it is on an RDMA card, whose ports UCX names like `mlx5_0:1`.
+    pub fn is_rdma(&self) -> bool {
+        self.transport != "tcp" && self.device.contains(':')
     }
 
     /// Whether it reads another process's own memory with no help from that process.
@@ -78,6 +87,11 @@ impl Choice {
     /// The peer's CPU answered, one message at a time.
     pub fn is_emulated(&self) -> bool {
         self.emulated
+    }
+
+    /// UCX mapped the peer's GPU memory into this process.
+    pub fn maps_peer(&self) -> bool {
+        Lane::has(&self.lanes, "cuda_ipc")
     }
 
     /// UCX found no protocol, as when emulation is all that there is and has been switched off.

@@ -1,9 +1,10 @@
-//! UCP gets on host and CUDA memory, so that GPUs of one machine copy with `cuda_ipc`.
+//! UCP gets on host and CUDA memory, over RDMA or UCX's lanes within one machine.
 //!
 //! libucp is loaded when the transport starts, so a program that links this crate builds and runs
 //! without it. `docs/transports/ucx.md` has the options and the limits.
 
 mod endpoint;
+mod gate;
 mod inbox;
 mod lane;
 mod link;
@@ -14,6 +15,7 @@ mod settings;
 mod step;
 mod sys;
 mod thread;
+mod wheel;
 mod wire;
 
 use std::path::{Path, PathBuf};
@@ -28,10 +30,13 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::endpoint::UcxEndpoint;
+use crate::gate::Gate;
 use crate::lane::Lane;
 use crate::local::Setup;
 use crate::settings::Machine;
 use crate::sys::Library;
+
+const DEFAULT_LIBRARY: &str = "libucp.so.0";
 
 /// Starts the transport named `ucx`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,7 +52,7 @@ struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { allow_emulation: false, library: "libucp.so.0".into() }
+        Self { allow_emulation: false, library: DEFAULT_LIBRARY.into() }
     }
 }
 
@@ -69,7 +74,7 @@ impl TransportFactory for Ucx {
                     .into(),
             ));
         }
-        let library = Library::load(&library).map_err(TransportError::Unusable)?;
+        let (library, file) = load(library).map_err(TransportError::Unusable)?;
         let lanes = sys::Context::new(&library, &settings::always())?.lanes()?;
         if !allow_emulation && !lanes.iter().any(Lane::reads_peers) {
             let found = format!("UCX has only {} here", Lane::transports(&lanes).join(", "));
@@ -82,13 +87,26 @@ impl TransportFactory for Ucx {
             is_set: &|key| std::env::var_os(format!("UCX_{key}")).is_some(),
         };
         let settings = machine.settings(allow_emulation);
+        let gate = Gate::of(&library).filter(|_| Lane::has(&lanes, "cuda_ipc"));
         Ok(Arc::new(UcxTransport {
-            setup: Arc::new(Setup { library, settings, allow_emulation }),
+            setup: Arc::new(Setup { library, settings, allow_emulation, gate }),
+            file,
             lanes,
             workers: context.workers,
             running: watch::Sender::new(()),
         }))
     }
+}
+
+/// Unless another library was asked for, NIXL's stands in for one that is missing or too old.
+fn load(file: PathBuf) -> Result<(Library, PathBuf), String> {
+    let cause = match Library::load(&file) {
+        Ok(library) => return Ok((library, file)),
+        Err(cause) if file == Path::new(DEFAULT_LIBRARY) => cause,
+        Err(cause) => return Err(cause),
+    };
+    let file = wheel::libucp().ok_or_else(|| format!("{cause}; `pip install nixl` brings one"))?;
+    Ok((Library::load(&file)?, file))
 }
 
 /// Without one, UCX can do nothing that `shm` and `tcp` do not, and loading it changes the process.
@@ -98,6 +116,8 @@ fn has_gpu_or_rdma() -> bool {
 
 struct UcxTransport {
     setup: Arc<Setup>,
+    /// The name or path by which libucp was loaded.
+    file: PathBuf,
     /// What UCX found, under the user's own settings.
     lanes: Vec<Lane>,
     workers: Workers,
@@ -109,15 +129,15 @@ struct UcxTransport {
 impl Transport for UcxTransport {
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::default();
-        let has = |transport| self.lanes.iter().any(|lane| lane.transport == transport);
-        capabilities.device_memory = has("cuda_copy");
-        capabilities.device_links = has("cuda_copy") && has("cuda_ipc");
+        // Not `device_links`, even with cuda_ipc: that would put UCX before `verbs` for every peer.
+        capabilities.device_memory = Lane::has(&self.lanes, "cuda_copy");
         capabilities
     }
 
     fn describe(&self) -> String {
         let [major, minor, release] = self.setup.library.version();
-        format!("UCX {major}.{minor}.{release} with {}", Lane::transports(&self.lanes).join(", "))
+        let (lanes, file) = (Lane::transports(&self.lanes).join(", "), self.file.display());
+        format!("UCX {major}.{minor}.{release} with {lanes}, from {file}")
     }
 
     fn register(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError> {

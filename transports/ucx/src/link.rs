@@ -12,12 +12,13 @@ use kvferry_engine::memory;
 use kvferry_engine::transfer::{Location, Run, Transfer};
 use kvferry_engine::transport::{Read, TransportError};
 
+use crate::gate::{Closing, Gate, Getting};
 use crate::inbox::{Reply, stopped};
 use crate::lane::{Choice, emulation_refused};
 use crate::local::Local;
 use crate::step::{STEP_BYTES, Step, steps};
 use crate::sys::{Memory, Peer, Request};
-use crate::wire::Welcome;
+use crate::wire::PackedKey;
 
 /// Steps under way to one producer. A short read waits behind no more.
 const WINDOW_STEPS: usize = 4;
@@ -27,6 +28,8 @@ const PROBE_BYTES: [u64; 2] = [1, STEP_BYTES];
 /// How long a failed link waits for gets that may be emulated before it closes its endpoint. UCX
 /// aborts a producer that answers such a get to an endpoint which has gone.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
+/// How long the [`Gate`] is held by what may wait for a peer: a probe, or a close that has begun.
+const GATE_TIME: Duration = Duration::from_secs(1);
 
 struct Job {
     read: Read,
@@ -47,6 +50,8 @@ struct Flight {
     /// How many of them, from the first on, are known to have ended.
     ended: usize,
     landing: Landing,
+    /// With the time at which it was taken.
+    permit: Option<(Getting, Instant)>,
 }
 
 enum Landing {
@@ -65,10 +70,16 @@ pub(crate) struct Link {
     source_lens: Vec<u64>,
     /// Whether gets may write the caller's blocks.
     direct: bool,
+    /// For its gets, until the probe shows that they need none.
+    gate: Option<Gate>,
+    /// The producer's, until the probe starts.
+    keys: Option<Vec<Option<PackedKey>>>,
     opening: Option<Reply<String>>,
     failure: Option<TransportError>,
     /// Set while a failed link drains.
     close_by: Option<Instant>,
+    closing: Option<Closing>,
+    closed_at: Option<Instant>,
     released: bool,
     local: Rc<Local>,
 }
@@ -76,7 +87,7 @@ pub(crate) struct Link {
 impl Link {
     pub fn new(
         local: Rc<Local>,
-        welcome: &Welcome,
+        address: &[u8],
         source_lens: Vec<u64>,
     ) -> Result<Self, TransportError> {
         Ok(Self {
@@ -84,27 +95,33 @@ impl Link {
             jobs: BTreeMap::new(),
             turns: VecDeque::new(),
             admitted: 0,
-            peer: Peer::connect(local.worker()?, welcome)?,
+            peer: Peer::connect(local.worker()?, address)?,
             source_lens,
             direct: false,
+            gate: local.gate.clone(),
+            keys: None,
             opening: None,
             failure: None,
             close_by: None,
+            closing: None,
+            closed_at: None,
             released: false,
             local,
         })
     }
 
+    /// Replies once a probe has landed.
+    pub fn open(&mut self, keys: Vec<Option<PackedKey>>, reply: Reply<String>) {
+        (self.keys, self.opening) = (Some(keys), Some(reply));
+    }
+
     /// Reads the start of the producer's largest region, to see which way UCX takes.
-    pub fn probe(&mut self, reply: Reply<String>) {
-        self.opening = Some(reply);
+    fn probe(&mut self, permit: Option<Getting>) -> Result<(), TransportError> {
+        self.peer.add_keys(&self.keys.take().unwrap_or_default())?;
         let (len, region) = self.source_lens.iter().copied().zip(0..).max().unwrap_or_default();
         let (source, target) = (Location { region, offset: 0 }, Location::default());
         let gets = PROBE_BYTES.map(|bytes| Run { source, target, bytes: bytes.min(len) });
-        let slot = self.local.take_slot();
-        if let Err(error) = slot.and_then(|slot| self.launch(&gets, Landing::Probe { slot })) {
-            self.fail(error);
-        }
+        self.launch(&gets, Landing::Probe { slot: self.local.take_slot()? }, permit)
     }
 
     pub fn admit(&mut self, read: Read, reply: Reply<()>) {
@@ -133,23 +150,40 @@ impl Link {
         let outcome = self.land().and_then(|landed| Ok(landed | self.start()?));
         let outcome = outcome.and_then(|moved| self.peer.failure().map_or(Ok(moved), Err));
         let moved = outcome.unwrap_or_else(|error| self.fail(error));
+        for flight in self.flights.iter_mut().filter(|_| !self.direct) {
+            flight.permit.take_if(|(_, since)| since.elapsed() >= GATE_TIME);
+        }
         self.close_if_drained();
         moved
     }
 
     fn close_if_drained(&mut self) {
         let has_nothing_to_wait_for = self.flights.is_empty() || self.peer.failure().is_some();
-        if self.close_by.take_if(|due| has_nothing_to_wait_for || *due <= Instant::now()).is_some()
-        {
-            self.peer.close(!self.flights.is_empty());
+        if self.close_by.is_some_and(|due| has_nothing_to_wait_for || due <= Instant::now()) {
+            let gate = self.local.gate.as_ref();
+            self.closing = self.closing.take().or_else(|| gate.map(Gate::ask_to_close));
+            if self.closing.as_ref().is_none_or(Closing::may_proceed) {
+                self.peer.close(!self.flights.is_empty());
+                (self.close_by, self.closed_at) = (None, Some(Instant::now()));
+            }
         }
+        let is_done = |at: Instant| !self.peer.is_closing() || at.elapsed() >= GATE_TIME;
+        self.closing.take_if(|_| self.closed_at.is_some_and(is_done));
+    }
+
+    fn has_gets_to_start(&self) -> bool {
+        self.keys.is_some() || !self.turns.is_empty()
     }
 
     fn start(&mut self) -> Result<bool, TransportError> {
         let mut started = false;
-        while self.flights.len() < WINDOW_STEPS
-            && let Some(id) = self.turns.pop_front()
-        {
+        while self.flights.len() < WINDOW_STEPS && self.has_gets_to_start() {
+            let permit = match self.gate.as_ref().map(Gate::try_get) {
+                Some(None) => break,
+                permit => permit.flatten(),
+            };
+            // No read is admitted before the probe has landed.
+            let Some(id) = self.turns.pop_front() else { return self.probe(permit).map(|()| true) };
             let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_cancelled()) else {
                 self.jobs.remove(&id);
                 continue;
@@ -164,15 +198,21 @@ impl Link {
                     Landing::Staged { job: id, bytes, slot: self.local.take_slot()?, scatter }
                 }
             };
-            self.launch(&gets, landing)?;
+            self.launch(&gets, landing, permit)?;
             started = true;
         }
         Ok(started)
     }
 
-    fn launch(&mut self, runs: &[Run], landing: Landing) -> Result<(), TransportError> {
+    fn launch(
+        &mut self,
+        runs: &[Run],
+        landing: Landing,
+        permit: Option<Getting>,
+    ) -> Result<(), TransportError> {
+        let permit = permit.map(|permit| (permit, Instant::now()));
         // Recorded first, since the gets before one that is refused are under way.
-        let flight = self.flights.push_mut(Flight { gets: Vec::new(), ended: 0, landing });
+        let flight = self.flights.push_mut(Flight { gets: Vec::new(), ended: 0, landing, permit });
         for run in runs {
             let into = match &flight.landing {
                 Landing::Direct { .. } => self.local.memories[run.target.region as usize].as_ref(),
@@ -189,7 +229,13 @@ impl Link {
             let Flight { gets, landing, .. } = self.flights.remove(index);
             let outcome = gets.iter().try_for_each(Request::outcome);
             let (job, bytes) = match landing {
-                Landing::Direct { job, bytes, .. } => outcome.map(|()| (job, bytes))?,
+                Landing::Direct { job, bytes, .. } => {
+                    outcome?;
+                    if self.jobs.get(&job).is_some_and(|job| job.bytes_left == bytes) {
+                        self.local.flush()?;
+                    }
+                    (job, bytes)
+                }
                 Landing::Staged { job, bytes, slot, scatter } => {
                     let outcome = outcome.and_then(|()| self.scatter(job, &scatter, &slot));
                     self.local.return_slot(slot);
@@ -197,7 +243,7 @@ impl Link {
                 }
                 Landing::Probe { slot } => {
                     self.local.return_slot(slot);
-                    return self.open(&gets, outcome).map(|()| true);
+                    return self.judge(&gets, outcome).map(|()| true);
                 }
             };
             self.credit(job, bytes);
@@ -210,6 +256,7 @@ impl Link {
         if !self.jobs.contains_key(&job) {
             return Ok(());
         }
+        self.local.flush()?;
         memory::copy(scatter, std::slice::from_ref(slot.region()), &self.local.regions)
             .map_err(|error| TransportError::Failed(error.to_string()))
     }
@@ -226,7 +273,7 @@ impl Link {
         }
     }
 
-    fn open(
+    fn judge(
         &mut self,
         probes: &[Request],
         outcome: Result<(), TransportError>,
@@ -246,6 +293,7 @@ impl Link {
         }
         // Where emulation is allowed, UCX may choose it for any size of get.
         self.direct = choice.ends_by_itself() && !self.local.allow_emulation;
+        self.gate.take_if(|_| !choice.maps_peer());
         if let Some(reply) = self.opening.take() {
             let _ = reply.send(Ok(choice.to_string()));
         }
@@ -258,6 +306,7 @@ impl Link {
             return false;
         }
         self.turns.clear();
+        self.keys = None;
         for Job { reply, .. } in std::mem::take(&mut self.jobs).into_values() {
             let _ = reply.send(Err(error.clone()));
         }
@@ -278,7 +327,8 @@ impl Link {
     }
 
     pub fn is_busy(&self) -> bool {
-        !self.flights.is_empty() || self.peer.is_closing()
+        let is_closing = self.close_by.is_some() || self.peer.is_closing();
+        !self.flights.is_empty() || self.has_gets_to_start() || is_closing
     }
 
     pub fn is_over(&self) -> bool {

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use kvferry_engine::memory::Region;
 use kvferry_engine::transport::TransportError;
 
+use crate::gate::Gate;
 use crate::settings::Setting;
 use crate::step::STEP_BYTES;
 use crate::sys::{Context, Library, Memory, Worker};
@@ -16,6 +17,7 @@ pub(crate) struct Setup {
     pub library: Library,
     pub settings: Vec<Setting>,
     pub allow_emulation: bool,
+    pub gate: Option<Gate>,
 }
 
 /// In the order of teardown.
@@ -31,6 +33,7 @@ pub(crate) struct Local {
     pub region_lens: Vec<u64>,
     /// Never for GPU memory, which the engine stages far better than UCX emulates.
     pub allow_emulation: bool,
+    pub gate: Option<Gate>,
 }
 
 impl Local {
@@ -50,6 +53,7 @@ impl Local {
             regions: regions.to_vec(),
             region_lens: Region::lens(regions),
             allow_emulation: setup.allow_emulation && gpu.is_none(),
+            gate: setup.gate.clone(),
         })
     }
 
@@ -72,6 +76,12 @@ impl Local {
         let regions = self.memories.iter().map(|each| each.as_ref().map(pack).transpose());
         let regions = regions.collect::<Result<_, _>>()?;
         Ok(Welcome { worker_address: self.worker()?.address()?, regions })
+    }
+
+    /// The end of a get over a card does not show that the GPU's kernels see its bytes.
+    pub fn flush(&self) -> Result<(), TransportError> {
+        let gpu = self.regions.iter().find_map(Region::device);
+        gpu.map_or(Ok(()), |gpu| gpu.flush_remote_writes()).map_err(TransportError::failed)
     }
 
     /// A slot lies where the cache does, so that a get into it takes the same lane.

@@ -21,7 +21,8 @@ pub(crate) struct Machine<'a> {
 impl Machine<'_> {
     /// UCX warns of a setting for a transport that it lacks, so each is made only where it applies.
     pub fn settings(&self, allow_emulation: bool) -> Vec<Setting> {
-        let has = |transport: &str| self.lanes.iter().any(|lane| lane.transport == transport);
+        let has = |transport: &str| Lane::has(self.lanes, transport);
+        let (rdma, from_1_21) = (self.lanes.iter().any(Lane::is_rdma), self.version >= [1, 21, 0]);
         // UCX's tcp ports take requests from anyone, so none is opened unless it was asked for.
         let tcp = has("tcp") && (allow_emulation || (self.is_set)("TLS"));
         let devices = self.devices();
@@ -38,9 +39,14 @@ impl Machine<'_> {
             (has("rc_verbs"), "RC_VERBS_TX_INLINE_RESP", "0"),
             (has("rc_mlx5"), "RC_MLX5_TX_INLINE_RESP", "0"),
             (has("dc_mlx5"), "DC_MLX5_TX_INLINE_RESP", "0"),
+            // A get's bytes are trusted only once it has ended, so their order does not matter.
+            (rdma, "IB_PCI_RELAXED_ORDERING", "try"),
+            // A GPU's memory is registered with its nearest cards only, and a get takes two.
+            (rdma, "MAX_RMA_RAILS", "2"),
+            (rdma && from_1_21, "MAX_HCA_PER_GPU", "auto"),
             // Off where there is no NVLink, which leaves emulation.
             (has("cuda_ipc"), "CUDA_IPC_ENABLE_GET_ZCOPY", "on"),
-            (!allow_emulation && self.version >= [1, 22, 0], "PROTO_EMULATION_ENABLE", "n"),
+            (!allow_emulation && from_1_21, "PROTO_EMULATION_ENABLE", "n"),
         ];
         let chosen =
             defaults.into_iter().filter(|&(applies, key, _)| applies && !(self.is_set)(key));
@@ -49,8 +55,7 @@ impl Machine<'_> {
 
     /// Every RDMA port, and no interface but the engine's.
     fn devices(&self) -> String {
-        let ports = self.lanes.iter().filter(|lane| lane.transport != "tcp");
-        let ports = ports.map(|lane| lane.device.as_str()).filter(|device| device.contains(':'));
+        let ports = self.lanes.iter().filter(|lane| lane.is_rdma()).map(|lane| &*lane.device);
         let mut devices: Vec<_> = ports.chain(self.interface.as_deref()).collect();
         devices.sort_unstable();
         devices.dedup();
@@ -62,27 +67,42 @@ impl Machine<'_> {
 mod tests {
     use super::*;
 
-    fn settings(set: &[&str], allow_emulation: bool) -> Vec<String> {
-        let lanes = "tcp/lo tcp/eth0 ud_verbs/mlx5_0:1 ud_mlx5/mlx5_0:1 cuda_ipc/cuda";
+    const WITH_A_CARD: &str = "tcp/lo tcp/eth0 ud_verbs/mlx5_0:1 ud_mlx5/mlx5_0:1 cuda_ipc/cuda";
+    const CACHE: &str = "RCACHE_ENABLE=n";
+    const ORDERING: &str = "IB_PCI_RELAXED_ORDERING=try";
+    const RAILS: &str = "MAX_RMA_RAILS=2";
+
+    fn settings(minor: u32, lanes: &str, set: &[&str], allow_emulation: bool) -> Vec<String> {
         let lanes: Vec<_> = lanes.split(' ').filter_map(Lane::parse).collect();
         let (interface, is_set) = (Some("eth0".into()), &|key: &str| set.contains(&key));
-        let machine = Machine { version: [1, 20, 1], lanes: &lanes, interface, is_set };
+        let machine = Machine { version: [1, minor, 0], lanes: &lanes, interface, is_set };
         machine.settings(allow_emulation).iter().map(|(key, to)| format!("{key}={to}")).collect()
     }
 
     #[test]
     fn tcp_is_off_unless_asked_for_and_then_keeps_to_the_engines_interface() {
-        let (cache, gets) = ("RCACHE_ENABLE=n", "CUDA_IPC_ENABLE_GET_ZCOPY=on");
-        assert_eq!(settings(&[], false), [cache, "TLS=^tcp", gets]);
-        let with_tcp = [cache, "NET_DEVICES=eth0,mlx5_0:1", "TCP_CONN_NB=y", gets];
+        let settings = |set, allow_emulation| settings(20, WITH_A_CARD, set, allow_emulation);
+        let gets = "CUDA_IPC_ENABLE_GET_ZCOPY=on";
+        assert_eq!(settings(&[], false), [CACHE, "TLS=^tcp", ORDERING, RAILS, gets]);
+        let with_tcp = [CACHE, "NET_DEVICES=eth0,mlx5_0:1", "TCP_CONN_NB=y", ORDERING, RAILS, gets];
         assert_eq!(settings(&[], true), with_tcp);
         assert_eq!(settings(&["TLS"], false), with_tcp);
     }
 
     #[test]
+    fn a_setting_is_made_only_where_the_release_and_the_machine_have_it() {
+        let (card, no_emulation) = ("ud_verbs/mlx5_0:1", "PROTO_EMULATION_ENABLE=n");
+        assert_eq!(settings(20, card, &[], false), [CACHE, ORDERING, RAILS]);
+        let all = [CACHE, ORDERING, RAILS, "MAX_HCA_PER_GPU=auto", no_emulation];
+        assert_eq!(settings(21, card, &[], false), all);
+        assert_eq!(settings(21, "tcp/eth0:1", &[], false), [CACHE, "TLS=^tcp", no_emulation]);
+    }
+
+    #[test]
     fn the_users_variables_win_but_keys_always_die() {
-        let set =
-            ["TLS", "NET_DEVICES", "TCP_CONN_NB", "CUDA_IPC_ENABLE_GET_ZCOPY", "RCACHE_ENABLE"];
-        assert_eq!(settings(&set, true), ["RCACHE_ENABLE=n"]);
+        let defaults = settings(22, WITH_A_CARD, &["TLS"], false);
+        let keys = defaults.iter().filter_map(|setting| setting.split('=').next());
+        let set: Vec<_> = keys.chain(["TLS"]).collect();
+        assert_eq!(settings(22, WITH_A_CARD, &set, false), [CACHE]);
     }
 }

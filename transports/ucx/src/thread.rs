@@ -12,6 +12,7 @@ use kvferry_engine::memory::Region;
 use kvferry_engine::transport::{TransportError, Workers};
 use tokio::sync::watch;
 
+use crate::gate::Gate;
 use crate::inbox::{self, Command, Inbox, LinkId, Sender, stopped};
 use crate::link::Link;
 use crate::local::{Local, Setup};
@@ -92,8 +93,8 @@ impl Thread {
         match command {
             Command::Welcome(reply) => drop(reply.send(self.local.welcome())),
             Command::Open { link, welcome, source_lens, reply } => {
-                match Link::new(self.local.clone(), &welcome, source_lens) {
-                    Ok(new) => self.links.entry(link).or_insert(new).probe(reply),
+                match Link::new(self.local.clone(), &welcome.worker_address, source_lens) {
+                    Ok(new) => self.links.entry(link).or_insert(new).open(welcome.regions, reply),
                     Err(error) => drop(reply.send(Err(error))),
                 }
             }
@@ -133,7 +134,18 @@ impl Thread {
     fn wind_down(mut self) {
         self.links.values_mut().for_each(Link::release);
         let deadline = Instant::now() + LINGER;
-        while self.links.values().any(|link| link.can_write_cache() || Instant::now() < deadline) {
+        self.advance_while(|this| {
+            this.links.values().any(|link| link.can_write_cache() || Instant::now() < deadline)
+        });
+        // The worker takes with it the endpoints that UCX made for its consumers.
+        let gate = self.local.worker_if_started().and(self.local.gate.as_ref());
+        let closing = gate.map(Gate::ask_to_close);
+        self.advance_while(|_| closing.as_ref().is_some_and(|closing| !closing.may_proceed()));
+        drop(self);
+    }
+
+    fn advance_while(&mut self, waiting: impl Fn(&Self) -> bool) {
+        while waiting(self) {
             if !self.advance() {
                 std::thread::sleep(Duration::from_millis(1));
             }

@@ -60,6 +60,11 @@ impl Library {
         version
     }
 
+    /// The same for every load of one library.
+    pub fn identity(&self) -> usize {
+        self.0.ucp_get_version as usize
+    }
+
     fn check(&self, status: ucs_status_t, action: &str) -> Result<(), TransportError> {
         if status == UCS_OK { Ok(()) } else { Err(self.error(status, action)) }
     }

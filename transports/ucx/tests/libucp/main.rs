@@ -5,7 +5,7 @@ mod host;
 
 use std::time::Duration;
 
-use kvferry_engine::testing::conformance::{Pair, Subject, contiguous};
+use kvferry_engine::testing::conformance::{Pair, Side, Subject, contiguous};
 use kvferry_ucx::Ucx;
 use serde_json::json;
 
@@ -15,6 +15,26 @@ fn assert_path(subject: &Subject, expected: &str) {
         assert_eq!(pair.link.connection.path().as_deref(), Some(expected));
         pair.read_and_check(&contiguous(0, 0, 8192), "beside an empty region").await;
         pair.close().await;
+    });
+}
+
+/// As with packing, where each side registers its slots beside its cache.
+fn assert_two_registrations_work(subject: &Subject) {
+    const BYTES: u64 = 256 << 10;
+    subject.run(async {
+        let cache = Pair::start(subject, &[BYTES]).await;
+        let beside = |first: &Side, seed| {
+            let mut second = Side::start(subject, &[BYTES], seed);
+            second.endpoint = first.transport.register(&second.regions).unwrap();
+            second
+        };
+        let (producer, consumer) = (beside(&cache.producer, 3), beside(&cache.consumer, 4));
+        let slots = Pair { link: consumer.connect(&producer).await, producer, consumer };
+        let all = contiguous(0, 0, BYTES);
+        tokio::join!(cache.read_and_check(&all, "the cache"), slots.read_and_check(&all, "slots"));
+        slots.close().await;
+        cache.read_and_check(&contiguous(1, 0, BYTES - 1), "after the other has closed").await;
+        cache.close().await;
     });
 }
 
@@ -30,6 +50,11 @@ mod cma {
     #[test]
     fn the_path_names_the_lane() {
         assert_path(&subject(), "cma/memory");
+    }
+
+    #[test]
+    fn two_registrations_reach_one_peer_at_once() {
+        assert_two_registrations_work(&subject());
     }
 }
 
@@ -87,5 +112,10 @@ mod rc {
     #[test]
     fn the_path_names_the_lane() {
         assert_path(&subject(), "rc_verbs/rxe0:1");
+    }
+
+    #[test]
+    fn two_registrations_reach_one_peer_at_once() {
+        assert_two_registrations_work(&subject());
     }
 }

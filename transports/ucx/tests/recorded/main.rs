@@ -27,7 +27,6 @@ fn device_regions_are_mapped_and_read_as_cuda_memory_with_a_context_current() {
     let subject = ucx.on_a_gpu(false);
     subject.run(async {
         let pair = Pair::start(&subject, &[BYTES]).await;
-        assert!(pair.consumer.transport.capabilities().device_links);
         assert_eq!(pair.link.connection.path().as_deref(), Some("cuda_ipc/cuda"));
         pair.read_and_check(&contiguous(0, 0, BYTES), "between GPUs").await;
         pair.close().await;
@@ -56,6 +55,12 @@ fn device_regions_are_mapped_and_read_as_cuda_memory_with_a_context_current() {
         "{record}"
     );
     assert!(record.contains("set RCACHE_ENABLE=n"), "{record}");
+}
+
+#[test]
+fn cuda_ipc_does_not_put_ucx_before_verbs() {
+    let can = StandIn::new(CUDA_IPC).on_a_gpu(false).start().unwrap().capabilities();
+    assert!(can.device_memory && !can.device_links);
 }
 
 #[test]
@@ -138,6 +143,50 @@ fn a_get_into_the_callers_blocks_keeps_the_fence_until_it_has_ended() {
         fence.wait().await;
         consumer.close().await;
         producer.close().await;
+    });
+}
+
+#[test]
+fn no_endpoint_is_closed_under_the_cuda_ipc_get_of_another() {
+    let ucx = StandIn::new(CUDA_IPC);
+    let subject = ucx.on_a_gpu(false);
+    subject.run(async {
+        let pair = Pair::start(&subject, &[BYTES]).await;
+        let sibling = pair.consumer.connect(&pair.producer).await;
+        let neighbour = Pair::start(&subject, &[BYTES]).await;
+        let mut fence = cancel_a_stuck_read(&ucx, &pair).await;
+        drop(sibling);
+        let release = async {
+            sleep(Duration::from_millis(200)).await;
+            let record = ucx.take_record();
+            ucx.hold_gets(false);
+            assert!(!record.contains("close") && !record.contains("destroy"), "{record}");
+        };
+        tokio::join!(neighbour.close(), release);
+        fence.wait().await;
+        pair.read_and_check(&contiguous(0, 0, BYTES), "after the others have closed").await;
+        pair.close().await;
+    });
+}
+
+#[test]
+fn a_probe_that_never_ends_holds_up_no_other_peer_for_good() {
+    let ucx = StandIn::new(CUDA_IPC);
+    let subject = ucx.on_a_gpu(false);
+    subject.run(async {
+        let pair = Pair::start(&subject, &[BYTES]).await;
+        let neighbour = Pair::start(&subject, &[BYTES]).await;
+        ucx.hold_gets(true);
+        ucx.take_record();
+        tokio::select! {
+            _ = pair.consumer.connect(&pair.producer) => panic!("the probe ended"),
+            () = async {
+                eventually("the probe starts", || ucx.take_record().contains("get into")).await;
+                neighbour.close().await;
+            } => ucx.hold_gets(false),
+        }
+        pair.read_and_check(&contiguous(0, 0, BYTES), "after the probe").await;
+        pair.close().await;
     });
 }
 
