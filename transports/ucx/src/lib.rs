@@ -37,6 +37,8 @@ use crate::settings::Machine;
 use crate::sys::Library;
 
 const DEFAULT_LIBRARY: &str = "libucp.so.0";
+/// A get over cuda_ipc costs about 5 µs of driver calls, in which 50 GB/s move this much.
+const PACK_BELOW_BYTES: u64 = 256 << 10;
 
 /// Starts the transport named `ucx`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -131,6 +133,7 @@ impl Transport for UcxTransport {
         let mut capabilities = Capabilities::default();
         // Not `device_links`, even with cuda_ipc: that would put UCX before `verbs` for every peer.
         capabilities.device_memory = Lane::has(&self.lanes, "cuda_copy");
+        capabilities.pack_below_bytes = PACK_BELOW_BYTES;
         capabilities
     }
 

@@ -33,6 +33,9 @@ use crate::options::Options;
 use crate::port::Port;
 use crate::sys::Library;
 
+/// Below a page, a card is bound by its rate of requests and segments, not by its link.
+const PACK_BELOW_BYTES: u64 = 4 << 10;
+
 /// Starts the transport named `verbs`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Verbs;
@@ -70,6 +73,7 @@ impl Transport for VerbsTransport {
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::default();
         capabilities.device_memory = true;
+        capabilities.pack_below_bytes = PACK_BELOW_BYTES;
         capabilities
     }
 

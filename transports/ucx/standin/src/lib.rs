@@ -22,11 +22,16 @@ struct State {
     /// What a get says of its protocol.
     protocol: String,
     holding: bool,
+    gets: u64,
 }
 
 fn state() -> MutexGuard<'static, State> {
-    static STATE: Mutex<State> =
-        Mutex::new(State { record: BTreeSet::new(), protocol: String::new(), holding: false });
+    static STATE: Mutex<State> = Mutex::new(State {
+        record: BTreeSet::new(),
+        protocol: String::new(),
+        holding: false,
+        gets: 0,
+    });
     STATE.lock().expect("a panic here ends the process")
 }
 
@@ -49,6 +54,11 @@ unsafe extern "C" fn standin_script(protocol: *const c_char, holding: bool) {
     let mut state = state();
     // SAFETY: the test passes a C string.
     (state.protocol, state.holding) = (unsafe { text(protocol) }, holding);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn standin_gets() -> u64 {
+    state().gets
 }
 
 /// Takes the distinct calls since the last time, one a line. The string is never freed.

@@ -127,6 +127,7 @@ unsafe extern "C" fn ucp_get_nbx(
     let mapping = unsafe { &*params.memh.cast::<Mapping>() };
     assert!(mapping.covers(target, bytes) && key.covers(source, bytes), "a get is out of bounds");
     worker.record(&format!("get into {} from {}", mapping.kind(), key.kind()));
+    state().gets += 1;
     let (kinds, status) = ([mapping.kind(), key.kind()], Cell::new(UCS_INPROGRESS));
     let get = Rc::new(Get { target, source, bytes, kinds, status });
     worker.gets.borrow_mut().push(get.clone());

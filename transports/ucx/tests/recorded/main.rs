@@ -5,12 +5,14 @@ mod standin;
 use std::path::Path;
 use std::time::Duration;
 
+use kvferry_cuda_standin::Setting;
 use kvferry_engine::memory::Region;
 use kvferry_engine::testing::conformance::{Pair, Side, Subject, contiguous, eventually};
+use kvferry_engine::transfer::{Axis, Ends, Shape};
 use kvferry_engine::transport::{Context, Fence, Read, TransportError, TransportFactory};
 use kvferry_ucx::Ucx;
 use serde_json::json;
-use standin::StandIn;
+use standin::{StandIn, new_gpu};
 use tokio::time::{sleep, timeout};
 
 const CUDA_IPC: &str = "zero-copy cuda_ipc/cuda";
@@ -19,6 +21,45 @@ const BYTES: u64 = 64 << 10;
 
 mod on_a_gpu {
     kvferry_engine::conformance!(super::StandIn::new(super::CUDA_IPC).on_a_gpu(false));
+}
+
+mod packed {
+    kvferry_engine::conformance!(super::StandIn::new(super::CUDA_IPC).packing(super::new_gpu()));
+}
+
+#[test]
+fn small_pieces_of_a_gpus_cache_are_packed_and_cost_one_get_for_each_slot() {
+    let (ucx, gpu) = (StandIn::new(CUDA_IPC), new_gpu());
+    let subject = ucx.packing(gpu);
+    subject.run(async {
+        let pair = Pair::start(&subject, &[2 << 20]).await;
+        let path = pair.link.connection.path();
+        assert_eq!(path.as_deref(), Some("cuda_ipc/cuda, small pieces packed"));
+        let mut pieces = contiguous(0, 0, 0);
+        let inner = Axis { count: 64, stride: Ends { source: 32 << 10, target: 16 << 10 } };
+        pieces.batches[0].shape = Shape { outer: Axis::ONCE, inner, run_bytes: 8 << 10 };
+        let gets_before = ucx.gets();
+        pair.read_and_check(&pieces, "packed").await;
+        assert_eq!(ucx.gets() - gets_before, 4);
+        pair.close().await;
+    });
+}
+
+#[test]
+fn a_read_into_a_gpu_that_does_not_order_a_cards_writes_succeeds_only_after_a_flush() {
+    const FLUSH: &str = "cuFlushGPUDirectRDMAWrites";
+    let (ucx, gpu) = (StandIn::new("zero-copy rc_mlx5/mlx5_0:1"), new_gpu());
+    gpu.set(Setting::RdmaOrdering(0));
+    let subject = ucx.packing(gpu);
+    subject.run(async {
+        let (pair, all) = (Pair::start(&subject, &[2 << 20]).await, contiguous(0, 0, 2 << 20));
+        pair.read_and_check(&all, "in two steps").await;
+        assert_eq!(gpu.calls(FLUSH), 1);
+        gpu.fail(FLUSH, 0, 1);
+        let error = pair.link.read(&all).await.unwrap_err();
+        assert!(error.to_string().contains(FLUSH), "{error}");
+        pair.close().await;
+    });
 }
 
 #[test]

@@ -3,13 +3,21 @@
 
 use std::ffi::{CStr, CString, c_char};
 use std::sync::Arc;
+use std::time::Duration;
 
 use kvferry_cuda::Device;
+use kvferry_cuda_standin::Gpu;
+use kvferry_engine::config::{ByteSize, StagingConfig};
 use kvferry_engine::testing::conformance::Subject;
+use kvferry_engine::transport::TransportFactory;
 use kvferry_ucx::Ucx;
 use libloading::os::unix::Library;
 use serde_json::json;
 use tempfile::TempPath;
+
+pub fn new_gpu() -> Gpu {
+    kvferry_cuda_standin::install().add_gpu()
+}
 
 pub struct StandIn {
     library: Library,
@@ -35,16 +43,31 @@ impl StandIn {
     }
 
     pub fn on_the_host(&self, allow_emulation: bool) -> Subject {
+        self.subject(Ucx, allow_emulation)
+    }
+
+    fn subject(&self, factory: impl TransportFactory + 'static, allow_emulation: bool) -> Subject {
         let options = json!({ "library": **self.file, "allow_emulation": allow_emulation });
-        Subject::new(Ucx).options(options).large_bytes(2 << 20)
+        Subject::new(factory).options(options).large_bytes(2 << 20)
+    }
+
+    pub fn on_a_gpu(&self, allow_emulation: bool) -> Subject {
+        self.on(new_gpu(), self.on_the_host(allow_emulation))
+    }
+
+    /// The transport as an engine has it for a GPU's cache.
+    pub fn packing(&self, gpu: Gpu) -> Subject {
+        let mut staging = StagingConfig::default();
+        (staging.slot_size, staging.reclaim_after) = (ByteSize(128 << 10), Duration::from_secs(60));
+        self.on(gpu, self.subject(staging.wrap(Ucx), false))
     }
 
     /// The subject keeps the file, and so may outlive this.
-    pub fn on_a_gpu(&self, allow_emulation: bool) -> Subject {
-        let gpu = Device::open(kvferry_cuda_standin::install().add_gpu().ordinal).unwrap();
+    fn on(&self, gpu: Gpu, subject: Subject) -> Subject {
+        let gpu = Device::open(gpu.ordinal).unwrap();
         let file = self.file.clone();
         let allocate = move |bytes| gpu.allocate(bytes).unwrap().guarded(file.clone());
-        self.on_the_host(allow_emulation).allocator(allocate)
+        subject.allocator(allocate)
     }
 
     pub fn hold_gets(&self, holding: bool) {
@@ -53,6 +76,12 @@ impl StandIn {
         unsafe {
             self.library.get::<Script>(b"standin_script").unwrap()(self.protocol.as_ptr(), holding)
         }
+    }
+
+    /// How many have been started.
+    pub fn gets(&self) -> u64 {
+        // SAFETY: the stand-in defines it so.
+        unsafe { self.library.get::<extern "C" fn() -> u64>(b"standin_gets").unwrap()() }
     }
 
     /// The distinct calls since the last time, one a line, in alphabetical order.

@@ -102,7 +102,7 @@ fn an_unreachable_port_fails_the_connect_and_not_the_first_pull() {
     });
 }
 
-fn packets_sent_by_the_producer() -> u64 {
+pub fn packets_sent_by_the_producer() -> u64 {
     let counter = "/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts";
     std::fs::read_to_string(counter).unwrap().trim().parse().unwrap()
 }

@@ -7,12 +7,16 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
+use kvferry_engine::config::{ByteSize, StagingConfig};
 use kvferry_engine::memory::{DeviceCopy, DeviceEvent, DeviceMemory, MemoryError, Region};
 use kvferry_engine::testing::conformance::{Pair, Side, Subject, contiguous};
+use kvferry_engine::transfer::{Axis, Ends, Shape};
+use kvferry_verbs::Verbs;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::{MIB, join, subject};
+use crate::faults::packets_sent_by_the_producer;
+use crate::{MIB, join, subject, subject_of};
 
 /// A GPU whose memory the kernel can pin by address, as it can with a peer-memory module.
 #[derive(Debug, Default)]
@@ -64,6 +68,10 @@ fn calling_thread() -> String {
 impl DeviceMemory for PeerMemory {
     fn ordinal(&self) -> u32 {
         0
+    }
+
+    fn allocate_buffer(&self, bytes: u64) -> Result<Option<Region>, MemoryError> {
+        Ok(Some(self.allocate(bytes)))
     }
 
     fn allocate_pinned(&self, _: u64) -> Result<Region, MemoryError> {
@@ -136,6 +144,45 @@ fn a_read_into_a_gpu_succeeds_only_after_one_flush() {
         gpu.fails_to_flush.store(true, Ordering::Relaxed);
         let error = pair.link.read(&contiguous(0, 0, MIB)).await.unwrap_err();
         assert!(error.to_string().contains("fallen off the bus"), "{error}");
+        pair.close().await;
+    });
+}
+
+/// The transport as an engine has it for a GPU's cache.
+fn packing(device: &str) -> Subject {
+    let mut staging = StagingConfig::default();
+    (staging.slots, staging.slot_size) = (4, ByteSize(64 << 10));
+    staging.reclaim_after = std::time::Duration::from_secs(240);
+    PeerMemory::new().under(subject_of(staging.wrap(Verbs), json!({ "device": device })))
+}
+
+mod conformance {
+    kvferry_engine::conformance!(super::packing("rxe0"));
+}
+
+#[test]
+fn small_pieces_cross_the_cable_packed_while_a_large_one_goes_directly() {
+    const PIECES: u64 = 256;
+    let (from, to) = (packing("rxe0"), packing("rxe1"));
+    to.run(async {
+        let lens = [2 * MIB];
+        let pair = join(Side::start(&from, &lens, 1), Side::start(&to, &lens, 2)).await;
+        assert_eq!(pair.link.connection.path().as_deref(), Some("rxe1:1, small pieces packed"));
+        let mut small = contiguous(0, 0, 0);
+        let inner = Axis { count: PIECES, stride: Ends { source: 4096, target: 1024 } };
+        small.batches[0].shape = Shape { outer: Axis::ONCE, inner, run_bytes: 256 };
+
+        let sent_before = packets_sent_by_the_producer();
+        pair.read_and_check(&small, "packed").await;
+        let packets = packets_sent_by_the_producer() - sent_before;
+        assert!((1..PIECES).contains(&packets), "{packets} packets");
+
+        small.batches[0].pages[0].source = 512;
+        let both = [small, contiguous(MIB, MIB, MIB)];
+        let expected = pair.expected_after(&both);
+        let landed = tokio::join!(pair.link.read(&both[0]), pair.link.read(&both[1]));
+        assert_eq!(landed, (Ok(()), Ok(())));
+        pair.consumer.assert_holds(&expected, "on both connections at once");
         pair.close().await;
     });
 }

@@ -9,15 +9,20 @@ mod shim;
 use std::time::Duration;
 
 use kvferry_engine::testing::conformance::{Pair, Side, Subject};
+use kvferry_engine::transport::TransportFactory;
 use kvferry_verbs::Verbs;
 use serde_json::{Value, json};
 
 const MIB: u64 = 1 << 20;
 
 /// Sized for an emulated CPU, which also does the card's work.
-fn subject(mut options: Value) -> Subject {
+fn subject(options: Value) -> Subject {
+    subject_of(Verbs, options)
+}
+
+fn subject_of(factory: impl TransportFactory + 'static, mut options: Value) -> Subject {
     options.as_object_mut().unwrap().entry("window").or_insert("512KiB".into());
-    Subject::new(Verbs).options(options).large_bytes(4 * MIB).patience(Duration::from_secs(240))
+    Subject::new(factory).options(options).large_bytes(4 * MIB).patience(Duration::from_secs(240))
 }
 
 /// A producer on rxe0 and a consumer on rxe1, not yet connected.
