@@ -159,7 +159,8 @@ fn offload(context: &BuildContext<'_>) -> Built {
         size: ByteSize,
     }
     let Options { size } = context.parse_options()?;
-    Ok(Box::new(OffloadConnector::new(size).named(&context.name)))
+    let connector = OffloadConnector::new(size).allow_fallback(context.engine.allow_fallback);
+    Ok(Box::new(connector.named(&context.name)))
 }
 
 fn multi(context: &BuildContext<'_>) -> Built {

@@ -75,11 +75,14 @@ pub mod metric {
     pub const PINNED_BLOCKS: &str = "kvferry_connector_pinned_blocks";
 }
 
+/// A label's name and value.
+type Label = (&'static str, &'static str);
+
 /// One side's numbers, kept here and passed on to the `metrics` crate.
 #[derive(Debug)]
 pub(crate) struct Meter {
     connector: String,
-    values: BTreeMap<(&'static str, Option<&'static str>), (StatKind, u64)>,
+    values: BTreeMap<(&'static str, Option<Label>), (StatKind, u64)>,
 }
 
 impl Meter {
@@ -94,9 +97,9 @@ impl Meter {
         }
     }
 
-    pub fn count_reason(&mut self, name: &'static str, reason: &'static str) {
-        self.values.entry((name, Some(reason))).or_insert((StatKind::Counter, 0)).1 += 1;
-        metrics::counter!(name, "connector" => self.connector.clone(), "reason" => reason)
+    pub fn count(&mut self, name: &'static str, label: Label) {
+        self.values.entry((name, Some(label))).or_insert((StatKind::Counter, 0)).1 += 1;
+        metrics::counter!(name, "connector" => self.connector.clone(), label.0 => label.1)
             .increment(1);
     }
 
@@ -124,8 +127,8 @@ impl Meter {
     }
 
     pub fn stats(&self) -> Vec<Stat> {
-        let stats = self.values.iter().map(|(&(name, reason), &(kind, value))| Stat {
-            labels: Vec::from_iter(reason.map(|reason| ("reason".into(), reason.into()))),
+        let stats = self.values.iter().map(|(&(name, label), &(kind, value))| Stat {
+            labels: Vec::from_iter(label.map(|(key, value)| (key.into(), value.into()))),
             ..self.stat(name, kind, value)
         });
         stats.collect()

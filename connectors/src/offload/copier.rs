@@ -1,29 +1,32 @@
 //! The threads that copy between a rank's cache and its slabs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, JoinHandle};
 
-use kvferry_engine::memory::{self, Cache, DeviceEvent, Region};
+use kvferry_engine::memory::{self, Cache, DeviceEvent};
 use kvferry_engine::plan::Packing;
+use kvferry_engine::transfer::Transfer;
 use kvferry_engine::{Error, ErrorKind};
-use parking_lot::Mutex;
 
+use super::slabs::Slabs;
 use super::{Move, SaveId};
 use crate::RequestId;
 
-/// A registered cache, and how each of its groups' blocks pack into slots.
+/// A registered cache, how each of its groups' blocks pack into slots, and where those are.
 pub(super) struct Packed {
     pub cache: Cache,
     pub packings: Vec<Packing>,
+    pub slabs: Arc<Slabs>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
 pub(super) enum Task {
     Load(RequestId),
-    Save(SaveId),
+    /// All that one step gives a lane, so that many small saves make one copy.
+    Saves(Vec<SaveId>),
 }
 
 /// Each has a thread, so that a load does not queue behind saves that wait for a forward pass, nor
@@ -56,13 +59,11 @@ pub(super) struct Copier {
 impl Copier {
     pub fn start() -> Result<Self, Error> {
         let (report, done) = channel();
-        let slabs = Arc::new(Slabs::default());
         let mut copier = Self { lanes: Vec::new(), threads: Vec::new(), done };
         for name in ["kvferry-load", "kvferry-fleeting", "kvferry-save"] {
             let (lane, jobs) = channel::<Job>();
-            let (report, slabs) = (report.clone(), slabs.clone());
-            let work =
-                move || drop(jobs.into_iter().try_for_each(|job| report.send(job.run(&slabs))));
+            let report = report.clone();
+            let work = move || drop(jobs.into_iter().try_for_each(|job| report.send(job.run())));
             let thread = thread::Builder::new().name(name.into()).spawn(work).map_err(|cause| {
                 Error::new(ErrorKind::Overloaded, format!("cannot start a thread: {cause}"))
             })?;
@@ -95,60 +96,49 @@ impl Drop for Copier {
 
 impl Job {
     /// Lets go of the cache before the result can be seen.
-    fn run(self, slabs: &Slabs) -> Done {
+    fn run(self) -> Done {
         let panicked = |_| Err(Error::new(ErrorKind::Device, "the device's driver panicked"));
-        let result = catch_unwind(AssertUnwindSafe(|| self.copy(slabs))).unwrap_or_else(panicked);
+        let result = catch_unwind(AssertUnwindSafe(|| self.copy())).unwrap_or_else(panicked);
         (self.task, result)
     }
 
-    fn copy(&self, slabs: &Slabs) -> Result<u64, Error> {
-        if let Some(event) = &self.after {
-            event.wait()?;
+    /// One copy for each region of the store, and so one in all if that is pinned.
+    fn copy(&self) -> Result<u64, Error> {
+        let (Packed { cache, packings, slabs }, mut bytes) = (&*self.packed, 0);
+        let mut pairs = BTreeMap::<_, Vec<_>>::new();
+        for &Move { group, block, slot } in &self.moves {
+            let (region, offset) = slabs.locate(slot, self.slab_bytes);
+            pairs.entry((region, group)).or_default().push((block, offset));
         }
-        let mut batches = BTreeMap::<_, Vec<_>>::new();
-        for Move { group, block, slot } in &self.moves {
-            batches.entry((*group, slot.slab)).or_default().push((*block, slot.offset));
-        }
-        let (Packed { cache, packings }, mut bytes) = (&*self.packed, 0);
-        for ((group, slab), pairs) in batches {
+        let mut transfers = BTreeMap::<_, Transfer>::new();
+        for ((region, group), pairs) in pairs {
             let packing = packings.get(group).ok_or_else(crate::step::foreign_message)?;
             if packing.slot_bytes() == 0 {
                 continue;
             }
-            match self.task {
-                Task::Load(_) => {
-                    memory::copy(&packing.load(&pairs)?, &[slabs.get(slab)?], cache.regions())?;
-                }
-                Task::Save(_) => {
-                    let slab = slabs.get_or_allocate(slab, self.slab_bytes, cache)?;
-                    memory::copy(&packing.store(&pairs)?, cache.regions(), &[slab])?;
-                }
-            }
+            let Transfer { batches } = match self.task {
+                Task::Load(_) => packing.load(&pairs),
+                Task::Saves(_) => packing.store(&pairs),
+            }?;
+            transfers.entry(region).or_default().batches.extend(batches);
             bytes += packing.slot_bytes() * pairs.len() as u64;
         }
-        Ok(bytes)
-    }
-}
 
-/// The store's memory, by slab number. It outlives a cache's registration.
-#[derive(Default)]
-struct Slabs(Mutex<HashMap<u32, Region>>);
-
-impl Slabs {
-    fn get(&self, slab: u32) -> Result<Region, Error> {
-        let missing = || Error::invalid(format!("slab {slab} was never written on this rank"));
-        self.0.lock().get(&slab).cloned().ok_or_else(missing)
-    }
-
-    fn get_or_allocate(&self, slab: u32, bytes: u64, cache: &Cache) -> Result<Region, Error> {
-        if let Some(region) = self.0.lock().get(&slab) {
-            return Ok(region.clone());
+        if let Some(event) = &self.after {
+            event.wait()?;
         }
-        // Pinning is slow, and loads need the lock meanwhile. If two lanes race, one region wins.
-        let region = match cache.regions().iter().find_map(Region::device) {
-            Some(device) => device.allocate_pinned(bytes),
-            None => Region::allocate(bytes),
-        }?;
-        Ok(self.0.lock().entry(slab).or_insert(region).clone())
+        for (region, transfer) in transfers {
+            match self.task {
+                Task::Load(_) => {
+                    let source = slabs.source(region, self.slab_bytes)?;
+                    memory::copy(&transfer, &[source], cache.regions())?;
+                }
+                Task::Saves(_) => {
+                    let target = slabs.target(region, self.slab_bytes)?;
+                    memory::copy(&transfer, cache.regions(), &[target])?;
+                }
+            }
+        }
+        Ok(bytes)
     }
 }

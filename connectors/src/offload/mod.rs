@@ -7,6 +7,7 @@ mod blocks;
 mod copier;
 mod saves;
 mod scheduler;
+mod slabs;
 mod store;
 mod worker;
 
@@ -21,24 +22,32 @@ use worker::OffloadWorker;
 
 /// Keeps computed blocks in host memory by their hash, and loads them for later requests.
 ///
-/// Memory is taken slab by slab as the store fills. Once it is full, the least recently used
-/// prefixes are evicted from their ends, and never a block that is being copied or is promised to
-/// a request.
+/// For a cache on a device, a rank pins its whole share when it registers. Otherwise memory is
+/// taken as the store fills. Once it is full, the least recently used prefixes are evicted from
+/// their ends, and never a block that is being copied or is promised to a request.
 pub struct OffloadConnector {
     name: String,
     size: ByteSize,
+    allow_fallback: bool,
 }
 
 impl OffloadConnector {
     /// A store of at most `size`, which the instance's ranks share evenly.
     pub fn new(size: ByteSize) -> Self {
-        Self { name: "offload".into(), size }
+        Self { name: "offload".into(), size, allow_fallback: true }
     }
 
     /// The same under another name.
     #[must_use]
     pub fn named(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
+    }
+
+    /// Whether a rank may go on with slower copies if its device's copy kernel does not work or the
+    /// store cannot be pinned, as it does by default. Otherwise its registration fails.
+    #[must_use]
+    pub fn allow_fallback(self, allow_fallback: bool) -> Self {
+        Self { allow_fallback, ..self }
     }
 
     fn bytes_per_rank(&self, instance: &Instance) -> u64 {
@@ -64,8 +73,7 @@ impl Connector for OffloadConnector {
 
     fn worker(&self, instance: &Instance, rank: u32) -> Result<Box<dyn WorkerSide>, Error> {
         instance.check_rank(rank)?;
-        let budget_bytes = self.bytes_per_rank(instance);
-        Ok(Box::new(OffloadWorker::start(&self.name, instance.clone(), rank, budget_bytes)?))
+        Ok(Box::new(OffloadWorker::start(self, instance.clone(), rank)?))
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use super::Slot;
 use super::blocks::Key;
 
-/// A slab is one allocation on a rank, and pinning a larger one would stall its save for long.
+/// Emptying a larger slab for another group would evict too much at once.
 const MAX_SLAB_BYTES: u64 = 64 << 20;
 /// Groups take memory from each other in whole slabs, so a small budget is cut finer.
 const MIN_SLABS: u64 = 64;

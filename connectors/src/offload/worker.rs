@@ -5,12 +5,13 @@ use std::mem;
 use std::sync::Arc;
 
 use kvferry_engine::config::ByteSize;
-use kvferry_engine::memory::{Cache, DeviceEvent};
+use kvferry_engine::memory::{Cache, DeviceEvent, Region};
 use kvferry_engine::plan::Packing;
-use kvferry_engine::{Error, ErrorKind};
+use kvferry_engine::{Error, ErrorKind, telemetry};
 
 use super::copier::{Copier, Done, Job, Lane, Packed, Task};
-use super::{Move, Report, Save, SaveId, Step};
+use super::slabs::Slabs;
+use super::{Move, OffloadConnector, Report, Save, SaveId, Step};
 use crate::stats::{Meter, metric};
 use crate::{Completion, Instance, Message, Outcome, Output, RequestId, Stat, WorkerSide};
 
@@ -18,7 +19,11 @@ pub(super) struct OffloadWorker {
     instance: Instance,
     rank: u32,
     budget_bytes: u64,
+    allow_fallback: bool,
+    /// The fast paths that it has reported going without.
+    fallbacks: Vec<&'static str>,
     packed: Option<Arc<Packed>>,
+    slabs: Option<Arc<Slabs>>,
     /// The model and bytes per block of the first cache, which is what the slots hold.
     geometry: Option<(String, Vec<u64>)>,
     slab_bytes: u64,
@@ -39,16 +44,18 @@ pub(super) struct OffloadWorker {
 
 impl OffloadWorker {
     pub fn start(
-        name: &str,
+        connector: &OffloadConnector,
         instance: Instance,
         rank: u32,
-        budget_bytes: u64,
     ) -> Result<Self, Error> {
         Ok(Self {
+            budget_bytes: connector.bytes_per_rank(&instance),
             instance,
             rank,
-            budget_bytes,
+            allow_fallback: connector.allow_fallback,
+            fallbacks: Vec::new(),
             packed: None,
+            slabs: None,
             geometry: None,
             slab_bytes: 0,
             copier: Copier::start()?,
@@ -60,7 +67,7 @@ impl OffloadWorker {
             held: Vec::new(),
             ended_saves: Vec::new(),
             completions: Vec::new(),
-            meter: Meter::new(name),
+            meter: Meter::new(&connector.name),
         })
     }
 
@@ -79,6 +86,43 @@ impl OffloadWorker {
             return Err(Error::config(format!(
                 "the store holds blocks of {first:?}, so a cache of {geometry:?} needs a new one"
             )));
+        }
+        Ok(())
+    }
+
+    /// Does now whatever would make a first copy slow, since a fence may wait for any save.
+    fn prepare(&mut self, cache: &Cache) -> Result<Arc<Slabs>, Error> {
+        let device = cache.regions().iter().find_map(Region::device);
+        if let Some(Err(error)) = device.map(|device| device.prepare()) {
+            self.fall_back("copy_kernel", &error.to_string())?;
+        }
+        if let Some(slabs) = self.slabs.clone() {
+            if device.is_some() && matches!(*slabs, Slabs::Pageable(_)) {
+                self.fall_back("pinned_store", "the store was begun for a cache on the host")?;
+            }
+            return Ok(slabs);
+        }
+        let slabs = match device.map(|device| device.allocate_pinned(self.budget_bytes)) {
+            Some(Ok(region)) => Slabs::Pinned(region),
+            Some(Err(error)) => {
+                let cause = format!("cannot pin this rank's share of the offload `size`: {error}");
+                self.fall_back("pinned_store", &cause)?;
+                Slabs::pageable()
+            }
+            None => Slabs::pageable(),
+        };
+        Ok(self.slabs.insert(Arc::new(slabs)).clone())
+    }
+
+    fn fall_back(&mut self, path: &'static str, cause: &str) -> Result<(), Error> {
+        if !self.allow_fallback {
+            let message = format!("{cause}; `allow_fallback` would let offload copy more slowly");
+            return Err(Error::new(ErrorKind::Device, message));
+        }
+        if !self.fallbacks.contains(&path) {
+            self.fallbacks.push(path);
+            tracing::warn!(transport = path, cause, "offload is falling back to a slower path");
+            self.meter.count(telemetry::FALLBACKS, ("transport", path));
         }
         Ok(())
     }
@@ -110,14 +154,16 @@ impl OffloadWorker {
                 let outcome = result.map_or_else(Outcome::LoadFailed, |_| Outcome::Loaded);
                 self.completions.push(Completion::new(request, outcome));
             }
-            Task::Save(id) => {
+            Task::Saves(ids) => {
                 self.meter.add(metric::SAVED_BYTES, bytes);
-                if let Some(request) = self.saves.remove(&id)
-                    && let Some(count @ 2..) = self.save_counts.remove(&request)
-                {
-                    self.save_counts.insert(request, count - 1);
+                for id in ids {
+                    if let Some(request) = self.saves.remove(&id)
+                        && let Some(count @ 2..) = self.save_counts.remove(&request)
+                    {
+                        self.save_counts.insert(request, count - 1);
+                    }
+                    self.ended_saves.push((id, result.is_ok()));
                 }
-                self.ended_saves.push((id, result.is_ok()));
             }
         }
     }
@@ -132,7 +178,7 @@ impl OffloadWorker {
         if let Some(index) = self.unstarted_saves.iter().position(|save| save.id == id) {
             self.unstarted_saves.remove(index);
             let error = Error::new(ErrorKind::Cancelled, "its blocks were taken back");
-            self.ended((Task::Save(id), Err(error)));
+            self.ended((Task::Saves(vec![id]), Err(error)));
         }
         while self.saves.contains_key(&id) {
             self.job_ended(self.copier.wait());
@@ -151,7 +197,8 @@ impl WorkerSide for OffloadWorker {
         let packings = packings.collect::<Result<Vec<_>, _>>()?;
         let block_bytes: Vec<_> = packings.iter().map(Packing::slot_bytes).collect();
         self.check_geometry(&layout.model, &block_bytes)?;
-        self.packed = Some(Arc::new(Packed { cache, packings }));
+        let slabs = self.prepare(&cache)?;
+        self.packed = Some(Arc::new(Packed { cache, packings, slabs }));
         Message::encode(&Report { rank: self.rank, block_bytes: Some(block_bytes), saves: vec![] })
     }
 
@@ -190,9 +237,14 @@ impl WorkerSide for OffloadWorker {
     }
 
     fn start_saves(&mut self, after: Option<Arc<dyn DeviceEvent>>) {
-        for Save { id, moves, fleeting, .. } in mem::take(&mut self.unstarted_saves) {
-            let lane = if fleeting { Lane::FleetingSaves } else { Lane::Saves };
-            self.submit(lane, Task::Save(id), moves, after.clone());
+        let (fleeting, lasting): (Vec<_>, Vec<_>) =
+            self.unstarted_saves.drain(..).partition(|save| save.fleeting);
+        for (lane, saves) in [(Lane::FleetingSaves, fleeting), (Lane::Saves, lasting)] {
+            if !saves.is_empty() {
+                let task = Task::Saves(saves.iter().map(|save| save.id).collect());
+                let moves = saves.into_iter().flat_map(|save| save.moves).collect();
+                self.submit(lane, task, moves, after.clone());
+            }
         }
     }
 

@@ -146,7 +146,7 @@ impl Consumer {
         if let Some(error) = error {
             let reason = error.kind().name();
             tracing::warn!(request, reason, %error, "cannot use the ticket; computing locally");
-            shared.meter.count_reason(metric::UNUSABLE_TICKETS, reason);
+            shared.meter.count(metric::UNUSABLE_TICKETS, ("reason", reason));
         }
     }
 }
