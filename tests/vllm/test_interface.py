@@ -1,19 +1,26 @@
 """What servers on a CPU cannot show, at the connector's interface: see `instances`."""
 
-import functools
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from instances import drain, run
-from servers import new_prompt
+from servers import eventually, new_prompt
 from vllm import SamplingParams, envs
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import (
+    MultiConnector,
+    MultiKVConnectorMetadata,
+)
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request, RequestStatus
+from vllm.v1.worker.cpu import kv_connector as cpu_driver
+from vllm.v1.worker.gpu import kv_connector as gpu_driver
 
 from kvferry import Ticket
+from kvferry.vllm.connector import Step
 from kvferry.vllm.layout import _model_name
 from kvferry.vllm.request import Prompt
 
@@ -35,13 +42,13 @@ def hand_over(prefill, decode, prompt):
     drain(prefill, decode)
 
 
-def start_loading(decode, prompt, params):
-    """Leaves a load that the scheduler has ordered, and that no rank has begun."""
+def schedule_load(decode, prompt, params):
+    """Returns the request, and the step that orders its load, which no rank has begun."""
     request = decode.add(prompt, params)
     while True:
         step = decode.scheduler.schedule()
         if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-            return request, functools.partial(decode.step, step)
+            return request, step
         decode.step(step)
 
 
@@ -119,13 +126,41 @@ def test_overlapping_steps_preemption_and_aborts_at_random(start, layers, option
     assert decode.stat(UNUSABLE) == 0
 
 
+@pytest.mark.parametrize("runner", [gpu_driver, cpu_driver], ids=["gpu", "cpu"])
+def test_a_load_does_not_wait_for_the_forward_pass(start, runner):
+    prefill, decode = start("kv_producer"), start("kv_consumer")
+    (rank,), prompt = decode.ranks, new_prompt(40)
+    with mock.patch.object(runner, "get_kv_transfer_group", lambda: rank.connector):
+        driver = runner.ActiveKVConnector(decode.config, rank.tensors)
+    request, step = schedule_load(decode, prompt, prefill.prefill(prompt))
+    driver.pre_forward(step)
+    results = rank.connector.get_transfer_results
+    eventually(lambda: results(set()).finished_recving, {request.request_id})
+    drain(prefill)
+    assert prefill.stat("kvferry_releases_total", "cause=read") == 1
+
+
+def test_a_load_starts_once_every_child_of_vllms_composer_has_let_go_of_the_blocks(start):
+    (rank,) = start("kv_consumer").ranks
+    calls = mock.Mock()
+    composer = MultiConnector.__new__(MultiConnector)
+    composer._connectors = [rank.connector, calls.sibling]
+    rank.driver.kv_connector = composer
+    metadata = MultiKVConnectorMetadata((Step(), None))
+    step = mock.Mock(kv_connector_metadata=metadata, has_sync_kv_loads=False)
+    with mock.patch.object(rank.connector, "_worker", calls.ours):
+        rank.driver.pre_forward(step)
+    names = [name for name, *_ in calls.mock_calls]
+    assert names.index("sibling.handle_preemptions") < names.index("ours.start_loads")
+
+
 def test_a_request_aborted_while_loading_is_freed_once(start):
     prefill, decode = start("kv_producer"), start("kv_consumer", tp=2)
     prompt = new_prompt(40)
-    request, begin = start_loading(decode, prompt, prefill.prefill(prompt))
+    request, step = schedule_load(decode, prompt, prefill.prefill(prompt))
     decode.abort(request)
     assert not decode.holds_nothing()
-    begin()
+    decode.step(step)
     drain(prefill, decode)
 
 
@@ -137,9 +172,9 @@ def test_a_failed_load_follows_the_policy(start, policy, end):
     prefill = start("kv_producer", MODELS["mamba"])
     decode = start("kv_consumer", MODELS["mamba"], tp=2, policy=policy)
     prompt = new_prompt(40)
-    request, begin = start_loading(decode, prompt, prefill.prefill(prompt))
+    request, step = schedule_load(decode, prompt, prefill.prefill(prompt))
     prefill.shutdown()
-    begin()
+    decode.step(step)
     drain(decode)
     assert request.status == end
     assert decode.computed[request.request_id] == (42 if policy == "recompute" else 0)
@@ -219,7 +254,7 @@ def test_vllm_learns_which_tier_supplied_each_token(start):
     decode.decode(prompt[:40])
     drain(decode)
     assert decode.scheduler.reset_prefix_cache()
-    request, _ = start_loading(decode, prompt, prefill.prefill(prompt))
+    request, _ = schedule_load(decode, prompt, prefill.prefill(prompt))
     sources = decode.scheduler.connector.get_external_cache_hit_sources(request, 70)
     assert sources == {"host": 32, "p2p": 38}
 

@@ -1,9 +1,11 @@
 """Torch tensors: on the CPU, and on a stand-in for a GPU whose streams run late."""
 
+import contextlib
 import ctypes
 import gc
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -46,9 +48,12 @@ class Gpu:
 
     def __init__(self):
         self.driver = ctypes.CDLL(os.environ["KVFERRY_TEST_LIBCUDA"])
-        context = ctypes.c_size_t()
         assert self.driver.cuInit(0) == 0
-        assert self.driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+        self.enter(0)
+
+    def enter(self, ordinal):
+        context = ctypes.c_size_t()
+        assert self.driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal) == 0
         self.call("cuCtxSetCurrent", context.value)
 
     def call(self, name, *arguments):
@@ -69,6 +74,31 @@ class Gpu:
             untyped_storage=lambda: storage,
         )
 
+    def host(self, instance):
+        """Registers a copy of the instance's one layer in its place, and returns that."""
+        (rank,) = instance.ranks
+        ((name, tensor),) = rank.tensors.items()
+        copy = self.tensor_like(tensor)
+        rank.connector.register_kv_caches({name: copy})
+        return copy
+
+    @contextlib.contextmanager
+    def stuck(self):
+        """Events that are recorded within do not complete. Those from before it do."""
+        self.call("cuStreamSynchronize", 0)
+        other = self.driver.standin_add_gpu()
+        self.enter(other)
+        scratch = self.tensor_like(torch.zeros(1))
+        self.enter(0)
+        self.driver.standin_pause(other, True)
+        self.driver.standin_launch_fill(other, *map(ctypes.c_uint64, (0, scratch.data_ptr(), 1)), 0)
+        stream = SimpleNamespace(device_index=other, cuda_stream=0)
+        try:
+            with mock.patch.object(torch.cuda, "current_stream", lambda device: stream):
+                yield
+        finally:
+            self.driver.standin_pause(other, False)
+
     def fill_late(self, tensor, value):
         """Queues a slow kernel on the default stream that sets every byte."""
         size = tensor.untyped_storage().nbytes()
@@ -77,18 +107,20 @@ class Gpu:
         )
 
 
-def test_the_adapter_waits_for_the_producers_kernels_and_the_consumers_zeroing(start, monkeypatch):
+@pytest.fixture
+def gpu(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    gpu = Gpu()
     stream = SimpleNamespace(device_index=0, cuda_stream=0)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    return Gpu()
+
+
+def test_the_adapter_waits_for_the_producers_kernels_and_the_consumers_zeroing(
+    start, gpu, monkeypatch
+):
     prefill, decode = start("kv_producer"), start("kv_consumer")
-    on_gpu = {}
-    for instance in (prefill, decode):
-        (rank,) = instance.ranks
-        ((name, host),) = rank.tensors.items()
-        on_gpu[instance] = gpu.tensor_like(host)
-        rank.connector.register_kv_caches({name: on_gpu[instance]})
+    on_gpu = {instance: gpu.host(instance) for instance in (prefill, decode)}
+    (host,) = decode.ranks[0].tensors.values()
 
     prompt = new_prompt(32)
     gpu.fill_late(on_gpu[prefill], 7)
@@ -110,3 +142,22 @@ def test_the_adapter_waits_for_the_producers_kernels_and_the_consumers_zeroing(s
     assert host[blocks].view(torch.uint8).unique().tolist() == [7]
     decode.abort(request)
     drain(prefill, decode)
+
+
+def test_an_offer_does_not_wait_for_a_later_step_in_the_middle_of_another_prompt(start, gpu):
+    stack = {"connectors": [{"kind": "offload", "size": "1MiB"}, {"kind": "transfer"}]}
+    prefill = start("kv_producer", options=stack, overlap=True, max_num_batched_tokens=32)
+    decode, prompt = start("kv_consumer"), new_prompt(32)
+    gpu.host(prefill)
+    first, _ = (
+        prefill.add(tokens, {"do_remote_decode": True}, max_tokens=1)
+        for tokens in (prompt, new_prompt(100))
+    )
+    prefill.step()
+    assert not first.is_finished()
+    with gpu.stuck():
+        prefill.step()
+        request = decode.add(prompt, prefill.params[first.request_id])
+        run([decode], lambda: decode.scheduler.finished_recving_kv_req_ids)
+    assert decode.stat("kvferry_pulled_bytes_total") > 0
+    decode.abort(request)

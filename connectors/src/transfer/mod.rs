@@ -126,6 +126,8 @@ struct Step {
     /// Requests whose hold has ended. Only the scheduler's engine is sure to learn of that, as a
     /// rank may have missed the offer, so it is what makes every rank report once.
     released: Vec<RequestId>,
+    /// Requests that will be offered, and whose KV is whole once this step has run.
+    prefilled: Vec<RequestId>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -34,6 +34,15 @@ impl Producer {
         Arrival::withholding(if offers { request.tokens() - tokens } else { 0 })
     }
 
+    /// Steps past the prompt's end count too: a prefix hit may lie in blocks still unwritten.
+    pub fn computed(&self, shared: &mut Shared, request: &str, end: u32) {
+        if let Some((id, Stage::Prefilling(tokens))) = self.requests.get_key_value(request)
+            && end >= *tokens
+        {
+            shared.step.prefilled.push(id.clone());
+        }
+    }
+
     pub fn finished(
         &mut self,
         shared: &mut Shared,

@@ -78,7 +78,9 @@ impl SchedulerSide for TransferScheduler {
     /// A running request has used its ticket, and is offered only when it completes.
     fn preempted(&mut self, _: &str) {}
 
-    fn computed(&mut self, _: &dyn Request, _: Progress<'_>) {}
+    fn computed(&mut self, request: &dyn Request, progress: Progress<'_>) {
+        self.producer.computed(&mut self.shared, request.id(), progress.tokens.end);
+    }
 
     fn finished(&mut self, request: &dyn Request, finish: Finish<'_>) -> Finished {
         let finished = if self.consumer.finished(&mut self.shared, request.id()) {

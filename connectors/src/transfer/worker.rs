@@ -18,15 +18,18 @@ pub(super) struct TransferWorker {
     meter: Meter,
     registered: bool,
     unstarted: Vec<Load>,
+    /// The requests whose prefill ends in this step. `None` until a step has named one, since a
+    /// host that never calls `computed` may end a prefill in any step.
+    prefilled: Option<Vec<RequestId>>,
     pulls: HashMap<RequestId, PullId>,
     completions: Vec<Completion>,
 }
 
 impl TransferWorker {
     pub fn new(name: &str, engine: Engine, instance: Instance, role: TransferRole) -> Self {
-        let (unstarted, pulls, completions) = Default::default();
+        let (registered, unstarted, prefilled, pulls, completions) = Default::default();
         let meter = Meter::new(name);
-        Self { engine, instance, role, meter, registered: false, unstarted, pulls, completions }
+        Self { engine, instance, role, meter, registered, unstarted, prefilled, pulls, completions }
     }
 
     fn pull(&self, load: Load, after: Option<Arc<dyn DeviceEvent>>) -> Result<PullId, Error> {
@@ -68,7 +71,10 @@ impl WorkerSide for TransferWorker {
     }
 
     fn begin_step(&mut self, metadata: &Message) -> Result<(), Error> {
-        let Step { loads, cancels, released } = metadata.decode()?;
+        let Step { loads, cancels, released, prefilled } = metadata.decode()?;
+        if !prefilled.is_empty() {
+            self.prefilled.get_or_insert_default().extend(prefilled);
+        }
         self.unstarted.extend(loads);
         cancels.into_iter().for_each(|request| self.cancel(request));
         let saved = released.into_iter().map(|request| Completion::new(request, Outcome::Saved));
@@ -87,7 +93,9 @@ impl WorkerSide for TransferWorker {
     }
 
     fn start_saves(&mut self, after: Option<Arc<dyn DeviceEvent>>) {
-        if let Some(event) = after.filter(|_| self.role != TransferRole::Consumer) {
+        let prefilled = self.prefilled.as_mut().map(mem::take);
+        let Some(event) = after.filter(|_| self.role != TransferRole::Consumer) else { return };
+        if prefilled.is_none_or(|requests| !requests.is_empty()) {
             self.engine.offers_wait_for(event);
         }
     }

@@ -2,6 +2,7 @@
 
 mod config;
 mod conformance;
+mod events;
 mod multi;
 mod offload;
 mod once;

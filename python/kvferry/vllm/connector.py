@@ -38,8 +38,6 @@ _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPP
 @dataclass
 class Step(KVConnectorMetadata):
     message: bytes = b""
-    prefills: bool = False
-    """Whether the step computes KV that will be offered."""
 
 
 @dataclass
@@ -200,14 +198,12 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
         for request_id in scheduler_output.preempted_req_ids or ():
             self._scheduler.preempted(request_id)
-        prefills = False
         for request_id, tokens in scheduler_output.num_scheduled_tokens.items():
             live = self._live[request_id]
-            prefills |= live.offered
-            if self._offloaders:
+            if live.offered or self._offloaders:
                 start = live.request.num_computed_tokens
                 self._scheduler.computed(live.prompt, start, start + tokens, self._tables)
-        return Step(self._scheduler.build_step(), prefills)
+        return Step(self._scheduler.build_step())
 
     def _tables(self, request_id: str) -> Any:
         return self._transferred(self._kv_cache_manager.get_block_ids(request_id))
@@ -275,9 +271,14 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._step = kv_connector_metadata
         self._worker.begin_step(self._step.message)
 
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        # This precedes the forward pass. Unlike `handle_preemptions`, it follows that call on every
+        # child of vLLM's MultiConnector, any of which may be saving the blocks until then.
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.start_loads(self._stream_position())
+
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        # The stream may still be zeroing the blocks.
-        self._worker.start_loads(self._stream_position() if self._step.message else None)
+        """vLLM calls this after the forward pass, and the loads began before it."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is scheduled only once its whole load has ended."""
@@ -286,12 +287,11 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         """Saves start when the step's last layer has been queued."""
 
     def wait_for_save(self) -> None:
-        # A step that writes nothing for kvferry must not delay the reading of earlier ones.
-        matters = self._step.message or self._step.prefills
-        self._worker.start_saves(self._stream_position() if matters else None)
+        self._worker.start_saves(self._stream_position())
 
     def _stream_position(self) -> CudaEvent | None:
-        if self._cuda_device is None:
+        """What the step's loads or saves wait for: the stream may be zeroing or writing blocks."""
+        if self._cuda_device is None or not self._step.message:
             return None
         return CudaEvent(torch.cuda.current_stream(self._cuda_device))
 
