@@ -1,7 +1,7 @@
 //! A stack of connectors, as the vLLM adapter drives it.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use kvferry::connectors::{
     self, Allocation, Blocks, Completion, Connector, ConnectorConfig, Finish, GroupShape, Instance,
@@ -56,6 +56,9 @@ pub struct Stack {
     /// The names of its offload connectors, less the number that tells unnamed ones apart.
     #[pyo3(get)]
     offloaders: Vec<String>,
+    /// The transports that any of its transfers may use.
+    #[pyo3(get)]
+    transports: BTreeSet<String>,
 }
 
 #[pymethods]
@@ -64,7 +67,9 @@ impl Stack {
     fn new(config: &str) -> PyResult<Self> {
         let config: Config = config.parse().map_err(raise)?;
         let connector = config.connector().map_err(raise)?;
-        Ok(Self { connector, offloaders: offloaders(&config.connectors) })
+        let listed: Vec<_> = config.engine.transports.iter().map(String::as_str).collect();
+        let transports = transports(&listed, &config.connectors);
+        Ok(Self { connector, offloaders: offloaders(&config.connectors), transports })
     }
 
     #[getter]
@@ -96,6 +101,24 @@ fn offloaders(connectors: &[ConnectorConfig]) -> Vec<String> {
         false => offloaders(&config.connectors),
     };
     connectors.iter().flat_map(within).collect()
+}
+
+/// What `connectors` may use under a parent that lists these. No connectors stand for a transfer.
+fn transports(listed: &[&str], connectors: &[ConnectorConfig]) -> BTreeSet<String> {
+    if connectors.is_empty() {
+        let known = kvferry::transports();
+        let chosen = match listed {
+            [] => Vec::from_iter(known.iter()),
+            _ => listed.iter().filter_map(|name| known.get(name).ok()).collect(),
+        };
+        return chosen.into_iter().map(|transport| transport.name().to_owned()).collect();
+    }
+    let within = |config: &ConnectorConfig| {
+        let own = config.options.get("transports").and_then(|names| names.as_array());
+        let own = own.map(|names| Vec::from_iter(names.iter().filter_map(|name| name.as_str())));
+        transports(own.as_deref().unwrap_or(listed), &config.connectors)
+    };
+    connectors.iter().filter(|config| !config.is_kind("offload")).flat_map(within).collect()
 }
 
 /// A side until it is shut down, and what it had counted when last asked.

@@ -51,6 +51,10 @@ class TestSeededModel:
     def test_a_completion_is_prefilled_on_one_server_and_decoded_on_the_other(self, deployment):
         hand_over_a_completion(*deployment, self.TOKEN_BYTES)
 
+    def test_vllm_lays_the_cache_out_head_major(self, deployment):
+        for server in deployment[1:]:
+            assert "Using LBHNC KV cache layout" in server.log.read_text(errors="replace")
+
     def test_a_chat_is_handed_over_too(self, deployment):
         router, prefill, decode = deployment
         messages = [{"role": "user", "content": "Name the capital of France."}]

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import instances
 import pytest
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, ModelConfig
 from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from kvferry import ConfigError
@@ -13,6 +14,16 @@ from kvferry.vllm.connector import KvFerryConnector
 from kvferry.vllm.settings import Settings
 
 EXPANDABLE = "max_split_size_mb:64, expandable_segments : True"
+FABRIC = KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FABRIC
+OFFLOAD = {"kind": "offload", "size": "1MiB"}
+VERBS_IN_VLLMS_SHAPE = {
+    "kv_connector": "KvFerryConnector",
+    "kv_connector_extra_config": {"transports": ["verbs"]},
+}
+
+
+def transfer(*transports):
+    return {"kind": "transfer", "transports": transports}
 
 
 @pytest.mark.parametrize(
@@ -26,6 +37,9 @@ EXPANDABLE = "max_split_size_mb:64, expandable_segments : True"
         ({"listen": "5600"}, "HOST:PORT"),
         ({"listen": "localhost:0"}, "other than 0"),
         ({"elastic": "yes"}, "true or false"),
+        ({"export_fd": "yes"}, "`export_fd`.*true or false"),
+        ({"export_fd": True, "transports": ["verbs"]}, "`export_fd` needs `cuda_ipc` or `ucx`"),
+        ({"export_fd": True, "elastic": True}, "`export_fd` needs.*neither elastic"),
         ({"kv_lease_duration": -1}, "kv_lease_duration"),
     ],
 )
@@ -51,7 +65,7 @@ def test_an_unknown_spec_is_refused(start, monkeypatch):
 
 
 def test_offload_is_refused_where_blocks_are_freed_a_chunk_at_a_time(start):
-    options = {"connectors": [{"kind": "offload", "size": "1MiB"}]}
+    options = {"connectors": [OFFLOAD]}
     with pytest.raises(ConfigError, match="chunked local attention cannot offload"):
         start("kv_both", ("chunked", "full"), options=options)
 
@@ -80,18 +94,61 @@ def test_expandable_segments_are_allowed_where_they_are_harmless(monkeypatch, op
     assert stack.pins_memory == ("transports" not in options)
 
 
-@pytest.mark.parametrize(
-    ("options", "buffer", "registers"),
-    [
-        ({}, "cuda", True),
-        ({}, "cpu", False),
-        ({"transports": ["tcp"]}, "cuda", False),
-        ({"elastic": True}, "cuda", False),
-    ],
-)
-def test_vllm_learns_whether_a_gpus_cache_is_registered(monkeypatch, options, buffer, registers):
-    monkeypatch.setattr("kvferry.vllm.settings.current_platform.device_type", "cuda")
+def access(options, buffer="cuda"):
     config = KVTransferConfig(
         kv_role="kv_both", kv_buffer_device=buffer, kv_connector_extra_config=options
     )
-    assert (KVCacheAccess.REGISTERS in KvFerryConnector.kv_cache_access(config)) == registers
+    return KvFerryConnector.kv_cache_access(config)
+
+
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    monkeypatch.setattr("kvferry.vllm.settings.current_platform.device_type", "cuda")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, FABRIC),
+        ({"transports": ["UCX", "tcp"]}, FABRIC),
+        ({"transports": ["cuda_ipc", "tcp"]}, FABRIC),
+        ({"transports": ["verbs", "tcp"]}, KVCacheAccess.REGISTERS),
+        ({"transports": ["tcp"]}, KVCacheAccess.IN_PROCESS),
+        ({"elastic": True}, KVCacheAccess.IN_PROCESS),
+        ({"connectors": [OFFLOAD]}, KVCacheAccess.IN_PROCESS),
+        ({"connectors": [OFFLOAD, transfer("verbs")]}, KVCacheAccess.REGISTERS),
+        ({"transports": ["verbs"], "connectors": [{"kind": "transfer"}]}, KVCacheAccess.REGISTERS),
+        ({"transports": ["verbs"], "connectors": [OFFLOAD, transfer("ucx")]}, FABRIC),
+        ({"transports": ["verbs"], "connectors": [transfer()]}, FABRIC),
+        ({"connectors": [VERBS_IN_VLLMS_SHAPE]}, KVCacheAccess.REGISTERS),
+        ({"export_fd": True}, KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FD),
+    ],
+)
+def test_vllm_is_asked_for_only_what_the_transports_use(on_a_gpu, options, expected):
+    assert access(options) == expected
+
+
+def test_a_cache_behind_host_buffers_is_never_registered(on_a_gpu):
+    assert access({}, buffer="cpu") == KVCacheAccess.IN_PROCESS
+
+
+def test_a_cpu_server_starts_with_the_options_of_one_that_exports_descriptors(start):
+    assert start("kv_producer", options={"export_fd": True}).prefill([5, 6])["do_remote_prefill"]
+
+
+@pytest.mark.parametrize(
+    ("mla", "dtype", "expected"),
+    [
+        (False, "auto", "LBHNC"),
+        (False, "fp8", "LBHNC"),
+        (False, "nvfp4", None),
+        (True, "auto", None),
+    ],
+)
+def test_head_major_pages_are_preferred_where_any_peer_can_read_them(
+    monkeypatch, mla, dtype, expected
+):
+    config = instances.make_config("kv_producer", {})
+    config.cache_config.cache_dtype = dtype
+    monkeypatch.setattr(ModelConfig, "use_mla", mla)
+    assert get_kv_connector_cache_layout(config) == expected

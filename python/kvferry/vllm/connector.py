@@ -93,10 +93,11 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
-        if Settings(kv_transfer_config).pins_memory():
-            # RDMA registers the cache, and UCX's cuda_ipc maps it into the peer.
-            return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FABRIC
-        return KVCacheAccess.IN_PROCESS
+        return Settings(kv_transfer_config).cache_access()
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        return layout.preferred(vllm_config)
 
     @property
     def supports_transfer_polling(self) -> bool:

@@ -23,6 +23,8 @@ from kvferry._native import Cache
 from kvferry.vllm.settings import Settings, config_error
 
 _NULL_BLOCK = 0
+# Cache types whose pages are what their shape says, and so move between any two layouts.
+_PLAIN_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,6 +61,16 @@ class Instance:
         self.stops_short = any(group.recurrent or group.window is not None for group in self.groups)
         # A drafter that looks further ahead rewrites the KV of the last few tokens.
         self.withhold_tokens: int = max(int(self.stops_short), config.num_reprefillable_tokens)
+
+
+def preferred(config: VllmConfig) -> str | None:
+    """Head-major pages, which unequal TP cuts at every head rather than at every token.
+
+    MLA has one head. Packed pages move only between equal layouts, so theirs is left as it is.
+    """
+    if config.model_config is None or config.model_config.use_mla:
+        return None
+    return "LBHNC" if config.cache_config.cache_dtype in _PLAIN_TYPES else None
 
 
 def check_offloadable(cache: KVCacheConfig) -> None:

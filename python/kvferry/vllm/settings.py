@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm import envs
 from vllm.config import KVTransferConfig, VllmConfig
+from vllm.config.kv_transfer import KVCacheAccess
 from vllm.platforms import current_platform
 
 from kvferry._errors import of_kind
@@ -25,6 +26,9 @@ _NIXL_OPTIONS: dict[str, tuple[object, str]] = {
     "ucx_backend_params": (None, "kvferry reads UCX's environment and `transport.ucx`"),
 }
 
+# The transports that map a GPU's cache into a peer on the same node.
+_IPC_TRANSPORTS = {"cuda_ipc", "ucx"}
+
 
 def config_error(message: str) -> Exception:
     return of_kind("config", "fix_config", f"KvFerryConnector: {message}")
@@ -43,6 +47,7 @@ class Settings:
             self._options.setdefault("idle_timeout", f"{round(seconds * 1000)}ms")
 
         self.model_name: str | None = self._take("model_name", str, "a string")
+        self._export_fd: bool = self._take("export_fd", bool, "true or false") or False
         kvcached = os.environ.get("ENABLE_KVCACHED", "").lower() in ("1", "true")
         self.elastic: bool = self._take("elastic", bool, "true or false") or kvcached
         # Through host buffers, as for an elastic cache, the device's memory is never pinned.
@@ -57,8 +62,22 @@ class Settings:
             raise config_error(f"`{name}` is {json.dumps(value)}; it must be {expected}")
         return value
 
-    def pins_memory(self) -> bool:
-        return not self.unpinned and self._stack({**self._options, "stable_pool": True}).pins_memory
+    def cache_access(self) -> KVCacheAccess:
+        """Asks for no more than the transports use, since an export can cost vLLM its allocator."""
+        stack = self._stack({**self._options, "stable_pool": True})
+        pinned = stack.pins_memory and not self.unpinned
+        mapped = pinned and not _IPC_TRANSPORTS.isdisjoint(stack.transports)
+        if self._export_fd and not mapped:
+            raise config_error(
+                "`export_fd` needs `cuda_ipc` or `ucx` in `transports`, and a cache that is "
+                "neither elastic nor behind a `kv_buffer_device` of cpu"
+            )
+        if not mapped:
+            return KVCacheAccess.REGISTERS if pinned else KVCacheAccess.IN_PROCESS
+        # A cache on the host has no such descriptor, and vLLM would refuse to start.
+        if self._export_fd and current_platform.device_type != "cpu":
+            return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FD
+        return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FABRIC
 
     def stack(self, config: VllmConfig) -> Stack:
         """Checks the whole config, and the allocator."""

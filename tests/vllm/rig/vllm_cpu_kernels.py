@@ -140,6 +140,8 @@ def register():
     cpu_attn.CPUAttentionBackendImpl.forward = attend
     backend = cpu_attn.CPUAttentionBackend
     backend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [cpu_attn.MultipleOf(16)])
-    backend.supported_kv_cache_layouts = classmethod(lambda _: tuple(KVCacheLayout))
+    # Token-major first, as on a GPU, so that a connector's preference shows.
+    layouts = sorted(KVCacheLayout, key=lambda layout: layout != KVCacheLayout.LBNHC)
+    backend.supported_kv_cache_layouts = classmethod(lambda _: tuple(layouts))
     topk_topp_sampler.HAS_TRITON = False  # That kernel crashes in Triton's interpreter.
     sampler.gumbel_sample = sample
