@@ -95,8 +95,8 @@ impl WorkerSide for TransferWorker {
     fn start_saves(&mut self, after: Option<Arc<dyn DeviceEvent>>) {
         let prefilled = self.prefilled.as_mut().map(mem::take);
         let Some(event) = after.filter(|_| self.role != TransferRole::Consumer) else { return };
-        if prefilled.is_none_or(|requests| !requests.is_empty()) {
-            self.engine.offers_wait_for(event);
+        if prefilled.as_ref().is_none_or(|requests| !requests.is_empty()) {
+            self.engine.step_completes(prefilled.unwrap_or_default(), event);
         }
     }
 

@@ -85,6 +85,15 @@ fn an_offer_does_not_wait_for_later_steps_that_end_no_offered_prompt() {
 }
 
 #[test]
+fn each_offer_waits_for_its_own_step_although_the_next_ends_another_prompt() {
+    let mut prefill = Prefill::start();
+    let requests = ["first", "second"].map(|id| prefill.arrive(id, true));
+    prefill.step("first", &[(&requests[0], 0..TOKENS)]);
+    prefill.step("second", &[(&requests[1], 0..TOKENS)]);
+    assert_eq!(requests.each_ref().map(|request| prefill.offer(request)), ["first", "second"]);
+}
+
+#[test]
 fn a_prompt_that_is_computed_again_is_offered_after_its_second_end() {
     let mut prefill = Prefill::start();
     let request = prefill.arrive("request", true);

@@ -70,7 +70,8 @@ impl Engine {
     /// nothing touches that any more. Without a cache it does nothing.
     ///
     /// # Errors
-    /// The engine has stopped; or a transport did not let go, and the engine has failed.
+    /// The engine has stopped; or a transport did not let go within `fence_timeout`. If it may
+    /// still write the cache, the engine has then failed.
     pub fn deregister(&self) -> Result<(), Error> {
         let _one_at_a_time = self.next_generation.lock();
         self.runtime.setup.health.check()?;
@@ -176,8 +177,14 @@ impl Engine {
     /// Lets nobody read offers that reach this rank from now on before `event` has completed. A
     /// rank calls it after queueing each model step.
     pub fn offers_wait_for(&self, event: Arc<dyn DeviceEvent>) {
+        self.step_completes(Vec::new(), event);
+    }
+
+    /// As [`offers_wait_for`](Self::offers_wait_for), for a step that completes the KV of
+    /// `requests`. Their offers then wait for this step, and not for those that are queued after it.
+    pub fn step_completes(&self, requests: Vec<Arc<str>>, event: Arc<dyn DeviceEvent>) {
         let event = self.runtime.janitor.adopt(event);
-        self.runtime.actors.ledger.post(ledger::Input::WaitFor(event).into());
+        self.runtime.actors.ledger.post(ledger::Input::WaitFor(requests, event).into());
     }
 }
 

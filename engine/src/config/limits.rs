@@ -61,3 +61,5 @@ pub(crate) const CARD_BYTES: usize = 2 * FRAME_BYTES;
 pub(crate) const CARDS_AT_ONCE: usize = 16;
 /// Threads that work on peers' layouts: several, so that one large producer delays no other.
 pub(crate) const PLANS_AT_ONCE: u32 = 4;
+/// Model steps whose events are kept for the offers that they name. A host queues few at once.
+pub(crate) const NAMED_STEPS: usize = 16;

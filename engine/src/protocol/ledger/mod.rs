@@ -7,6 +7,7 @@ mod issued;
 mod membership;
 mod requests;
 mod seen;
+mod steps;
 #[cfg(test)]
 mod tests;
 
@@ -21,6 +22,7 @@ use self::hold::Hold;
 use self::issued::Issued;
 use self::membership::Membership;
 use self::seen::Seen;
+use self::steps::Steps;
 use super::recent::Recent;
 use super::{Alarm, Effects};
 use crate::config::limits::STATUS_ROWS;
@@ -37,8 +39,8 @@ pub(crate) enum Input {
     /// An offer by this same engine.
     Offer(HoldTerms, Option<Arc<dyn DeviceEvent>>),
     Withdraw(HoldId, ReleaseCause),
-    /// Offers that arrive from now on wait for this.
-    WaitFor(Arc<dyn DeviceEvent>),
+    /// Offers that arrive from now on wait for this, and those of these requests for nothing later.
+    WaitFor(Vec<Arc<str>>, Arc<dyn DeviceEvent>),
     /// The event that a hold waited for has completed, or failed.
     Ready(HoldId, Result<(), Error>),
     /// No copy runs under this closed grant any more.
@@ -112,7 +114,7 @@ pub(crate) struct Ledger {
     membership: Option<Membership>,
     layout: Option<Arc<Layout>>,
     generation: u64,
-    offers_wait_for: Option<Arc<dyn DeviceEvent>>,
+    steps: Steps,
     stopped: bool,
 
     holds: HashMap<u64, Hold>,
@@ -153,7 +155,7 @@ impl Ledger {
             membership: None,
             layout: None,
             generation: 0,
-            offers_wait_for: None,
+            steps: Steps::default(),
             stopped: false,
             holds: HashMap::new(),
             ending: BTreeMap::new(),
@@ -174,10 +176,10 @@ impl Ledger {
             Input::Ready(hold, outcome) if self.owns(hold) => self.ready(now, hold.number, outcome),
             Input::Withdraw(..) | Input::Ready(..) => {}
             Input::Drained(grant) => self.drained(grant),
-            Input::WaitFor(event) => self.offers_wait_for = Some(event),
+            Input::WaitFor(requests, event) => self.steps.push(requests, event),
             Input::Registered(layout) => self.layout = Some(layout),
             Input::Deregistered(generation) => {
-                (self.layout, self.offers_wait_for, self.generation) = (None, None, generation);
+                (self.layout, self.steps, self.generation) = (None, Steps::default(), generation);
                 self.end_all(now, ReleaseCause::Deregistered);
                 self.beat(now);
             }
@@ -190,7 +192,7 @@ impl Ledger {
             }
             Input::Timer(timer) => self.timer(now, timer),
             Input::Stop => {
-                (self.stopped, self.offers_wait_for) = (true, None);
+                (self.stopped, self.steps) = (true, Steps::default());
                 self.end_all(now, ReleaseCause::Shutdown);
                 self.leave_if_done();
             }
@@ -231,7 +233,7 @@ impl Ledger {
             return;
         }
         let admission = self.admit(&terms);
-        let after = after.or_else(|| self.offers_wait_for.clone());
+        let after = after.or_else(|| self.steps.event_for(&terms.request));
         self.effects.push_back(Effect::Began { hold: id, request: terms.request.clone() });
         let sibling_released =
             terms.family.is_some_and(|family| self.families.join(family, number));

@@ -252,7 +252,7 @@ fn a_lease_starts_when_a_step_of_a_minute_has_ended() {
     let mut rank = rank_with_a_hold(Instant::now());
     rank.ask(PEER, 0, Ask::Release(None));
     rank.ended.clear();
-    rank.give(Input::WaitFor(Arc::new(Kernel)));
+    rank.give(Input::WaitFor(Vec::new(), Arc::new(Kernel)));
     rank.give(Input::Order(LinkId(0), Order::Offer { terms: terms(1), floor: 0 }));
     let mut solo = Bench::solo();
     solo.give(pending_offer(1));

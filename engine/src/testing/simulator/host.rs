@@ -202,9 +202,9 @@ impl World<'_> {
         let caches: Vec<_> = ranks.iter().map(|&pid| (pid, self.rank(pid).generation)).collect();
         let (seal, request, generation) = (ticket.seal(), "prefill".into(), caches[0].1);
         self.at(written_at, Happening::Errand(Errand::WriteKv(hold, caches)));
-        ranks
-            .iter()
-            .for_each(|&pid| self.drive_ledger(pid, ledger::Input::WaitFor(Arc::new(Kernel))));
+        ranks.iter().for_each(|&pid| {
+            self.drive_ledger(pid, ledger::Input::WaitFor(Vec::new(), Arc::new(Kernel)))
+        });
 
         let terms = HoldTerms { hold, seal, request, tokens, blocks, family, lease, generation };
         match self.processes[scheduler].role {
