@@ -7,11 +7,11 @@ use tokio::time::timeout;
 
 use super::supervision::Behaviour;
 use super::{Mailbox, ReplyTo};
-use crate::Error;
 use crate::memory::Cache;
 use crate::protocol::ledger;
 use crate::runtime::Runtime;
 use crate::runtime::transports::Registered;
+use crate::{Error, ErrorKind};
 
 /// What the host has lent for one registration.
 pub(crate) struct Tenancy {
@@ -102,8 +102,14 @@ async fn let_go(
         runtime.janitor.dispose(tenancy.cache.take());
     };
     if timeout(config.fence_timeout, unused).await.is_err() {
-        health.fail(&format!("a transport kept the cache for {:?}", config.fence_timeout));
-        return health.check();
+        // A read or a copy that never stopped has failed the engine by now. A peer cannot.
+        health.check()?;
+        let message = format!(
+            "a transport still has the cache after {:?}, as when a frozen peer has it mapped; \
+             kvferry keeps its owner until then, so do not free it any other way",
+            config.fence_timeout
+        );
+        return Err(Error::new(ErrorKind::Transport, message));
     }
     runtime.janitor.catch_up().await;
     Ok(())

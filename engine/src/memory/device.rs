@@ -41,6 +41,9 @@ pub struct DeviceCopy {
 }
 
 /// One accelerator. A region on it carries this handle, so nothing else links a driver.
+///
+/// The engine's control thread may be the last to drop a region from one of the `allocate` methods,
+/// so an implementation frees on a thread of its own.
 pub trait DeviceMemory: Debug + Send + Sync {
     /// The device's index in this process.
     fn ordinal(&self) -> u32;

@@ -24,8 +24,7 @@ pub(crate) struct Route {
     link: Link,
     regions: Vec<RegionInfo>,
     choices: Vec<Choice>,
-    /// How many of the choices that apply may be used.
-    allowed: usize,
+    allow_fallback: bool,
     pub(super) in_use: InUse,
 }
 
@@ -80,14 +79,14 @@ impl Route {
         link: Link,
         regions: Vec<RegionInfo>,
     ) -> Self {
-        let allowed = if runtime.config().allow_fallback { usize::MAX } else { 1 };
+        let allow_fallback = runtime.config().allow_fallback;
         let choice = |lane: &Lane| Choice {
             lane: lane.clone(),
             state: Mutex::default(),
             connecting: tokio::sync::Mutex::default(),
         };
         let choices = cache.lanes.iter().map(choice).collect();
-        Self { link, regions, choices, allowed, in_use: cache.in_use.clone() }
+        Self { link, regions, choices, allow_fallback, in_use: cache.in_use.clone() }
     }
 
     /// The best connection that is not in `tried`, to which it is added. Resting transports come
@@ -111,15 +110,20 @@ impl Route {
             Some(format!("{}: {}", choice.lane.name, choice.state.lock().trouble.as_ref()?.error))
         });
         let mut message = none_usable(&format!("to {}", self.link.peer()), causes);
-        if !runtime.config().allow_fallback {
+        if !self.allow_fallback {
             message += "; `allow_fallback` is off";
         }
         Err(Error::new(ErrorKind::Transport, message))
     }
 
+    /// The choices that apply. Without fallbacks, they end with the first that is not optional.
     fn candidates(&self) -> impl Iterator<Item = usize> {
         let applies = |index: &usize| self.choices[*index].state.lock().applies();
-        (0..self.choices.len()).filter(applies).take(self.allowed)
+        let mut may_go_on = true;
+        (0..self.choices.len()).filter(applies).take_while(move |index| {
+            let may_be_passed_over = self.allow_fallback || self.choices[*index].lane.is_optional;
+            std::mem::replace(&mut may_go_on, may_be_passed_over)
+        })
     }
 
     /// While a fallback works, no pull waits to find out whether a better transport is back.

@@ -43,6 +43,8 @@ pub(crate) struct Registered {
 pub(crate) struct Lane {
     pub name: Arc<str>,
     pub host_memory: bool,
+    /// A shortcut that the config did not ask for, and so cannot be held to.
+    pub is_optional: bool,
     pub serves_under_grant: bool,
     pub endpoint: Arc<dyn Endpoint>,
 }
@@ -157,17 +159,24 @@ impl Transports {
         let regions: Vec<_> = cache.regions().iter().map(|it| it.guarded(in_use.clone())).collect();
         let (mut lanes, mut causes) = (Vec::new(), Vec::new());
         for Running { name, transport, .. } in order {
+            let Capabilities { host_memory, serves_under_grant, .. } = transport.capabilities();
+            let is_optional = !host_memory && config.transports.is_empty();
             match transport.register(&regions) {
                 Ok(endpoint) => {
-                    let Capabilities { host_memory, serves_under_grant, .. } =
-                        transport.capabilities();
                     let name = name.clone();
-                    lanes.push(Lane { name, host_memory, serves_under_grant, endpoint });
+                    lanes.push(Lane {
+                        name,
+                        host_memory,
+                        is_optional,
+                        serves_under_grant,
+                        endpoint,
+                    });
                 }
                 Err(TransportError::NotApplicable(cause)) => {
                     causes.push(format!("{name}: {cause}"));
                 }
-                Err(error) if fall_back(config, telemetry, name)(&error.to_string()) => {
+                Err(error) if config.allow_fallback || is_optional => {
+                    telemetry.fallback(name, &error.to_string());
                     causes.push(format!("{name}: {error}"));
                 }
                 Err(error) => return Err(forbidden(name, &error)),

@@ -81,24 +81,27 @@ impl<F: Fn(&str) -> bool> Staged<F> {
         if on_device && !can.device_memory {
             return Ok(None);
         }
-        let cause = if can.pins_memory && regions.iter().any(|region| region.info().elastic) {
-            "the cache is elastic, and this transport pins memory".to_owned()
+        let is_elastic = regions.iter().any(|region| region.info().elastic);
+        let (cause, has_failed) = if can.pins_memory && is_elastic {
+            ("the cache is elastic, and this transport pins memory".to_owned(), false)
         } else {
             match self.inner.register(regions) {
-                Err(TransportError::Unusable(cause) | TransportError::Failed(cause))
+                Err(error @ (TransportError::Unusable(_) | TransportError::Failed(_)))
                     if on_device =>
                 {
-                    format!("device memory cannot be registered: {cause}")
+                    let has_failed = matches!(error, TransportError::Failed(_));
+                    (format!("device memory cannot be registered: {error}"), has_failed)
                 }
                 result => return result.map(Some),
             }
         };
-        if !can.host_memory {
+        if !can.host_memory && !has_failed {
             // Slots on the device cost little, and are the only way for such a cache.
             tracing::info!(cause, "staging through buffers on the device");
             return Ok(None);
         }
-        if (self.on_fallback)(&format!("staging through host memory, because {cause}")) {
+        let buffers = if can.host_memory { "host memory" } else { "buffers on the device" };
+        if (self.on_fallback)(&format!("staging through {buffers}, because {cause}")) {
             return Ok(None);
         }
         Err(TransportError::Unusable(format!("{cause}; `allow_fallback` would let it be staged")))

@@ -20,7 +20,7 @@ use crate::CudaError;
 use crate::context::{Context, Stream};
 use crate::copies::{Batching, Copier};
 use crate::driver::{Driver, call};
-use crate::event::Event;
+use crate::event::{Event, Wait};
 use crate::kernel::{Kernel, Tuning};
 use crate::memory::{AddressRange, Allocation, HandleKind, Physical, Pins};
 
@@ -181,7 +181,9 @@ impl Device {
     pub unsafe fn record_event(&self, stream: u64) -> Result<Arc<dyn DeviceEvent>, CudaError> {
         let stream = ptr::with_exposed_provenance_mut(stream as usize);
         // SAFETY: the caller's contract.
-        Ok(Arc::new(self.context.run(|| unsafe { Event::record(self.context, stream) })?))
+        Ok(Arc::new(
+            self.context.run(|| unsafe { Event::record(self.context, stream, Wait::Sleep) })?,
+        ))
     }
 
     fn pin(&self, region: Region) -> Result<Region, MemoryError> {
@@ -202,7 +204,7 @@ impl Device {
         let stream = *streams.find(|stream| stream.is_idle()).unwrap_or(&self.streams[turn]);
         work(stream.0)
             // SAFETY: the stream is of this context.
-            .and_then(|()| unsafe { Event::record(self.context, stream.0) })
+            .and_then(|()| unsafe { Event::record(self.context, stream.0, Wait::Sleep) })
             .inspect_err(|_| stream.drain())
     }
 }
@@ -216,7 +218,10 @@ impl DeviceMemory for Device {
         let load = || Kernel::load(self, self.tuning).map_err(|error| error.to_string());
         self.kernel.get_or_init(load).as_ref().map(drop).map_err(|cause| {
             let gpu = self.ordinal;
-            MemoryError::Device(format!("the copy kernel does not work on GPU {gpu}: {cause}"))
+            MemoryError::Device(format!(
+                "the copy kernel does not work on GPU {gpu} (KVFERRY_CUDA_KERNEL_BELOW=0 turns it \
+                 off): {cause}"
+            ))
         })
     }
 

@@ -13,12 +13,21 @@ use crate::driver::{call, check};
 
 /// Events are recorded anew rather than destroyed, so that dropping one calls no driver.
 #[derive(Debug, Default)]
-pub(crate) struct SpareEvents(Mutex<Vec<CUevent>>);
+pub(crate) struct SpareEvents([Mutex<Vec<CUevent>>; 2]);
+
+/// What a thread does while it waits for an event.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Wait {
+    Sleep,
+    /// Waking takes longer than a short copy does.
+    Spin,
+}
 
 #[derive(Debug)]
 pub(crate) struct Event {
     context: &'static Context,
     handle: CUevent,
+    wait: Wait,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -29,16 +38,23 @@ unsafe impl Sync for Event {}
 impl Event {
     /// # Safety
     /// `context` is current, and `stream` is a stream of it, or null for its default stream.
-    pub unsafe fn record(context: &'static Context, stream: CUstream) -> Result<Self, CudaError> {
-        // Without the first flag, a thread that waits would spin.
-        let flags = CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
-            | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        let mut handle = context.spare_events.0.lock().pop().unwrap_or(ptr::null_mut());
+    pub unsafe fn record(
+        context: &'static Context,
+        stream: CUstream,
+        wait: Wait,
+    ) -> Result<Self, CudaError> {
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
+            | match wait {
+                Wait::Sleep => CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32,
+                Wait::Spin => 0,
+            };
+        let mut handle =
+            context.spare_events.0[wait as usize].lock().pop().unwrap_or(ptr::null_mut());
         if handle.is_null() {
             // SAFETY: the pointer is to a local.
             unsafe { call!(cuEventCreate(&mut handle, flags)) }?;
         }
-        let event = Self { context, handle };
+        let event = Self { context, handle, wait };
         // SAFETY: nothing else has the event, and the caller vouches for the stream.
         unsafe { call!(cuEventRecord(handle, stream)) }?;
         Ok(event)
@@ -68,6 +84,6 @@ impl DeviceEvent for Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        self.context.spare_events.0.lock().push(self.handle);
+        self.context.spare_events.0[self.wait as usize].lock().push(self.handle);
     }
 }

@@ -38,7 +38,11 @@ impl IpcEndpoint {
         driver.require_sharing().map_err(TransportError::not_applicable)?;
         // The engine has reported an error already, and copies work without the kernel.
         let _ = device.prepare();
-        let exported = Arc::new(Exported::new(device, regions)?);
+        // The engine stages either way, but counts only a failure as a fallback.
+        let exported = Arc::new(Exported::new(device, regions).map_err(|error| match error {
+            TransportError::NotApplicable(no_handle) => TransportError::Unusable(no_handle),
+            error => TransportError::failed(error),
+        })?);
         transport.jobs.start().map_err(no_thread)?;
         let endpoint = u128::from_le_bytes(random()?);
         IN_THIS_PROCESS.lock().insert(endpoint, Arc::downgrade(&exported));

@@ -15,6 +15,8 @@ use crate::driver::call;
 use crate::memory::{HandleKind, Physical, allocation_at};
 use crate::{CudaError, Device};
 
+const NO_HANDLE: &str = "the memory was allocated with no handle for other processes";
+
 /// A registered cache, and a probe in the same kind of memory.
 pub(super) struct Exported {
     pub device: Arc<Device>,
@@ -24,6 +26,20 @@ pub(super) struct Exported {
     /// An address in each piece that travels as a descriptor, in the order of the spans. They are
     /// exported for one consumer at a time, since a cache can have thousands.
     pub by_descriptor: Vec<u64>,
+    /// A fabric handle, unlike a descriptor, does not keep its allocation's name alive.
+    by_fabric: Vec<Physical>,
+}
+
+impl Drop for Exported {
+    fn drop(&mut self) {
+        let by_fabric = std::mem::take(&mut self.by_fabric);
+        if !by_fabric.is_empty() {
+            self.device.context.later(move || {
+                drop(by_fabric);
+                Ok(())
+            });
+        }
+    }
 }
 
 /// An allocation under a region.
@@ -42,7 +58,8 @@ impl Exported {
             let probe = Probe::new(&device, blocks.values().next().and_then(|block| block.kind))?;
             find_blocks(&probe.region, &mut blocks)?;
 
-            let (spans, extents) = spans(blocks.values())?;
+            let mut by_fabric = Vec::new();
+            let (spans, extents) = spans(blocks.values(), &mut by_fabric)?;
             let placements = regions.iter().chain([&probe.region]).map(|it| place(it, &extents));
             let exports = Exports {
                 gpu: context.gpu.uuid()?,
@@ -52,7 +69,7 @@ impl Exported {
             };
             blocks.retain(|_, block| block.kind == Some(HandleKind::Descriptor));
             let by_descriptor = blocks.into_keys().collect();
-            Ok(Self { device, regions: regions.into(), probe, exports, by_descriptor })
+            Ok(Self { device, regions: regions.into(), probe, exports, by_descriptor, by_fabric })
         })
     }
 }
@@ -82,14 +99,13 @@ fn kind_at(address: u64) -> Result<Option<HandleKind>, TransportError> {
     // A descriptor needs no IMEX channel in the consumer.
     let kinds = [HandleKind::Descriptor, HandleKind::Fabric];
     let kind = kinds.into_iter().find(|kind| allowed & u64::from(kind.flag().0) != 0);
-    kind.map(Some).ok_or_else(|| {
-        TransportError::unusable("the memory was allocated with no handle for other processes")
-    })
+    kind.map(Some).ok_or_else(|| TransportError::not_applicable(NO_HANDLE))
 }
 
 /// The blocks, in the order of their addresses, as spans and the addresses that each covers.
 fn spans<'a>(
     blocks: impl Iterator<Item = &'a Block>,
+    by_fabric: &mut Vec<Physical>,
 ) -> Result<(Vec<Span>, Vec<Range<u64>>), CudaError> {
     let (mut spans, mut extents) = (Vec::new(), Vec::<Range<u64>>::new());
     for Block { addresses, kind } in blocks {
@@ -105,6 +121,7 @@ fn spans<'a>(
                 physical.export_fabric().map(|bytes| Handle::Fabric(bytes.into()))
             }
         }?;
+        by_fabric.extend((*kind == HandleKind::Fabric).then_some(physical));
         let piece = Piece { bytes: addresses.end - addresses.start, handle };
         match spans.last_mut().zip(extents.last_mut()) {
             Some((Span::Virtual(pieces), extent)) if extent.end == addresses.start => {

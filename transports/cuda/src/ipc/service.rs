@@ -8,7 +8,7 @@ use tokio::sync::Semaphore;
 
 use super::IpcTransport;
 use super::export::Exported;
-use super::protocol::{Request, Whereabouts, decode, encode};
+use super::protocol::{Request, Span, Whereabouts, decode, encode};
 use super::tether::{Invitation, Tether};
 use crate::memory::Physical;
 
@@ -47,6 +47,9 @@ impl IpcService {
             if let Err(error) = send_descriptors(&exported, &tether) {
                 tracing::debug!(%error, "a consumer did not get the cache's descriptors");
             }
+            // The driver keeps virtual memory for whoever has it mapped.
+            let is_legacy = |span: &Span| matches!(span, Span::Legacy(_));
+            let exported = Some(exported).filter(|it| it.exports.spans.iter().any(is_legacy));
             tether.wait_until_cut();
             drop((exported, place));
         })

@@ -16,6 +16,7 @@ use parking_lot::{Condvar, Mutex};
 use self::function::Function;
 use self::queue::{Queue, TABLE_ENTRIES};
 use crate::driver::Gpu;
+use crate::event::Wait;
 use crate::{CudaError, Device, settings};
 
 const PTX: &str = concat!(include_str!("../../kernel/copy.ptx"), "\0");
@@ -35,6 +36,7 @@ pub(crate) struct Tuning {
     host_below_bytes: u64,
     device_below_bytes: u64,
     most_blocks: u32,
+    spin_below_bytes: u64,
 }
 
 impl Tuning {
@@ -42,7 +44,9 @@ impl Tuning {
         let below = "a number of bytes, or 0 for no kernel";
         let below = settings::number("KVFERRY_CUDA_KERNEL_BELOW", below)?.map(u64::from);
         let blocks = settings::number("KVFERRY_CUDA_KERNEL_BLOCKS", "a number of thread blocks")?;
+        let spin = settings::number("KVFERRY_CUDA_SPIN_BELOW", "a number of bytes")?;
         Ok(Self {
+            spin_below_bytes: spin.unwrap_or(4 << 20).into(),
             host_below_bytes: below.unwrap_or(32 << 10),
             device_below_bytes: below.unwrap_or(256 << 10),
             most_blocks: blocks.unwrap_or(16).max(1),
@@ -133,6 +137,7 @@ impl Kernel {
             _ => Cow::Owned(transfer.chunks(LAUNCH_BYTES)),
         };
         let batches = chunks.iter().flat_map(|chunk| &chunk.batches).filter(|it| it.bytes() > 0);
+        let is_short = transfer.bytes() < self.tuning.spin_below_bytes;
         let copy = |queue: &mut Queue| {
             let mut large = Transfer::default();
             for batch in batches {
@@ -146,7 +151,7 @@ impl Kernel {
             // SAFETY: as above. The regions are borrowed until the stream is idle.
             unsafe {
                 device.copier.start(&copies, queue.stream.0)?;
-                queue.run(&self.function)
+                queue.run(&self.function, if is_short { Wait::Spin } else { Wait::Sleep })
             }
         };
         self.with_queue(|queue| device.context.run(|| copy(queue).inspect_err(|_| queue.abandon())))
@@ -164,7 +169,7 @@ impl Kernel {
             for pages in batch.pages.chunks(TABLE_ENTRIES - bases.len()) {
                 if !queue.has_room(bases.len() + pages.len()) {
                     // SAFETY: the caller's contract.
-                    unsafe { queue.run(&self.function) }?;
+                    unsafe { queue.run(&self.function, Wait::Sleep) }?;
                 }
                 queue.push(bases, pages, batch.shape);
             }

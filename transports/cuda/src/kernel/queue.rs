@@ -10,7 +10,7 @@ use super::Function;
 use super::launch::{Launch, Pair};
 use crate::context::{Context, Stream};
 use crate::driver::call;
-use crate::event::Event;
+use crate::event::{Event, Wait};
 use crate::memory::Allocation;
 use crate::{CudaError, Device};
 
@@ -64,7 +64,7 @@ impl Queue {
     ///
     /// # Safety
     /// The context is current, and every address of the launches is valid for a kernel.
-    pub unsafe fn run(&mut self, function: &Function) -> Result<(), CudaError> {
+    pub unsafe fn run(&mut self, function: &Function, wait: Wait) -> Result<(), CudaError> {
         let (from, to) = (self.host_table.address(), self.device_table.address);
         // SAFETY: both tables have that many entries, and the caller vouches for the rest.
         unsafe {
@@ -74,7 +74,7 @@ impl Queue {
             for launch in self.launches.drain(..) {
                 function.launch(launch, self.stream)?;
             }
-            Event::record(self.context, self.stream.0)?.synchronize()?;
+            Event::record(self.context, self.stream.0, wait)?.synchronize()?;
         }
         self.entries = 0;
         Ok(())

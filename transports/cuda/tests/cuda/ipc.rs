@@ -18,7 +18,7 @@ const BOTH: &[&str] = &["cuda_ipc", "tcp"];
 
 fn strict() -> EngineConfig {
     let mut config = config();
-    config.allow_fallback = false;
+    (config.transports, config.allow_fallback) = (vec!["cuda_ipc".into(), "tcp".into()], false);
     config
 }
 
@@ -103,6 +103,46 @@ fn deregistration_waits_until_the_consumer_has_unmapped() {
     assert_eq!(consumer.right_requests(1), 2);
 }
 
+#[test]
+fn a_frozen_consumer_fails_one_deregistration_and_not_the_producers_engine() {
+    let mut impatient = strict();
+    impatient.fence_timeout = 2 * A_WHILE;
+    let producer = Side::new(engine_with_ipc_and_tcp(impatient), Memory::Gpu, Order::HeadMajor);
+    let frozen = SecondProcess::start(0, [gpus_up_to(producer.gpu)]);
+    frozen.start_engine(Kind::Ordinary, BOTH, 1);
+    frozen.pull(&producer.offer(&OFFERED, 1), &WANTED);
+    frozen.freeze();
+    assert_says(producer.engine.deregister().unwrap_err(), "frozen peer");
+
+    producer.engine.register(producer.cache.clone()).unwrap();
+    let healthy = Side::new(engine_with_ipc_and_tcp(strict()), Memory::Gpu, Order::HeadMajor);
+    assert_eq!(healthy.pull(&producer.offer(&OFFERED, 2), &WANTED).unwrap(), "cuda_ipc");
+    assert!(holds(&healthy.cache, &WANTED, 2));
+    frozen.kill();
+}
+
+fn gpus_up_to(gpu: Gpu) -> (String, String) {
+    let [gpus, _] = gpu.variables();
+    gpus
+}
+
+#[test]
+fn an_export_that_the_driver_refuses_is_staged_as_a_fallback_that_can_be_forbidden() {
+    const NOT_SUPPORTED: u32 = 801;
+    let (gpu, device) = new_gpu();
+    let cache =
+        cache(layout(Order::HeadMajor, POOL_BLOCKS), || device.allocate(REGION_BYTES).unwrap());
+    gpu.fail("cuIpcGetMemHandle", 0, NOT_SUPPORTED);
+    assert_says(
+        engine_with_ipc_and_tcp(strict()).register(cache.clone()).unwrap_err(),
+        "cuIpcGetMemHandle",
+    );
+    gpu.fail("cuIpcGetMemHandle", 0, NOT_SUPPORTED);
+    let lenient = engine_with_ipc_and_tcp(config());
+    lenient.register(cache).unwrap();
+    assert_eq!(lenient.counter("kvferry_fallbacks_total", &[("transport", "cuda_ipc")]), 1);
+}
+
 /// Mooncake#3678.
 #[test]
 fn a_producer_on_its_device_3_is_read_by_a_process_that_sees_one_device() {
@@ -156,6 +196,15 @@ fn a_mapping_that_holds_other_bytes_is_found_by_the_probe() {
 fn gpus_without_peer_access_fall_back_by_name() {
     let parted = |gpu: Gpu| gpu.set(Setting::NoPeerAccess(gpu.number(), 0));
     assert_says(falls_back(&producer(Kind::Ordinary, BOTH, &[]), parted), "no peer access");
+}
+
+#[test]
+fn a_config_that_forbids_fallbacks_and_does_not_name_it_works_where_it_does_not() {
+    let mut config = strict();
+    config.transports.clear();
+    let (producer, (gpu, consumer)) = (producer(Kind::Ordinary, BOTH, &[]), consumer(config));
+    gpu.set(Setting::NoPeerAccess(gpu.number(), 0));
+    assert_eq!((consumer.pull_one(&producer, 1).as_str(), fallbacks(&consumer)), ("tcp", 1));
 }
 
 #[test]

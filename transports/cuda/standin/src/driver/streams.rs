@@ -16,7 +16,15 @@ pub struct Stream {
     queue: VecDeque<(Instant, Work)>,
     given: u64,
     finished: u64,
+    awaited: u64,
     running: bool,
+}
+
+impl Stream {
+    /// Delaying such work shows nothing, and makes every read and write of a test slow.
+    fn is_awaited_alone(&self) -> bool {
+        self.queue.is_empty() && self.awaited == self.given
+    }
 }
 
 /// The point in a stream after this much work.
@@ -65,7 +73,9 @@ fn run(gpu: &Gpu, handle: usize) {
     while let Some((due, work)) = state.stream(handle).unwrap().queue.pop_front() {
         drop(state);
         let outcome = calls::counting_cpu(|| {
-            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            let delay = due.saturating_duration_since(Instant::now());
+            let may_dawdle = |state: &mut State| !state.streams[&handle].is_awaited_alone();
+            drop(gpu.changed.wait_timeout_while(gpu.lock(), delay, may_dawdle));
             gpu.changed.wait_while(gpu.lock(), |state| state.paused).unwrap().health()?;
             work(gpu)
         });
@@ -83,7 +93,11 @@ pub fn query(gpu: &Gpu, point: Point) -> Outcome {
 }
 
 pub fn wait(gpu: &Gpu, point: Point) -> Outcome {
-    gpu.changed.wait_while(gpu.lock(), |state| !state.has_passed(point)).unwrap().health()
+    let mut state = gpu.lock();
+    let stream = state.stream(point.stream)?;
+    stream.awaited = stream.awaited.max(point.given);
+    gpu.changed.notify_all();
+    gpu.changed.wait_while(state, |state| !state.has_passed(point)).unwrap().health()
 }
 
 /// What a call does after it has taken memory away. A real driver may wait first, or not at all,

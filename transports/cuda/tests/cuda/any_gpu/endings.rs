@@ -1,13 +1,16 @@
 //! A real engine in a second process goes away while its cache is being read.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use kvferry_cuda::{CudaIpc, Device};
 use kvferry_engine::layout::BlockId;
 use kvferry_engine::memory::Cache;
+use kvferry_engine::testing::conformance::{Pair, Subject};
 use kvferry_engine::{Engine, Error};
 
 use super::{device, second_process};
+use crate::copies::reversed;
 use crate::rig::*;
 use crate::second_process::{Kind, SecondProcess};
 use crate::{PATIENCE, contents, noise};
@@ -102,4 +105,22 @@ fn a_producer_that_is_killed_in_mid_read_fails_pulls_and_nothing_else() {
 fn a_producer_that_deregisters_and_frees_in_mid_read_fails_pulls_and_nothing_else() {
     check_ending(Kind::Ordinary, SecondProcess::deregister_and_free);
     check_ending(Kind::Descriptor, SecondProcess::deregister_and_free);
+}
+
+/// `cuda.h` does not say what such a read does, and a fault would end the consumer's context.
+#[test]
+fn the_memory_of_a_producer_that_has_been_dead_for_a_while_can_still_be_read() {
+    for kind in [Kind::Ordinary, Kind::Descriptor] {
+        let (peer, device) = (second_process(), device());
+        let subject = Subject::new(CudaIpc).allocator(move |bytes| device.allocate(bytes).unwrap());
+        let subject = subject.producer(peer.subject(kind));
+        subject.run(async {
+            let pair = Pair::start(&subject, &[1 << 20]).await;
+            peer.kill();
+            // The driver cleans up after a process in its own time.
+            std::thread::sleep(Duration::from_secs(1));
+            pair.read_and_check(&reversed(1024, 1024), "by the kernel").await;
+            pair.read_and_check(&reversed(2, 512 << 10), "by the copy engines").await;
+        });
+    }
 }

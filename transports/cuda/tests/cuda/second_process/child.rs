@@ -14,7 +14,7 @@ use kvferry_engine::transport::{Context, Endpoint, TransportFactory};
 use super::{Kind, Order, receive, send};
 use crate::any_gpu::endings::Consumer;
 use crate::rig::{self, BLOCK_BYTES};
-use crate::{choose_driver, noise};
+use crate::{PATIENCE, choose_driver, noise};
 
 pub(super) fn serve(device: u32) -> ! {
     choose_driver();
@@ -66,6 +66,12 @@ pub(super) fn serve(device: u32) -> ! {
             Order::Offer(blocks) => {
                 let (engine, _) = running.as_ref().unwrap();
                 send(socket, &engine.offer(rig::offer(&blocks)).unwrap().to_string())
+            }
+            Order::Pull(ticket, blocks) => {
+                let (engine, _) = running.as_ref().unwrap();
+                engine.pull(rig::pull(engine, &ticket.parse().unwrap(), &blocks)).unwrap();
+                assert_eq!(rig::pulled_within(engine, PATIENCE), Some(Ok("cuda_ipc".into())));
+                send(socket, &())
             }
             Order::DeregisterAndFree => {
                 let (engine, cache) = running.as_mut().unwrap();

@@ -60,6 +60,7 @@ enum Order {
         seed: u64,
     },
     Offer(Vec<BlockId>),
+    Pull(String, Vec<BlockId>),
     DeregisterAndFree,
 }
 
@@ -92,6 +93,15 @@ impl SecondProcess {
 
     pub fn offer(&self, blocks: &[BlockId]) -> Ticket {
         self.ask::<String>(&Order::Offer(blocks.into())).unwrap().parse().unwrap()
+    }
+
+    pub fn pull(&self, ticket: &Ticket, blocks: &[BlockId]) {
+        self.ask(&Order::Pull(ticket.to_string(), blocks.into())).unwrap()
+    }
+
+    pub fn freeze(&self) {
+        // SAFETY: the child has not been waited for, so the id is still its own.
+        assert_eq!(unsafe { libc::kill(self.child.lock().id() as i32, libc::SIGSTOP) }, 0);
     }
 
     /// It overwrites the cache in between, as its next user would.
