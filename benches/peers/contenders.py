@@ -23,6 +23,8 @@ class Contender:
     environment: dict[str, str] = field(default_factory=dict)
     backend: dict[str, str] = field(default_factory=dict)
     """Parameters of NIXL's UCX back end."""
+    tensors_on: str | None = None
+    """The torch device of a peer's pools. Otherwise they are numpy arrays."""
 
     @property
     def is_peer(self) -> bool:
@@ -75,5 +77,16 @@ CONTENDERS = {
             "kvferry-shared", "kvferry", SHARED, ("--transport", "shm", "--memory", "shared")
         ),
         Contender("bare-memcpy", "bare", SHARED, ("memcpy", str(THREADS))),
+    ]
+}
+
+# UCX leaves gets out of its cuda_ipc where it finds no NVLink. It prints the lanes that it takes.
+_IPC_GETS = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", "UCX_PROTO_INFO": "y"}
+
+GPU_PEERS = {
+    name: Contender(name, "nixl", MEMORY, environment=_IPC_GETS, backend=backend)
+    for name, backend in [
+        ("nixl-gpu", _NO_ERROR_HANDLING),
+        ("nixl-gpu-threads", _NO_ERROR_HANDLING | _POSTING_THREADS),
     ]
 }

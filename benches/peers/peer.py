@@ -1,8 +1,11 @@
-"""Times pulls between two processes with NIXL or Mooncake: `peer.py CONTENDER WORKLOAD`.
+"""Times pulls between two processes with NIXL or Mooncake: `peer.py NAME WORKLOAD [DEVICE]`.
+
+With a torch device, `cuda` or `cpu`, the pools are tensors on it.
 
 Descriptor lists are built outside the timed part, although kvferry's planning is inside its own.
 """
 
+import ctypes
 import json
 import multiprocessing
 import os
@@ -10,11 +13,12 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
-from contenders import CONTENDERS, Contender
+from contenders import CONTENDERS, GPU_PEERS, Contender
 from workloads import WORKLOADS, Workload
 
 # These exist only in the environment that `benches/compare` installs.
@@ -34,6 +38,26 @@ class Pool:
         words = shape.layers * shape.pool_blocks * page_bytes(shape, is_producer) // 8
         self.words = np.arange(words, dtype=np.uint64) if is_producer else np.ones(words, np.uint64)
         self.address: int = self.words.ctypes.data
+        self.kind, self.device = "DRAM", 0
+
+    def read_back(self) -> None:
+        """Brings `words` up to date."""
+
+
+class TensorPool(Pool):
+    """The same in a torch tensor. As in `kvferry bench`, the two sides take the GPUs in turn."""
+
+    def __init__(self, shape: Workload, is_producer: bool, device: str) -> None:
+        super().__init__(shape, is_producer)
+        torch = import_module("torch")
+        if device == "cuda":
+            self.kind, self.device = "VRAM", int(not is_producer) % torch.cuda.device_count()
+            torch.cuda.set_device(self.device)
+        self.tensor = torch.from_numpy(self.words.view(np.int64)).to(device, copy=True)
+        self.address = self.tensor.data_ptr()
+
+    def read_back(self) -> None:
+        self.words = self.tensor.cpu().numpy().view(np.uint64)
 
 
 def page_bytes(shape: Workload, is_producer: bool) -> int:
@@ -49,12 +73,12 @@ def offsets(shape: Workload, blocks: Any, is_producer: bool) -> Any:
 
 class Nixl:
     def __init__(self, contender: Contender, pool: Pool, is_producer: bool) -> None:
-        api = import_module("nixl_cu12._api")
+        api = import_module("nixl_cu13._api" if contender.tensors_on else "nixl_cu12._api")
         # The consumer polls, and is faster without a thread that does so too.
         config = api.nixl_agent_config(enable_prog_thread=is_producer, backends=[])
         self.agent = api.nixl_agent("producer" if is_producer else "consumer", config)
         self.agent.create_backend("UCX", contender.backend)
-        self.agent.register_memory([(pool.address, pool.words.nbytes, 0, "")], "DRAM")
+        self.agent.register_memory([(pool.address, pool.words.nbytes, pool.device, "")], pool.kind)
         self.pool = pool
 
     def name(self) -> Any:
@@ -62,14 +86,14 @@ class Nixl:
 
     def connect(self, name: Any, address: int) -> None:
         self.agent.add_remote_agent(name)
-        self.local = self._describe("", self.pool.address, is_producer=False)
-        self.remote = self._describe("producer", address, is_producer=True)
+        self.local = self._describe("", self.pool.address, self.pool.device, is_producer=False)
+        self.remote = self._describe("producer", address, 0, is_producer=True)
 
-    def _describe(self, agent: str, address: int, is_producer: bool) -> Any:
+    def _describe(self, agent: str, address: int, device: int, is_producer: bool) -> Any:
         shape = self.pool.shape
         starts = offsets(shape, np.arange(shape.pool_blocks), is_producer) + address
-        rows = np.stack([starts, np.full_like(starts, shape.run_bytes), np.zeros_like(starts)], 1)
-        return self.agent.prep_xfer_dlist(agent, rows.astype(np.uint64), "DRAM")
+        rows = np.stack(np.broadcast_arrays(starts, shape.run_bytes, device), 1)
+        return self.agent.prep_xfer_dlist(agent, rows.astype(np.uint64), self.pool.kind)
 
     def prepare(self, source: Any, target: Any) -> Callable[[], None]:
         shape = self.pool.shape
@@ -132,7 +156,8 @@ def expect(what: str, found: object, wanted: object) -> None:
 def start(contender: Contender, shape: Workload, is_producer: bool) -> Nixl | Mooncake:
     quiet = {"NIXL_LOG_LEVEL": "ERROR", "MC_LOG_LEVEL": "ERROR"}
     os.environ.update(contender.environment, MC_TCP_BIND_ADDRESS="127.0.0.1", **quiet)
-    pool = Pool(shape, is_producer)
+    device = contender.tensors_on
+    pool = TensorPool(shape, is_producer, device) if device else Pool(shape, is_producer)
     return Nixl(contender, pool, is_producer) if contender.system == "nixl" else Mooncake(pool)
 
 
@@ -145,6 +170,7 @@ def produce(contender: Contender, shape: Workload, pipe: Connection) -> None:
 
 
 def holds(pool: Pool, source: Any, target: Any) -> bool:
+    pool.read_back()
     words = np.arange(pool.shape.run_bytes // 8)
     found, wanted = offsets(pool.shape, target, False) // 8, offsets(pool.shape, source, True) // 8
     runs = zip(found, wanted, strict=True)
@@ -152,7 +178,8 @@ def holds(pool: Pool, source: Any, target: Any) -> bool:
 
 
 def main() -> None:
-    contender, shape = CONTENDERS[sys.argv[1]], WORKLOADS[sys.argv[2]]
+    contender, shape = (CONTENDERS | GPU_PEERS)[sys.argv[1]], WORKLOADS[sys.argv[2]]
+    contender = replace(contender, tensors_on=sys.argv[3]) if sys.argv[3:] else contender
     pipe, far_end = multiprocessing.Pipe()
     spawn = multiprocessing.get_context("spawn")
     producer = spawn.Process(target=produce, args=(contender, shape, far_end), daemon=True)
@@ -175,6 +202,7 @@ def main() -> None:
         "median_ms": statistics.median(times[WARM_UPS:]) * 1e3,
         "verified": holds(consumer.pool, source, target),
     }
+    ctypes.CDLL(None).fflush(None)  # What UCX has printed would go with `_exit`.
     print(json.dumps(result), flush=True)
     pipe.close()
     producer.join()

@@ -18,6 +18,7 @@ use std::io::{self, Write};
 use clap::{Parser, Subcommand};
 use tracing_subscriber::filter::LevelFilter;
 
+pub use self::bench::Workload;
 use self::output::Stdout;
 use self::process::Launcher;
 use crate::{Error, Remedy};

@@ -20,6 +20,11 @@ install_into() {
 
 install_into "$tools" maturin==1.16.0 mypy==2.5.0 numpy==2.4.6 ruff==0.17.8
 
+# usage: install_vllm [MORE...]
+install_vllm() {
+  install_into "$KVFERRY_CACHE/vllm" vllm==0.35.0 vllm-router==0.1.17 pytest==9.2.0 "$@"
+}
+
 # usage: install_kvferry ENVIRONMENT
 # The wheel is a debug build, in the target folder that cargo uses.
 install_kvferry() {

@@ -10,7 +10,8 @@ use anyhow::bail;
 
 use self::measure::{Rounds, measure};
 use self::source::{Local, Remote, Source};
-use self::workload::{Scenario, Workload};
+use self::workload::Scenario;
+pub use self::workload::Workload;
 use super::handoff::{Instance, Memory, Prompt, check_room};
 use super::options::{EngineArgs, beside};
 use super::output::{Report, spinner};

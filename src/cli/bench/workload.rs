@@ -30,10 +30,11 @@ pub struct Scenario {
     pub decode: Pools,
 }
 
-impl Scenario {
-    pub fn of_workload(workload: Workload) -> Result<Self, Error> {
+impl Workload {
+    /// The request's tokens, the blocks in a pool, and prefill's and decode's deployments.
+    pub fn shape(self) -> Result<(u32, u32, [Deployment; 2]), Error> {
         let qwen = ("qwen2.5-7b", KvDtype::Fp8, 2048);
-        let ((preset, dtype, blocks), tokens, decode_tp, order) = match workload {
+        let ((preset, dtype, blocks), tokens, decode_tp, order) = match self {
             Workload::Chat => (qwen, 2048, 1, AxisOrder::Lbhn),
             Workload::Short => (qwen, 64, 1, AxisOrder::Lbhn),
             Workload::Split => (qwen, 2048, 2, AxisOrder::Lbhn),
@@ -41,11 +42,16 @@ impl Scenario {
             Workload::Long => (("llama-3.1-8b", KvDtype::Bf16, 1024), 8192, 1, AxisOrder::Lbhn),
         };
         let model = Model::load(preset, Some(dtype))?;
-        let one_rank_of = |tp| {
-            let deployment = Deployment::new(&model, Arrangement::tp(tp).order(order))?;
-            Ok::<_, Error>(Pools { ranks: 1, blocks, ..Pools::fitting(deployment, tokens, 1) })
-        };
-        let (prefill, decode) = (one_rank_of(1)?, one_rank_of(decode_tp)?);
+        let deployment = |tp| Deployment::new(&model, Arrangement::tp(tp).order(order));
+        Ok((tokens, blocks, [deployment(1)?, deployment(decode_tp)?]))
+    }
+}
+
+impl Scenario {
+    pub fn of_workload(workload: Workload) -> Result<Self, Error> {
+        let (tokens, blocks, sides) = workload.shape()?;
+        let [prefill, decode] =
+            sides.map(|side| Pools { ranks: 1, blocks, ..Pools::fitting(side, tokens, 1) });
         Ok(Self { workload: Some(workload), tokens, prefill, decode })
     }
 
