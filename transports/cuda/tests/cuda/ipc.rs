@@ -5,11 +5,12 @@ use std::sync::Arc;
 use kvferry_cuda::CudaIpc;
 use kvferry_cuda_standin::{Gpu, Setting, install};
 use kvferry_engine::memory::DeviceMemory;
-use kvferry_engine::testing::conformance::{self, Subject};
-use kvferry_engine::transport::{Caller, TransportError, async_trait};
+use kvferry_engine::testing::conformance::{self, Pair, Subject};
+use kvferry_engine::transport::{Caller, Read, TransportError, async_trait};
 use kvferry_engine::{EngineConfig, Error};
 
 use crate::any_gpu::endings::Consumer;
+use crate::copies::reversed;
 use crate::rig::*;
 use crate::second_process::{Kind, SecondProcess};
 use crate::{eventually, new_gpu, settle};
@@ -85,6 +86,33 @@ fn a_dead_producers_memory_stays_mapped_until_the_last_launch_has_run() {
         eventually(|| gpu.imported_mappings() == 0);
         assert_eq!(consumer.right_requests(1), 2);
     }
+}
+
+#[test]
+fn a_launch_keeps_its_mapping_when_its_connection_is_dropped() {
+    let (gpu, device) = new_gpu();
+    let subject = Subject::new(CudaIpc).allocator(move |bytes| device.allocate(bytes).unwrap());
+    let subject = subject.producer(SecondProcess::start(0, []).subject(Kind::Ordinary));
+    subject.run(async {
+        let (pair, transfer) = (Pair::start(&subject, &[4096]).await, reversed(4, 1024));
+        let expected = pair.expected_after(std::slice::from_ref(&transfer));
+        let (read, mut fence) = Read::new(pair.link.grant, transfer);
+        let launches = gpu.calls("cuLaunchKernel");
+        gpu.pause(true);
+        tokio::select! {
+            _ = pair.link.connection.read(read) => unreachable!("the GPU runs nothing"),
+            () = conformance::eventually("it launches", || gpu.calls("cuLaunchKernel") > launches) => {}
+        }
+        let mappings = gpu.imported_mappings();
+        drop(pair.link);
+        std::thread::sleep(5 * A_WHILE);
+        let left = gpu.imported_mappings();
+        gpu.pause(false);
+        assert_eq!(left, mappings);
+        fence.wait().await;
+        pair.consumer.assert_holds(&expected, "after the launch");
+    });
+    eventually(|| gpu.imported_mappings() == 0);
 }
 
 #[test]
