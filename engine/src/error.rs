@@ -100,8 +100,8 @@ impl ErrorKind {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("{}", Printable(message))]
 pub struct Error {
-    kind: ErrorKind,
-    message: String,
+    pub(crate) kind: ErrorKind,
+    pub(crate) message: String,
 }
 
 /// Messages quote clients and peers, who must not be able to forge a line of a log.
@@ -135,18 +135,6 @@ impl Error {
     /// What happened.
     pub fn kind(&self) -> ErrorKind {
         self.kind
-    }
-}
-
-impl From<crate::memory::MemoryError> for Error {
-    fn from(error: crate::memory::MemoryError) -> Self {
-        use crate::memory::MemoryError;
-        let kind = match error {
-            MemoryError::Allocation { .. } => ErrorKind::Overloaded,
-            MemoryError::OutOfBounds(_) => ErrorKind::InvalidRequest,
-            MemoryError::Device(_) => ErrorKind::Device,
-        };
-        Self::new(kind, error)
     }
 }
 

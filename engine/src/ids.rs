@@ -1,6 +1,8 @@
 //! Names for the things that engines talk about.
 
 use std::fmt;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +32,23 @@ pub struct PullId(pub(crate) u64);
 /// Names a control link within its engine. A reconnection gets a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct LinkId(pub u64);
+
+/// One incarnation of a producer instance. A restart at the same address is another producer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct ProducerId {
+    pub address: SocketAddr,
+    pub instance: Incarnation,
+}
+
+/// Gives out each number once.
+#[derive(Default)]
+pub(crate) struct Numbers(AtomicU64);
+
+impl Numbers {
+    pub fn next(&self) -> u64 {
+        self.0.fetch_add(1, Ordering::Relaxed)
+    }
+}
 
 /// A hash that the host computes of whatever determines some KV.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

@@ -12,10 +12,12 @@ mod ids;
 pub mod layout;
 mod link;
 pub mod memory;
+mod message;
 mod peer;
 pub mod plan;
 mod protocol;
 mod runtime;
+mod shared;
 mod staging;
 pub mod telemetry;
 #[cfg(feature = "testing")]
@@ -23,13 +25,15 @@ pub mod testing;
 mod ticket;
 pub mod transfer;
 pub mod transport;
+mod types;
 mod wire;
 
-pub use api::{
-    Claim, Engine, EngineBuilder, Event, HoldStatus, Inspection, Offer, PeerStatus, Pull,
-    PullStatus, RankReport, ReleaseCause, Role, Status, TransportReport,
-};
+pub use api::{Engine, EngineBuilder};
 pub use config::EngineConfig;
 pub use error::{Error, ErrorKind, Remedy};
 pub use ids::{ClaimId, Digest, HoldId, PullId};
 pub use ticket::Ticket;
+pub use types::{
+    Claim, Event, HoldStatus, Inspection, Offer, PeerStatus, Pull, PullStatus, RankReport,
+    ReleaseCause, Role, Status, TransportReport,
+};

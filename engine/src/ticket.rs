@@ -11,8 +11,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::config::check_duration;
 use crate::config::limits::TICKET_BYTES;
-use crate::ids::{Digest, HoldId};
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
+use crate::ids::{Digest, HoldId, ProducerId};
 
 const PREFIX: &str = "kvf";
 const VERSION: &str = "1";
@@ -27,6 +27,7 @@ pub struct Ticket {
     seal: Seal,
 }
 
+/// The order of the fields is the ticket's format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Terms {
     pub address: SocketAddr,
@@ -55,7 +56,7 @@ impl TicketKey {
     }
 
     fn seal(&self, terms: &Terms) -> blake3::Hash {
-        blake3::keyed_hash(&self.0, &crate::wire::to_bytes(terms))
+        blake3::keyed_hash(&self.0, &to_bytes(terms))
     }
 }
 
@@ -80,6 +81,10 @@ impl Ticket {
         self.terms.hold
     }
 
+    pub(crate) fn producer(&self) -> ProducerId {
+        ProducerId { address: self.address(), instance: self.hold().instance }
+    }
+
     pub(crate) fn lease(&self) -> Duration {
         self.terms.lease
     }
@@ -89,9 +94,13 @@ impl Ticket {
     }
 }
 
+fn to_bytes(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("a Vec has room")
+}
+
 impl fmt::Display for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let bytes = crate::wire::to_bytes(&(self.terms, self.seal));
+        let bytes = to_bytes(&(self.terms, self.seal));
         write!(f, "{PREFIX}{VERSION}.{}", URL_SAFE_NO_PAD.encode(bytes))
     }
 }
@@ -105,10 +114,11 @@ impl FromStr for Ticket {
         if text.len() > TICKET_BYTES {
             return Err(malformed(&format!("it is longer than {TICKET_BYTES} bytes")));
         }
-        let (version, body) = text
-            .strip_prefix(PREFIX)
-            .and_then(|rest| rest.split_once('.'))
-            .ok_or_else(|| malformed(&format!("it does not start with `{PREFIX}{VERSION}.`")))?;
+        // A shell or a file may have put a line end after it.
+        let (version, body) =
+            text.trim().strip_prefix(PREFIX).and_then(|rest| rest.split_once('.')).ok_or_else(
+                || malformed(&format!("it does not start with `{PREFIX}{VERSION}.`")),
+            )?;
         if version != VERSION {
             let message =
                 format!("the ticket has version {version:?}; this engine reads {VERSION}");
@@ -117,7 +127,10 @@ impl FromStr for Ticket {
         let (terms, seal): (Terms, Seal) = URL_SAFE_NO_PAD
             .decode(body)
             .ok()
-            .and_then(|bytes| crate::wire::from_bytes(&bytes).ok())
+            .and_then(|bytes| match postcard::take_from_bytes(&bytes) {
+                Ok((ticket, [])) => Some(ticket),
+                _ => None,
+            })
             .ok_or_else(|| malformed("it is cut short or garbled"))?;
         check_duration("lease", terms.lease).map_err(|why| malformed(&why))?;
         Ok(Self { terms, seal })

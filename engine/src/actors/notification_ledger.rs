@@ -1,27 +1,36 @@
 //! The actor that owns holds: a rank's ledger, or a scheduler's roster of its ranks' holds.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::expiry_reaper::Timer;
-use super::supervision::Behaviour;
-use super::{Mailbox, ReplyTo};
-use crate::ids::{HoldId, LinkId};
+use super::supervision::{Behaviour, Me};
+use super::{ExpiryReaper, Mailbox, ReplyTo};
+use crate::ids::{HoldId, Incarnation, LinkId};
+use crate::memory::DeviceEvent;
+use crate::message::Message;
+use crate::peer::{Heard, Peers};
+use crate::protocol::Effects;
 use crate::protocol::ledger::{self, Ledger};
 use crate::protocol::roster::{self, Roster};
-use crate::runtime::Runtime;
+use crate::protocol::supervised::Supervised;
+use crate::shared::Basics;
+use crate::shared::events::DeviceEvents;
+use crate::shared::grants::GrantTable;
+use crate::shared::outlet::Outlet;
+use crate::shared::transports::CacheSlot;
 use crate::telemetry::{DROPPED_EVENTS, EARLY_MESSAGES};
-use crate::wire::Message;
-use crate::{Event, HoldStatus, Role};
+use crate::transport::GrantId;
+use crate::types::{Event, HoldStatus, Role};
 
-#[derive(Clone)]
 pub(crate) enum LedgerInput {
     Ledger(ledger::Input),
     Roster(roster::Input),
-    LinkLost(LinkId),
+    Heard(LinkId, Heard),
     Status(ReplyTo<LedgerStatus>),
     Stop,
 }
@@ -32,6 +41,13 @@ impl From<ledger::Input> for LedgerInput {
     }
 }
 
+#[derive(Clone)]
+pub(crate) enum LedgerEffect {
+    Ledger(ledger::Effect),
+    Roster(roster::Effect),
+    Status(ReplyTo<LedgerStatus>),
+}
+
 #[derive(Default)]
 pub(crate) struct LedgerStatus {
     pub hold_count: usize,
@@ -39,59 +55,125 @@ pub(crate) struct LedgerStatus {
     pub early_messages: usize,
 }
 
+/// What this actor publishes for others to wait on.
+#[derive(Default)]
+pub(crate) struct Bulletin {
+    /// A scheduler's ranks, while all of them are there.
+    pub ranks: watch::Sender<Option<Vec<SocketAddr>>>,
+    /// The generation that this rank's scheduler is known to stamp offers with.
+    pub synced_generation: watch::Sender<u64>,
+}
+
+pub(crate) struct LedgerHandles {
+    pub basics: Arc<Basics>,
+    pub peers: Arc<Peers>,
+    pub reaper: Mailbox<ExpiryReaper>,
+    pub outlet: Arc<Outlet>,
+    pub cache: Arc<CacheSlot>,
+    pub grants: Arc<GrantTable>,
+    pub device_events: Arc<DeviceEvents>,
+    pub bulletin: Bulletin,
+}
+
 pub(crate) struct NotificationLedger {
-    runtime: Arc<Runtime>,
+    handles: LedgerHandles,
+    me: Me<Self>,
+    role: Role,
     /// On a scheduler it has no holds, and refuses whoever asks it for one.
     ledger: Ledger,
     roster: Option<Roster>,
+    is_in_doubt: bool,
+    effects: Effects<LedgerEffect>,
     /// Dropping a sender gives up the wait for that hold's event.
     awaited: HashMap<HoldId, oneshot::Sender<()>>,
 }
 
+impl NotificationLedger {
+    pub fn start(
+        handles: LedgerHandles,
+        role: Role,
+        incarnation: Incarnation,
+        address: SocketAddr,
+    ) -> Mailbox<Self> {
+        Mailbox::start(&handles.basics.clone(), move |me| {
+            let config = &handles.basics.config;
+            Self {
+                ledger: Ledger::new(Instant::now(), config, role, incarnation, address),
+                roster: (!role.has_memory())
+                    .then(|| Roster::new(config, role.ranks(), incarnation)),
+                is_in_doubt: false,
+                effects: Effects::new(),
+                awaited: HashMap::new(),
+                handles,
+                me,
+                role,
+            }
+        })
+    }
+}
+
 impl Behaviour for NotificationLedger {
     const NAME: &'static str = "notification_ledger";
-    type Args = ();
+}
+
+impl Supervised for NotificationLedger {
     type Input = LedgerInput;
+    type Effect = LedgerEffect;
 
-    fn new(runtime: Arc<Runtime>, (): ()) -> Self {
-        let (config, role, me) = (runtime.config(), runtime.setup.role, runtime.setup.incarnation);
-        let roster = (!role.has_memory()).then(|| Roster::new(config, role.ranks(), me));
-        Self {
-            ledger: Ledger::new(Instant::now(), config, role, me, runtime.address),
-            roster,
-            awaited: HashMap::new(),
-            runtime,
-        }
-    }
-
-    fn handle(&mut self, input: LedgerInput, me: &Mailbox<Self>) {
-        let now = Instant::now();
+    fn decide(&mut self, input: LedgerInput) {
+        use ledger::Input as ToLedger;
+        use roster::Input as ToRoster;
         let (for_ledger, for_roster) = match input {
+            _ if self.is_in_doubt => return,
             LedgerInput::Ledger(input) => (Some(input), None),
             LedgerInput::Roster(input) => (None, Some(input)),
-            LedgerInput::LinkLost(link) => {
-                (Some(ledger::Input::LinkLost(link)), Some(roster::Input::LinkLost(link)))
+            LedgerInput::Heard(link, heard) => match heard {
+                Heard::Request(request) => (Some(ToLedger::Request(link, request)), None),
+                Heard::Scheduler => (Some(ToLedger::SchedulerLinked(link)), None),
+                Heard::Order(order) => (Some(ToLedger::Order(link, order)), None),
+                Heard::Report(report) => (None, Some(ToRoster::Report(link, report))),
+                Heard::Lost => (Some(ToLedger::LinkLost(link)), Some(ToRoster::LinkLost(link))),
+            },
+            LedgerInput::Stop => (Some(ToLedger::Stop), Some(ToRoster::Stop)),
+            LedgerInput::Status(reply) => {
+                return self.effects.push_back(LedgerEffect::Status(reply));
             }
-            LedgerInput::Stop => (Some(ledger::Input::Stop), Some(roster::Input::Stop)),
-            LedgerInput::Status(reply) => return drop(reply.send(self.status(now))),
         };
+        let now = Instant::now();
         if let Some(input) = for_ledger {
             self.ledger.handle(now, input);
+            self.effects.extend(self.ledger.effects.drain(..).map(LedgerEffect::Ledger));
         }
         if let Some((roster, input)) = self.roster.as_mut().zip(for_roster) {
             roster.handle(now, input);
+            self.effects.extend(roster.effects.drain(..).map(LedgerEffect::Roster));
         }
-        while let Some(effect) = self.ledger.effects.pop_front() {
-            self.for_ledger(now, effect, me);
+    }
+
+    fn effects(&mut self) -> &mut Effects<LedgerEffect> {
+        &mut self.effects
+    }
+
+    fn carry_out(&mut self, effect: LedgerEffect) -> Option<LedgerInput> {
+        match effect {
+            LedgerEffect::Ledger(effect) => return self.for_ledger(effect).map(Into::into),
+            LedgerEffect::Roster(effect) => self.for_roster(effect),
+            LedgerEffect::Status(reply) => _ = reply.send(self.status()),
         }
-        while let Some(effect) = self.roster.as_mut().and_then(|it| it.effects.pop_front()) {
-            self.for_roster(effect);
-        }
+        None
+    }
+
+    /// Nobody knows any more which holds may end, so all of them end with the engine.
+    fn recover(&mut self) {
+        self.is_in_doubt = true;
+        self.effects.clear();
+        self.handles.basics.health.fail("its notification_ledger panicked while deciding");
     }
 }
 
 impl NotificationLedger {
-    fn status(&self, now: Instant) -> LedgerStatus {
+    fn status(&self) -> LedgerStatus {
+        let now = Instant::now();
         let (hold_count, holds) = match &self.roster {
             Some(roster) => (roster.hold_count(), roster.oldest_holds(now)),
             None => (self.ledger.hold_count(), self.ledger.oldest_holds(now)),
@@ -99,78 +181,79 @@ impl NotificationLedger {
         LedgerStatus { hold_count, holds, early_messages: self.ledger.early_count() }
     }
 
-    fn send(&self, link: LinkId, message: &Message) {
-        if let Some(entry) = self.runtime.links.get(&link) {
-            entry.0.send(message);
-        }
-    }
-
-    fn for_ledger(&mut self, now: Instant, effect: ledger::Effect, me: &Mailbox<Self>) {
+    fn for_ledger(&mut self, effect: ledger::Effect) -> Option<ledger::Input> {
         use ledger::Effect;
-        let Runtime { setup, actors, published, outlet, .. } = &*self.runtime;
+        let LedgerHandles { basics, peers, reaper, outlet, cache, grants, bulletin, .. } =
+            &self.handles;
         match effect {
-            Effect::Answer(link, answer) => self.send(link, &Message::Answer(answer)),
-            Effect::Report(link, report) => self.send(link, &Message::Report(report)),
-            Effect::Alarm(alarm) => actors.reaper.set(alarm, Timer::Ledger),
-            Effect::Await(hold, event) => {
-                let (runtime, me) = (self.runtime.clone(), me.clone());
-                let (waiting, ended) = oneshot::channel();
-                self.awaited.insert(hold, waiting);
-                self.runtime.spawn(async move {
-                    tokio::select! {
-                        _ = ended => {}
-                        outcome = runtime.device_events.completion_of(&event) => {
-                            me.post(ledger::Input::Ready(hold, outcome).into());
-                        }
-                    }
-                });
-            }
+            Effect::Answer(link, answer) => peers.send(link, Message::Answer(answer)),
+            Effect::Report(link, report) => peers.send(link, Message::Report(report)),
+            Effect::Alarm(alarm) => reaper.set(alarm, Timer::Ledger),
+            Effect::Await(hold, event) => self.await_event(hold, event),
             // An engine's own offers were entered when it accepted them.
-            Effect::Began { .. } if setup.role == Role::Solo => {}
-            Effect::Began { hold, request } => {
+            Effect::Began { .. } if self.role == Role::Solo => {}
+            Effect::Began { hold, request, tokens, blocks } => {
                 if outlet.open_hold(hold, request).is_err() {
-                    setup.telemetry.count(DROPPED_EVENTS, &[]);
+                    basics.telemetry.count(DROPPED_EVENTS, &[]);
                 }
+                let refusal = cache.get().ok()?.occupancy.offer(hold, tokens, blocks).err()?;
+                return Some(ledger::Input::Ready(hold, Err(refusal)));
             }
             Effect::OpenGrant { grant, link, tokens, blocks } => {
-                if let Ok(cache) = self.runtime.cache() {
-                    published.grants.open(grant, link, tokens, blocks, &cache.card);
-                }
+                grants.open(grant, link, tokens, blocks, &cache.get().ok()?.card);
             }
-            Effect::CloseGrant(grant) if published.grants.close(grant) => {
-                self.ledger.handle(now, ledger::Input::Drained(grant));
+            Effect::CloseGrant(grant) if grants.close(grant) => {
+                return Some(ledger::Input::Drained(grant));
             }
-            Effect::CloseGrant(grant) => {
-                let (grants, me) = (published.grants.clone(), me.clone());
-                self.runtime.spawn(async move {
-                    if grants.drain(grant).await.is_ok() {
-                        me.post(ledger::Input::Drained(grant).into());
-                    }
-                });
-            }
+            Effect::CloseGrant(grant) => self.await_copies(grant),
             Effect::Ended { hold, request, cause } => {
                 self.awaited.remove(&hold);
+                cache.get().iter().for_each(|cache| cache.occupancy.end_offer(hold));
                 outlet.emit(Event::Released { request, hold, cause });
             }
-            Effect::VouchedUntil(until) => published.grants.vouch(until),
+            Effect::VouchedUntil(until) => grants.vouch(until),
             Effect::Synced(generation) => {
-                published.synced_generation.send_modify(|synced| *synced = generation.max(*synced));
+                bulletin.synced_generation.send_modify(|synced| *synced = generation.max(*synced));
             }
             Effect::Problem(error) => tracing::error!(error = ?error.to_string(), "cannot serve"),
-            Effect::Staged { kept } => {
+            Effect::EarlyMessage { kept } => {
                 let outcome = if kept { "kept" } else { "refused" };
-                setup.telemetry.count(EARLY_MESSAGES, &[("outcome", outcome)]);
+                basics.telemetry.count(EARLY_MESSAGES, &[("outcome", outcome)]);
             }
         }
+        None
+    }
+
+    fn await_event(&mut self, hold: HoldId, event: Arc<dyn DeviceEvent>) {
+        let (events, me) = (self.handles.device_events.clone(), self.me.clone());
+        let (waiting, ended) = oneshot::channel();
+        self.awaited.insert(hold, waiting);
+        self.handles.basics.spawn(async move {
+            tokio::select! {
+                _ = ended => {}
+                outcome = events.completion_of(&event) => {
+                    me.post(ledger::Input::Ready(hold, outcome).into());
+                }
+            }
+        });
+    }
+
+    fn await_copies(&self, grant: GrantId) {
+        let (grants, me) = (self.handles.grants.clone(), self.me.clone());
+        self.handles.basics.spawn(async move {
+            if grants.drain(grant).await.is_ok() {
+                me.post(ledger::Input::Drained(grant).into());
+            }
+        });
     }
 
     fn for_roster(&self, effect: roster::Effect) {
         use roster::Effect;
-        let Runtime { actors, published, outlet, .. } = &*self.runtime;
+        let LedgerHandles { peers, reaper, outlet, bulletin, .. } = &self.handles;
         match effect {
-            Effect::Order(link, order) => self.send(link, &Message::Order(order)),
-            Effect::Alarm(alarm) => actors.reaper.set(alarm, Timer::Roster),
-            Effect::Publish(ranks) => _ = published.ranks.send_replace(ranks),
+            Effect::Order(link, order) => peers.send(link, Message::Order(order)),
+            Effect::Alarm(alarm) => reaper.set(alarm, Timer::Roster),
+            Effect::Publish(ranks) => _ = bulletin.ranks.send_replace(ranks),
             Effect::Ended { hold, request, cause } => {
                 outlet.emit(Event::Released { request, hold, cause });
             }

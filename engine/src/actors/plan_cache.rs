@@ -1,7 +1,6 @@
 //! The actor, one per producer, that owns the links to it, the plan and the chosen transports.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,37 +8,46 @@ use dashmap::DashMap;
 use tokio::sync::oneshot;
 
 use super::expiry_reaper::Timer;
-use super::supervision::Behaviour;
-use super::{Mailbox, ReplyTo};
-use crate::ids::{Incarnation, PullId};
+use super::supervision::{Behaviour, Me};
+use super::{ExpiryReaper, Mailbox, ReplyTo};
+use crate::error::{Error, ErrorKind};
+use crate::ids::{Numbers, ProducerId, PullId};
 use crate::link::Link;
-use crate::peer::{self, Route};
+use crate::message::Message;
+use crate::peer::{Links, Peers, Planner, Reads, Route};
 use crate::plan::Plan;
+use crate::protocol::Effects;
 use crate::protocol::session::{Effect, Epoch, Input, ReadOrder, Session};
-use crate::runtime::Runtime;
-use crate::wire::Message;
-use crate::{Error, ErrorKind, PullStatus, Ticket};
+use crate::protocol::supervised::Supervised;
+use crate::shared::Basics;
+use crate::shared::outlet::Outlet;
+use crate::types::PullStatus;
 
-/// One incarnation of a producer instance. A restart at the same address is another producer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct ProducerId {
-    pub address: SocketAddr,
-    pub instance: Incarnation,
-}
-
-impl ProducerId {
-    pub fn of(ticket: &Ticket) -> Self {
-        Self { address: ticket.address(), instance: ticket.hold().instance }
-    }
+pub(crate) struct CacheHandles {
+    pub basics: Arc<Basics>,
+    pub peers: Arc<Peers>,
+    pub planner: Arc<Planner>,
+    pub reads: Arc<Reads>,
+    pub reaper: Mailbox<ExpiryReaper>,
+    pub outlet: Arc<Outlet>,
 }
 
 /// The running plan caches, each with the number of the last job that it was given.
-#[derive(Default)]
-pub(crate) struct PlanCaches(DashMap<ProducerId, (Mailbox<PlanCache>, u64)>);
+pub(crate) struct PlanCaches {
+    handles: CacheHandles,
+    rank: u32,
+    running: DashMap<ProducerId, (Mailbox<PlanCache>, u64)>,
+    jobs: Numbers,
+}
 
 impl PlanCaches {
-    pub fn check_room(&self, producer: ProducerId, limit: usize) -> Result<(), Error> {
-        if self.0.contains_key(&producer) || self.0.len() < limit {
+    pub fn new(handles: CacheHandles, rank: u32) -> Self {
+        Self { handles, rank, running: DashMap::new(), jobs: Numbers::default() }
+    }
+
+    pub fn check_room(&self, producer: ProducerId) -> Result<(), Error> {
+        let limit = self.handles.basics.config.limits.peers;
+        if self.running.contains_key(&producer) || self.running.len() < limit {
             return Ok(());
         }
         let message = format!("this engine already deals with {limit} producers (`limits.peers`)");
@@ -47,54 +55,62 @@ impl PlanCaches {
     }
 
     /// Posts new work, starting the producer's actor if need be.
-    pub fn give(&self, runtime: &Arc<Runtime>, producer: ProducerId, input: Input) {
-        let start =
-            || (Mailbox::start(&runtime.actors.arbiter, Arc::downgrade(runtime), producer), 0);
-        let mut entry = self.0.entry(producer).or_insert_with(start);
-        entry.1 = runtime.next_number();
+    pub fn give(self: &Arc<Self>, producer: ProducerId, input: Input) {
+        let start = || {
+            let all = self.clone();
+            (Mailbox::start(&self.handles.basics, move |me| PlanCache::new(all, me, producer)), 0)
+        };
+        let mut entry = self.running.entry(producer).or_insert_with(start);
+        entry.1 = self.jobs.next();
         entry.0.post(CacheInput::Job(entry.1, input));
     }
 
     /// Posts word about existing work, of which a producer without an actor has none.
     pub fn post(&self, producer: ProducerId, input: Input) {
-        if let Some(entry) = self.0.get(&producer) {
+        if let Some(entry) = self.running.get(&producer) {
             entry.0.post(CacheInput::Session(input));
         }
     }
 
     pub fn reset(&self, error: &Error) {
-        self.0.iter().for_each(|it| it.0.post(CacheInput::Session(Input::Reset(error.clone()))));
+        let reset = || CacheInput::Session(Input::Reset(error.clone()));
+        self.running.iter().for_each(|entry| entry.0.post(reset()));
+    }
+
+    /// Whether every producer has been told all, and hung up on.
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty()
     }
 
     /// Each actor answers with its number of claims, and its pulls.
-    pub fn ask_status(&self, reply: &ReplyTo<(usize, Vec<PullStatus>)>) {
-        self.0.iter().for_each(|it| it.0.post(CacheInput::Status(reply.clone())));
+    pub fn ask_status(&self, reply: ReplyTo<(usize, Vec<PullStatus>)>) {
+        self.running.iter().for_each(|entry| entry.0.post(CacheInput::Status(reply.clone())));
     }
 }
 
-#[derive(Clone)]
 pub(crate) enum CacheInput {
     Job(u64, Input),
     Session(Input),
-    Linked(Epoch, Arc<peer::Links>),
+    Linked(Epoch, Links),
     Planned(Epoch, Arc<Plan>, Vec<Arc<Route>>),
     Status(ReplyTo<(usize, Vec<PullStatus>)>),
 }
 
 pub(crate) struct PlanCache {
-    runtime: Arc<Runtime>,
+    all: Arc<PlanCaches>,
+    me: Me<Self>,
     producer: ProducerId,
     session: Session,
     last_job: u64,
     /// Dropping it abandons the handshake, and closes the links.
     connection: Option<Connection>,
-    /// Dropping a sender stops its read.
-    reads: HashMap<PullId, Vec<oneshot::Sender<()>>>,
+    /// By pull and producer rank. Dropping a sender stops its read.
+    reads: HashMap<PullId, HashMap<u32, oneshot::Sender<()>>>,
 }
 
 struct Connection {
     epoch: Epoch,
-    links: Option<Arc<peer::Links>>,
+    links: Option<Links>,
     routes: Vec<Arc<Route>>,
     /// Dropping it abandons the task that dials, or that plans.
     task: oneshot::Sender<()>,
@@ -102,38 +118,71 @@ struct Connection {
 
 impl Behaviour for PlanCache {
     const NAME: &'static str = "plan_cache";
-    type Args = ProducerId;
-    type Input = CacheInput;
 
-    fn new(runtime: Arc<Runtime>, producer: ProducerId) -> Self {
-        let rank = runtime.setup.role.rank();
-        let session = Session::new(Instant::now(), runtime.config(), rank, producer.address);
-        Self { runtime, producer, session, last_job: 0, connection: None, reads: HashMap::new() }
-    }
-
-    fn handle(&mut self, input: CacheInput, me: &Mailbox<Self>) {
-        let now = Instant::now();
-        if let Some(input) = self.for_session(now, input) {
-            self.session.handle(now, input);
-        }
-        while let Some(effect) = self.session.effects.pop_front() {
-            self.carry_out(effect, me);
-        }
-        // Under the map's lock, so that no job is posted to an actor that has retired.
+    /// Retires under the map's lock, so that no job is posted to an actor that has gone.
+    fn rest(&mut self) {
         if self.session.is_down() {
-            let caches = &self.runtime.actors.plan_caches.0;
-            caches.remove_if(&self.producer, |_, (_, last_job)| *last_job == self.last_job);
+            self.all.running.remove_if(&self.producer, |_, (_, job)| *job == self.last_job);
         }
     }
 }
 
+impl Supervised for PlanCache {
+    type Input = CacheInput;
+    type Effect = Effect;
+
+    fn decide(&mut self, input: CacheInput) {
+        let now = Instant::now();
+        if let Some(input) = self.for_session(now, input) {
+            self.session.handle(now, input);
+        }
+    }
+
+    fn effects(&mut self) -> &mut Effects<Effect> {
+        &mut self.session.effects
+    }
+
+    fn carry_out(&mut self, effect: Effect) -> Option<CacheInput> {
+        let (CacheHandles { reaper, outlet, .. }, producer) = (&self.all.handles, self.producer);
+        match effect {
+            Effect::Dial(epoch) => self.dial(epoch),
+            Effect::Plan(epoch, turn) => self.plan(epoch, turn),
+            Effect::HangUp => self.connection = None,
+            Effect::Send(rank, request) => {
+                self.links().get(rank as usize)?.send(Message::Request(request));
+            }
+            Effect::Read(order) => self.read(order),
+            Effect::StopReads(pull) => _ = self.reads.remove(&pull),
+            Effect::Alarm(alarm) => reaper.set(alarm, |timer| Timer::Session(producer, timer)),
+            Effect::Event(event) => outlet.emit(event),
+            Effect::Settled(claim) => outlet.settle(claim),
+        }
+        None
+    }
+
+    /// The outlet knows the session's work. The producer lets go when it loses the links.
+    fn recover(&mut self) {
+        let CacheHandles { basics, outlet, .. } = &self.all.handles;
+        let error = self.session.replace(Instant::now(), &basics.config);
+        self.reads.clear();
+        outlet.fail_work_with(self.producer, &error);
+    }
+}
+
 impl PlanCache {
+    fn new(all: Arc<PlanCaches>, me: Me<Self>, producer: ProducerId) -> Self {
+        let config = &all.handles.basics.config;
+        let session = Session::new(Instant::now(), config, all.rank, producer.address);
+        Self { all, me, producer, session, last_job: 0, connection: None, reads: HashMap::new() }
+    }
+
     fn for_session(&mut self, now: Instant, input: CacheInput) -> Option<Input> {
-        let connection = self.connection.as_mut();
+        let (connection, outlet) = (self.connection.as_mut(), &self.all.handles.outlet);
         match input {
             CacheInput::Job(number, input) => {
                 self.last_job = number;
-                Some(input)
+                let has_pull = |pull| outlet.producer_of(pull).is_some();
+                Some(input).filter(|it| !it.is_stale(|claim| outlet.has_claim(claim), has_pull))
             }
             CacheInput::Session(input) => Some(input),
             CacheInput::Linked(epoch, links) => {
@@ -153,75 +202,65 @@ impl PlanCache {
     }
 
     fn links(&self) -> &[Link] {
-        self.connection.as_ref().and_then(|it| it.links.as_deref()).map_or(&[], |links| links)
+        self.connection.as_ref().and_then(|it| it.links.as_deref()).unwrap_or_default()
     }
 
-    fn carry_out(&mut self, effect: Effect, me: &Mailbox<Self>) {
-        let producer = self.producer;
-        match effect {
-            Effect::Dial(epoch) => self.dial(epoch, me.clone()),
-            Effect::Plan(epoch, turn) => self.plan(epoch, turn, me.clone()),
-            Effect::HangUp => self.connection = None,
-            Effect::Send(rank, request) => {
-                if let Some(link) = self.links().get(rank as usize) {
-                    link.send(&Message::Request(request));
-                }
-            }
-            Effect::Read(order) => self.read(order, me.clone()),
-            Effect::StopReads(pull) => _ = self.reads.remove(&pull),
-            Effect::Alarm(alarm) => {
-                self.runtime.actors.reaper.set(alarm, |timer| Timer::Session(producer, timer));
-            }
-            Effect::Event(event) => self.runtime.outlet.emit(event),
-            Effect::Settled(claim) => self.runtime.outlet.settle(claim),
-        }
-    }
-
-    fn dial(&mut self, epoch: Epoch, me: Mailbox<Self>) {
-        let (task, abandoned) = oneshot::channel();
-        self.connection = Some(Connection { epoch, links: None, routes: Vec::new(), task });
-        let (runtime, producer, listener) = (self.runtime.clone(), self.producer, me.clone());
-        let hear = move |rank, heard| match heard {
-            Ok(answer) => listener.post(CacheInput::Session(Input::Answer(epoch, rank, answer))),
-            Err(error) => listener.post(CacheInput::Session(Input::Lost(epoch, error))),
-        };
-        self.runtime.spawn(async move {
-            tokio::select! {
-                _ = abandoned => {}
-                links = peer::reach_ranks(&runtime, producer, hear) => me.post(match links {
-                    Ok(links) => CacheInput::Linked(epoch, Arc::new(links)),
-                    Err(error) => CacheInput::Session(Input::Lost(epoch, error)),
-                }),
-            }
-        });
-    }
-
-    fn plan(&mut self, epoch: Epoch, turn: u32, me: Mailbox<Self>) {
-        let (runtime, links) = (self.runtime.clone(), self.links().to_vec());
-        let Some(connection) = &mut self.connection else { return };
-        let abandoned;
-        (connection.task, abandoned) = oneshot::channel();
-        self.runtime.spawn(async move {
+    /// Posts what `work` gives, unless the returned sender is dropped first.
+    fn spawn(
+        &self,
+        work: impl Future<Output = CacheInput> + Send + 'static,
+    ) -> oneshot::Sender<()> {
+        let ((task, abandoned), me) = (oneshot::channel(), self.me.clone());
+        self.all.handles.basics.spawn(async move {
             tokio::select! {
                 biased;
                 _ = abandoned => {}
-                planned = peer::plan(&runtime, &links, turn) => me.post(match planned {
-                    Ok((plan, routes)) => CacheInput::Planned(epoch, Arc::new(plan), routes),
-                    Err(error) => CacheInput::Session(Input::Planned(epoch, Err(error))),
-                }),
+                input = work => me.post(input),
             }
         });
+        task
     }
 
-    fn read(&mut self, order: ReadOrder, me: Mailbox<Self>) {
+    fn dial(&mut self, epoch: Epoch) {
+        let (peers, producer, me) =
+            (self.all.handles.peers.clone(), self.producer, self.me.clone());
+        let hear = move |rank, heard| match heard {
+            Ok(answer) => me.post(CacheInput::Session(Input::Answer(epoch, rank, answer))),
+            Err(error) => me.post(CacheInput::Session(Input::Lost(epoch, error))),
+        };
+        let task = self.spawn(async move {
+            match peers.reach_ranks(producer, hear).await {
+                Ok(links) => CacheInput::Linked(epoch, links),
+                Err(error) => CacheInput::Session(Input::Lost(epoch, error)),
+            }
+        });
+        self.connection = Some(Connection { epoch, links: None, routes: Vec::new(), task });
+    }
+
+    fn plan(&mut self, epoch: Epoch, turn: u32) {
+        let (planner, links) = (self.all.handles.planner.clone(), self.links().to_vec());
+        let task = self.spawn(async move {
+            match planner.plan(&links, turn).await {
+                Ok((plan, routes)) => CacheInput::Planned(epoch, Arc::new(plan), routes),
+                Err(error) => CacheInput::Session(Input::Planned(epoch, Err(error))),
+            }
+        });
+        if let Some(connection) = &mut self.connection {
+            connection.task = task;
+        }
+    }
+
+    fn read(&mut self, order: ReadOrder) {
+        let CacheHandles { basics, reads, outlet, .. } = &self.all.handles;
         let (pull, rank) = (order.pull, order.rank);
         let route = self.connection.as_ref().and_then(|it| it.routes.get(rank as usize)).cloned();
-        let Some((route, ending)) = route.zip(self.runtime.outlet.ending_of(pull)) else { return };
-        let (stop, stopped) = oneshot::channel();
-        self.reads.entry(pull).or_default().push(stop);
-        let runtime = self.runtime.clone();
-        self.runtime.spawn(async move {
-            if let Some(outcome) = peer::read(&runtime, &route, order, ending, stopped).await {
+        let Some((route, ending)) = route.zip(outlet.ending_of(pull)) else { return };
+        let ((stop, stopped), reads, me) = (oneshot::channel(), reads.clone(), self.me.clone());
+        // A second read could write after the first was confirmed. So a repeat of this effect stops
+        // the first, which cannot have begun.
+        self.reads.entry(pull).or_default().insert(rank, stop);
+        basics.spawn(async move {
+            if let Some(outcome) = reads.read(&route, order, ending, stopped).await {
                 me.post(CacheInput::Session(Input::ReadDone(pull, rank, outcome)));
             }
         });

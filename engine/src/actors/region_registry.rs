@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::timeout;
 
 use super::supervision::Behaviour;
-use super::{Mailbox, ReplyTo};
+use super::{Mailbox, NotificationLedger, PlanCaches, ReplyTo};
+use crate::error::{Error, ErrorKind};
 use crate::memory::Cache;
-use crate::protocol::ledger;
-use crate::runtime::Runtime;
-use crate::runtime::transports::Registered;
-use crate::{Error, ErrorKind};
+use crate::peer::Peers;
+use crate::protocol::supervised::Supervised;
+use crate::protocol::{Effects, ledger};
+use crate::shared::Basics;
+use crate::shared::grants::GrantTable;
+use crate::shared::janitor::Janitor;
+use crate::shared::transports::{CacheSlot, Registered};
 
 /// What the host has lent for one registration.
 pub(crate) struct Tenancy {
@@ -36,81 +40,111 @@ pub(crate) enum RegistryInput {
     Deregister(Error, ReplyTo<Result<(), Error>>),
 }
 
+pub(crate) struct RegistryHandles {
+    pub basics: Arc<Basics>,
+    pub cache: Arc<CacheSlot>,
+    pub grants: Arc<GrantTable>,
+    pub peers: Arc<Peers>,
+    pub janitor: Arc<Janitor>,
+    pub ledger: Mailbox<NotificationLedger>,
+    pub synced_generation: watch::Receiver<u64>,
+    pub plan_caches: Arc<PlanCaches>,
+}
+
+/// It has no machine: each input is its own effect.
 pub(crate) struct RegionRegistry {
-    runtime: Arc<Runtime>,
+    handles: Arc<RegistryHandles>,
+    to_do: Effects<RegistryInput>,
     /// The last cache's generation and users. They outlast its deregistration, so that a second
     /// request to deregister waits as the first does.
     last: Option<(u64, SharedTenancy)>,
 }
 
-impl Behaviour for RegionRegistry {
-    const NAME: &'static str = "region_registry";
-    type Args = ();
-    type Input = RegistryInput;
-
-    fn new(runtime: Arc<Runtime>, (): ()) -> Self {
-        Self { runtime, last: None }
-    }
-
-    fn handle(&mut self, input: RegistryInput, _: &Mailbox<Self>) {
-        let Runtime { setup, actors, published, .. } = &*self.runtime;
-        match input {
-            RegistryInput::Register(cache, tenancy, reply) => {
-                let _ = reply.send(setup.health.check().map(|()| {
-                    self.last = Some((cache.generation, tenancy));
-                    actors.ledger.post(ledger::Input::Registered(cache.card.layout.clone()).into());
-                    *published.cache.write() = Some(cache);
-                }));
-            }
-            RegistryInput::Deregister(error, reply) => {
-                let Some((generation, tenancy)) = self.last.clone() else {
-                    return drop(reply.send(Ok(())));
-                };
-                // Calls that saw the cache have posted their work by now, so what follows ends it.
-                published.cache.write().take();
-                published.grants.close_all();
-                actors.ledger.post(ledger::Input::Deregistered(generation + 1).into());
-                actors.plan_caches.reset(&error);
-                let runtime = self.runtime.clone();
-                self.runtime.spawn(async move {
-                    let _ = reply.send(let_go(&runtime, generation + 1, &tenancy).await);
-                });
-            }
-        }
+impl RegionRegistry {
+    pub fn start(handles: RegistryHandles) -> Mailbox<Self> {
+        Mailbox::start(&handles.basics.clone(), move |_| Self {
+            handles: Arc::new(handles),
+            to_do: Effects::new(),
+            last: None,
+        })
     }
 }
 
-async fn let_go(
-    runtime: &Runtime,
-    next_generation: u64,
-    tenancy: &SharedTenancy,
-) -> Result<(), Error> {
-    let (config, health) = (runtime.config(), &runtime.setup.health);
-    // Once the ledger has spoken, its holds' readers have been told why they end.
-    let mut synced = runtime.published.synced_generation.subscribe();
-    tokio::select! {
-        biased;
-        _ = timeout(config.peer_timeout, synced.wait_for(|it| *it >= next_generation)) => {}
-        _ = health.halted() => {}
+impl Behaviour for RegionRegistry {
+    const NAME: &'static str = "region_registry";
+}
+
+impl Supervised for RegionRegistry {
+    type Input = RegistryInput;
+    type Effect = RegistryInput;
+
+    fn decide(&mut self, input: RegistryInput) {
+        self.to_do.push_back(input);
     }
-    // Peers' plans and keys go with their links.
-    runtime.close_inbound_links();
-    runtime.published.grants.drain_all().await?;
-    let unused = async {
+
+    fn effects(&mut self) -> &mut Effects<RegistryInput> {
+        &mut self.to_do
+    }
+
+    fn carry_out(&mut self, input: RegistryInput) -> Option<RegistryInput> {
+        let RegistryHandles { basics, cache, grants, ledger, plan_caches, .. } = &*self.handles;
+        match (input, self.last.clone()) {
+            (RegistryInput::Register(registered, tenancy, reply), _) => {
+                let _ = reply.send(basics.health.check().map(|()| {
+                    self.last = Some((registered.generation, tenancy));
+                    ledger.post(ledger::Input::Registered(registered.card.layout.clone()).into());
+                    cache.set(Some(registered));
+                }));
+            }
+            (RegistryInput::Deregister(_, reply), None) => _ = reply.send(Ok(())),
+            (RegistryInput::Deregister(error, reply), Some((generation, tenancy))) => {
+                // Calls that saw the cache have posted their work by now, so what follows ends it.
+                cache.set(None);
+                grants.close_all();
+                ledger.post(ledger::Input::Deregistered(generation + 1).into());
+                plan_caches.reset(&error);
+                let handles = self.handles.clone();
+                basics.spawn(async move {
+                    let _ = reply.send(handles.let_go(generation + 1, &tenancy).await);
+                });
+            }
+        }
+        None
+    }
+
+    fn recover(&mut self) {}
+}
+
+impl RegistryHandles {
+    async fn let_go(&self, next_generation: u64, tenancy: &SharedTenancy) -> Result<(), Error> {
+        let Basics { config, health, .. } = &*self.basics;
+        // Held throughout, so that a repeat of this finds all done, and spares the next cache.
         let mut tenancy = tenancy.lock().await;
-        tenancy.out_of_use.recv().await;
-        runtime.janitor.dispose(tenancy.cache.take());
-    };
-    if timeout(config.fence_timeout, unused).await.is_err() {
-        // A read or a copy that never stopped has failed the engine by now. A peer cannot.
-        health.check()?;
-        let message = format!(
-            "a transport still has the cache after {:?}, as when a frozen peer has it mapped; \
-             kvferry keeps its owner until then, so do not free it any other way",
-            config.fence_timeout
-        );
-        return Err(Error::new(ErrorKind::Transport, message));
+        if tenancy.cache.is_none() {
+            return Ok(());
+        }
+        // Once the ledger has spoken, its holds' readers have been told why they end.
+        let mut synced = self.synced_generation.clone();
+        tokio::select! {
+            biased;
+            _ = timeout(config.peer_timeout, synced.wait_for(|it| *it >= next_generation)) => {}
+            _ = health.halted() => {}
+        }
+        // Peers' plans and keys go with their links.
+        self.peers.close_inbound();
+        self.grants.drain_all().await?;
+        if timeout(config.fence_timeout, tenancy.out_of_use.recv()).await.is_err() {
+            // A read or a copy that never stopped has failed the engine by now. A peer cannot.
+            health.check()?;
+            let message = format!(
+                "a transport still has the cache after {:?}, as when a frozen peer has it mapped; \
+                 kvferry keeps its owner until then, so do not free it any other way",
+                config.fence_timeout
+            );
+            return Err(Error::new(ErrorKind::Transport, message));
+        }
+        self.janitor.dispose(tenancy.cache.take());
+        self.janitor.catch_up().await;
+        Ok(())
     }
-    runtime.janitor.catch_up().await;
-    Ok(())
 }

@@ -3,17 +3,19 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 
+use crate::api::Engine;
+use crate::config::EngineConfig;
 use crate::config::limits::RANKS;
+use crate::error::Error;
 use crate::ids::Incarnation;
 use crate::link::network::{Network, Tcp};
 use crate::link::trust::Trust;
-use crate::runtime::Setup;
-use crate::runtime::health::Health;
-use crate::runtime::lifecycle::{self, Addresses};
-use crate::runtime::transports::{self, Transports};
+use crate::runtime::{self, Addresses, Setup};
+use crate::shared::health::Health;
+use crate::shared::transports::{self, Transports};
 use crate::telemetry::Telemetry;
 use crate::transport::TransportRegistry;
-use crate::{Engine, EngineConfig, Error, Role};
+use crate::types::Role;
 
 /// An engine that has not started yet.
 #[must_use]
@@ -66,9 +68,18 @@ impl EngineBuilder {
             Transports::default()
         };
         let incarnation = Incarnation(random);
-        let setup =
-            Setup { config, role, incarnation, trust, network, transports, telemetry, health };
-        let (runtime, thread) = lifecycle::start(setup, addresses)?;
+        let setup = Setup {
+            config,
+            role,
+            incarnation,
+            trust,
+            addresses,
+            network,
+            transports,
+            telemetry,
+            health,
+        };
+        let (runtime, thread) = runtime::start(setup)?;
         Ok(Engine::new(runtime, thread))
     }
 

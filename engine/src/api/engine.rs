@@ -8,18 +8,23 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::builder::resolve;
-use crate::actors::{LedgerInput, ProducerId, RegistryInput, ReplyTo, Tenancy};
-use crate::config::check_duration;
+use crate::actors::{LedgerInput, RegistryInput, ReplyTo, Tenancy};
+use crate::api::EngineBuilder;
 use crate::config::limits::{LONGEST_DURATION, REQUEST_ID_BYTES};
+use crate::config::{EngineConfig, check_duration};
+use crate::error::{Error, ErrorKind};
+use crate::ids::{ClaimId, Digest, HoldId, Numbers, ProducerId, PullId};
 use crate::memory::{Cache, DeviceEvent};
+use crate::message::{HoldTerms, check_size};
+use crate::peer::Respondent;
 use crate::protocol::{ledger, roster, session};
-use crate::runtime::{Runtime, no_cache};
+use crate::runtime::Runtime;
+use crate::shared::Basics;
+use crate::shared::transports::no_cache;
 use crate::telemetry::{CLAIM_FAILURES, HOLDS, OFFERS, OLDEST_HOLD_SECONDS, Sample};
-use crate::ticket::Terms;
-use crate::wire::{HoldTerms, check_size};
-use crate::{
-    Claim, ClaimId, Digest, EngineBuilder, EngineConfig, Error, ErrorKind, Event, HoldId,
-    Inspection, Offer, Pull, PullId, ReleaseCause, Role, Status, Ticket, TransportReport, peer,
+use crate::ticket::{Terms, Ticket};
+use crate::types::{
+    Claim, Event, Inspection, Offer, Pull, ReleaseCause, Role, Status, TransportReport,
 };
 
 /// One process's kvferry. It owns its threads, and any thread may call it.
@@ -33,6 +38,8 @@ pub struct Engine {
     next_hold: Mutex<u64>,
     /// Locked while a cache is registered or deregistered.
     next_generation: Mutex<u64>,
+    /// For claims and pulls alike.
+    numbers: Numbers,
 }
 
 /// Starting and stopping.
@@ -43,8 +50,8 @@ impl Engine {
     }
 
     pub(super) fn new(runtime: Arc<Runtime>, thread: JoinHandle<()>) -> Self {
-        let (next_hold, next_generation) = Default::default();
-        Self { runtime, thread: Mutex::new(Some(thread)), next_hold, next_generation }
+        let (next_hold, next_generation, numbers) = Default::default();
+        Self { runtime, thread: Mutex::new(Some(thread)), next_hold, next_generation, numbers }
     }
 
     /// Makes `cache` the one that this rank serves and pulls into. Blocks while transports pin it.
@@ -54,12 +61,12 @@ impl Engine {
     pub fn register(&self, cache: Cache) -> Result<(), Error> {
         self.require(Role::has_memory, "register memory")?;
         let mut generation = self.next_generation.lock();
-        if self.runtime.cache().is_ok() {
+        if self.runtime.cache.get().is_ok() {
             return Err(Error::invalid("a cache is registered already; call `deregister` first"));
         }
-        let setup = &self.runtime.setup;
+        let Basics { config, telemetry, .. } = &*self.runtime.basics;
         let (registered, out_of_use) =
-            setup.transports.register(&cache, *generation, &setup.config, &setup.telemetry)?;
+            self.runtime.transports.register(&cache, *generation, config, telemetry)?;
         let (registered, tenancy) = (Arc::new(registered), Tenancy::new(cache, out_of_use));
         self.ask_registry(|reply| RegistryInput::Register(registered, tenancy, reply))?;
         *generation += 1;
@@ -74,8 +81,8 @@ impl Engine {
     /// still write the cache, the engine has then failed.
     pub fn deregister(&self) -> Result<(), Error> {
         let _one_at_a_time = self.next_generation.lock();
-        self.runtime.setup.health.check()?;
-        if self.runtime.cache().is_err() {
+        self.runtime.basics.health.check()?;
+        if self.runtime.cache.get().is_err() {
             return Ok(());
         }
         let error = Error::new(ErrorKind::Cancelled, "the cache was deregistered");
@@ -85,15 +92,15 @@ impl Engine {
     /// Ends all work, and blocks until the engine's threads have stopped. The events of that work
     /// can still be taken.
     pub fn shutdown(&self) {
-        self.runtime.setup.health.shut_down();
+        self.runtime.basics.health.shut_down();
         if let Some(thread) = self.thread.lock().take() {
             let _ = thread.join();
         }
     }
 
     fn require(&self, able: fn(Role) -> bool, action: &str) -> Result<(), Error> {
-        self.runtime.setup.health.check()?;
-        match self.runtime.setup.role {
+        self.runtime.basics.health.check()?;
+        match self.runtime.role {
             role if able(role) => Ok(()),
             role => Err(Error::invalid(format!("an engine in the role {role:?} cannot {action}"))),
         }
@@ -104,7 +111,7 @@ impl Engine {
         input: impl FnOnce(ReplyTo<Result<(), Error>>) -> RegistryInput,
     ) -> Result<(), Error> {
         let (reply, mut replies) = tokio::sync::mpsc::unbounded_channel();
-        self.runtime.actors.registry.post(input(reply));
+        self.runtime.registry.post(input(reply));
         let runtime = self.runtime.clone();
         self.block_on(async move { replies.recv().await.unwrap_or_else(|| Err(stopped(&runtime))) })
     }
@@ -115,7 +122,7 @@ impl Engine {
         work: impl Future<Output = Result<T, Error>> + Send + 'static,
     ) -> Result<T, Error> {
         let (sender, outcome) = std::sync::mpsc::channel();
-        self.runtime.spawn(async move { _ = sender.send(work.await) });
+        self.runtime.basics.spawn(async move { _ = sender.send(work.await) });
         outcome.recv().unwrap_or_else(|_| Err(stopped(&self.runtime)))
     }
 }
@@ -125,22 +132,23 @@ impl Engine {
     /// Holds a request's blocks for whoever brings the ticket, until [`Event::Released`].
     ///
     /// # Errors
-    /// A block id or the token count does not fit the cache, or a limit is reached. A scheduler
-    /// does not know the cache: there, such an offer ends with [`ReleaseCause::Refused`].
+    /// A block id or the token count does not fit the cache, those tokens are being pulled into, or
+    /// a limit is reached. A scheduler does not know the cache: there, such an offer ends with
+    /// [`ReleaseCause::Refused`].
     pub fn offer(&self, offer: Offer) -> Result<Ticket, Error> {
         self.require(Role::schedules, "offer")?;
-        let Runtime { setup, actors, published, outlet, address, .. } = &*self.runtime;
+        let Runtime { basics, role, trust, ledger, outlet, address, .. } = &*self.runtime;
         let Offer { request, tokens, digest, blocks, family, lease, after } = offer;
-        let lease = lease.unwrap_or(setup.config.lease);
+        let lease = lease.unwrap_or(basics.config.lease);
         check_duration("lease", lease).map_err(Error::invalid)?;
         check_request(&request)?;
         check_size(&blocks)?;
-        let cache = published.cache.read();
+        let cache = self.runtime.cache.lock();
         let generation = match &*cache {
             Some(cache) => {
                 cache.card.layout.check_offer(tokens, &blocks).map(|()| cache.generation)?
             }
-            None if setup.role.has_memory() => return Err(no_cache()),
+            None if role.has_memory() => return Err(no_cache()),
             None if after.is_some() => {
                 return Err(Error::invalid(
                     "a scheduler has no events; ranks call `offers_wait_for`",
@@ -150,25 +158,30 @@ impl Engine {
         };
 
         let mut next_hold = self.next_hold.lock();
-        let hold = HoldId { instance: setup.incarnation, number: *next_hold };
-        outlet.open_hold(hold, request.clone())?;
+        let hold = HoldId { instance: self.runtime.incarnation, number: *next_hold };
+        let (blocks, occupancy) = (Arc::new(blocks), cache.as_ref().map(|it| &it.occupancy));
+        occupancy.map(|it| it.offer(hold, tokens, blocks.clone())).transpose()?;
+        if let Err(error) = outlet.open_hold(hold, request.clone()) {
+            occupancy.inspect(|it| it.end_offer(hold));
+            return Err(error);
+        }
         *next_hold += 1;
         let ticket =
-            setup.trust.ticket_key.mint(Terms { address: *address, hold, tokens, digest, lease });
-        let (seal, blocks) = (ticket.seal(), Arc::new(blocks));
+            trust.ticket_key.mint(Terms { address: *address, hold, tokens, digest, lease });
+        let seal = ticket.seal();
         let terms = HoldTerms { hold, seal, request, tokens, blocks, family, lease, generation };
         let after = after.map(|event| self.runtime.janitor.adopt(event));
-        actors.ledger.post(match setup.role {
+        ledger.post(match role {
             Role::Solo => ledger::Input::Offer(terms, after).into(),
             _ => LedgerInput::Roster(roster::Input::Offer(terms)),
         });
-        setup.telemetry.count(OFFERS, &[]);
+        basics.telemetry.count(OFFERS, &[]);
         Ok(ticket)
     }
 
     /// Takes back one of this engine's offers. Pulls that have not been confirmed fail.
     pub fn withdraw(&self, ticket: &Ticket) {
-        self.runtime.actors.ledger.post(match self.runtime.setup.role {
+        self.runtime.ledger.post(match self.runtime.role {
             Role::Solo => ledger::Input::Withdraw(ticket.hold(), ReleaseCause::Withdrawn).into(),
             _ => LedgerInput::Roster(roster::Input::Withdraw(ticket.hold())),
         });
@@ -184,7 +197,7 @@ impl Engine {
     /// `requests`. Their offers then wait for this step, and not for those that are queued after it.
     pub fn step_completes(&self, requests: Vec<Arc<str>>, event: Arc<dyn DeviceEvent>) {
         let event = self.runtime.janitor.adopt(event);
-        self.runtime.actors.ledger.post(ledger::Input::WaitFor(requests, event).into());
+        self.runtime.ledger.post(ledger::Input::WaitFor(requests, event).into());
     }
 }
 
@@ -203,19 +216,19 @@ impl Engine {
         digest: Digest,
     ) -> Result<Claim, Error> {
         self.require(Role::schedules, "claim")?;
-        let (request, setup) = (request.into(), &self.runtime.setup);
+        let (request, Runtime { basics, role, .. }) = (request.into(), &*self.runtime);
         check_request(&request)?;
         let admitted = self.admit(ticket).and_then(|producer| {
             if digest != ticket.digest() {
                 let message = "the ticket is for other tokens than this request's";
                 return Err(Error::new(ErrorKind::DigestMismatch, message));
             }
-            Ok((producer, self.open_claim(Some(request.clone()))?))
+            Ok((producer, self.open_claim(Some(request.clone()), producer)?))
         });
         let (producer, id) = admitted.inspect_err(|error| {
-            setup.telemetry.count(CLAIM_FAILURES, &[("reason", error.kind().name())]);
+            basics.telemetry.count(CLAIM_FAILURES, &[("reason", error.kind().name())]);
         })?;
-        let claim = Claim { id, request, ticket: ticket.clone(), readers: setup.role.ranks() };
+        let claim = Claim { id, request, ticket: ticket.clone(), readers: role.ranks() };
         self.give(producer, session::Input::Claim(claim.clone()));
         Ok(claim)
     }
@@ -224,7 +237,7 @@ impl Engine {
     /// has ended it does nothing.
     pub fn release(&self, claim: &Claim) {
         let input = session::Input::Release(claim.clone());
-        self.runtime.actors.plan_caches.post(ProducerId::of(&claim.ticket), input);
+        self.runtime.plan_caches.post(claim.ticket.producer(), input);
     }
 
     /// Tells a ticket's producer that it is not needed. The hold ends once no claim keeps it.
@@ -232,9 +245,12 @@ impl Engine {
     /// # Errors
     /// The ticket is not authentic, or a limit is reached. No event follows in any case.
     pub fn give_up(&self, ticket: &Ticket) -> Result<(), Error> {
-        self.runtime.setup.health.check()?;
+        self.runtime.basics.health.check()?;
         let producer = self.admit(ticket)?;
-        self.give(producer, session::Input::GiveUp(self.open_claim(None)?, ticket.clone()));
+        self.give(
+            producer,
+            session::Input::GiveUp(self.open_claim(None, producer)?, ticket.clone()),
+        );
         Ok(())
     }
 
@@ -242,58 +258,60 @@ impl Engine {
     /// pulls a claim once, and need not wait for [`Event::Claimed`].
     ///
     /// # Errors
-    /// A block id or a token range does not fit the cache or the ticket, or a limit is reached. The
-    /// claim then stands.
+    /// A block id or a token range does not fit the cache or the ticket, those tokens of a block
+    /// are on offer or being pulled into, or a limit is reached. The claim then stands.
     pub fn pull(&self, mut pull: Pull) -> Result<PullId, Error> {
         self.require(Role::has_memory, "pull")?;
-        let (Claim { ticket, readers, request, .. }, role) = (&pull.claim, self.runtime.setup.role);
+        let (Claim { ticket, readers, request, .. }, role) = (&pull.claim, self.runtime.role);
         if *readers != role.ranks() {
             let message = format!("the claim is for {readers} ranks, and this engine is {role:?}");
             return Err(Error::invalid(message));
         }
-        if role == Role::Solo && pull.claim.id.instance != self.runtime.setup.incarnation {
+        if role == Role::Solo && pull.claim.id.instance != self.runtime.incarnation {
             return Err(Error::invalid("a solo engine pulls only the claims that it has made"));
         }
         let producer = self.admit(ticket)?;
-        let cache = self.runtime.published.cache.read();
-        cache
-            .as_ref()
-            .ok_or_else(no_cache)?
-            .card
-            .layout
-            .check_wanted(&pull.wanted, ticket.tokens())?;
-        let id = PullId(self.runtime.next_number());
-        self.runtime.outlet.open_pull(id, request.clone(), producer)?;
+        let slot = self.runtime.cache.lock();
+        let cache = slot.as_ref().ok_or_else(no_cache)?;
+        cache.card.layout.check_wanted(&pull.wanted, ticket.tokens())?;
+        let (id, request) = (PullId(self.numbers.next()), request.clone());
         pull.after = pull.after.map(|event| self.runtime.janitor.adopt(event));
-        self.give(producer, session::Input::Pull(id, Arc::new(pull)));
+        let pull = Arc::new(pull);
+        let blocks = cache.occupancy.pull(pull.clone())?;
+        self.runtime.outlet.open_pull(id, request, producer, Some(blocks))?;
+        self.give(producer, session::Input::Pull(id, pull));
         Ok(id)
     }
 
     /// Stops a pull. Its blocks may be written until its event, which may still be a success.
     pub fn cancel(&self, pull: PullId) {
         if let Some(producer) = self.runtime.outlet.producer_of(pull) {
-            self.runtime.actors.plan_caches.post(producer, session::Input::Cancel(pull));
+            self.runtime.plan_caches.post(producer, session::Input::Cancel(pull));
         }
     }
 
     /// Whether this engine will dial the ticket's address.
     fn admit(&self, ticket: &Ticket) -> Result<ProducerId, Error> {
-        let Runtime { setup, actors, .. } = &*self.runtime;
-        setup.trust.ticket_key.check(ticket)?;
-        setup.trust.permit("dialling", ticket.address())?;
-        let producer = ProducerId::of(ticket);
-        actors.plan_caches.check_room(producer, setup.config.limits.peers)?;
+        let Runtime { trust, plan_caches, .. } = &*self.runtime;
+        trust.ticket_key.check(ticket)?;
+        trust.permit("dialling", ticket.address())?;
+        let producer = ticket.producer();
+        plan_caches.check_room(producer)?;
         Ok(producer)
     }
 
-    fn open_claim(&self, request: Option<Arc<str>>) -> Result<ClaimId, Error> {
+    fn open_claim(
+        &self,
+        request: Option<Arc<str>>,
+        producer: ProducerId,
+    ) -> Result<ClaimId, Error> {
         let runtime = &self.runtime;
-        let id = ClaimId { instance: runtime.setup.incarnation, number: runtime.next_number() };
-        runtime.outlet.open_claim(id, request).map(|()| id)
+        let id = ClaimId { instance: runtime.incarnation, number: self.numbers.next() };
+        runtime.outlet.open_claim(id, request, producer).map(|()| id)
     }
 
     fn give(&self, producer: ProducerId, job: session::Input) {
-        self.runtime.actors.plan_caches.give(&self.runtime, producer, job);
+        self.runtime.plan_caches.give(producer, job);
     }
 }
 
@@ -339,12 +357,12 @@ impl Engine {
 
     /// The transports that its config asks for, and whether each started. A scheduler has none.
     pub fn transports(&self) -> Vec<TransportReport> {
-        self.runtime.setup.transports.reports.clone()
+        self.runtime.transports.reports.clone()
     }
 
     /// Why the engine has failed, if it has.
     pub fn failure(&self) -> Option<Error> {
-        self.runtime.setup.health.halt().filter(|halt| halt.failed).map(|halt| halt.error)
+        self.runtime.basics.health.halt().filter(|halt| halt.failed).map(|halt| halt.error)
     }
 
     /// Its holds, pulls and peers. Blocks until its actors have answered.
@@ -353,7 +371,7 @@ impl Engine {
     /// The engine has stopped.
     pub fn status(&self) -> Result<Status, Error> {
         let runtime = self.runtime.clone();
-        self.block_on(async move { peer::status(&runtime).await })
+        self.block_on(async move { runtime.enquiries.status().await })
     }
 
     /// Shakes hands with the instance at `HOST:PORT`, and blocks until it has described itself.
@@ -362,19 +380,19 @@ impl Engine {
     /// It cannot be reached, or has another secret or wire version.
     pub fn inspect(&self, address: &str) -> Result<Inspection, Error> {
         let (runtime, address) = (self.runtime.clone(), resolve("the address", address)?);
-        self.block_on(async move { peer::inspect(&runtime, address).await })
+        self.block_on(async move { runtime.planner.inspect(address).await })
     }
 
     /// Every counter of this engine. [`telemetry`](crate::telemetry) has their names.
     pub fn counters(&self) -> Vec<Sample> {
-        self.runtime.setup.telemetry.samples()
+        self.runtime.basics.telemetry.samples()
     }
 
     /// Its live holds, and the oldest one's age in whole seconds. A rank leaves these to its
     /// scheduler.
     pub fn gauges(&self) -> Vec<Sample> {
-        let Runtime { setup, outlet, .. } = &*self.runtime;
-        if !setup.role.schedules() {
+        let Runtime { role, outlet, .. } = &*self.runtime;
+        if !role.schedules() {
             return Vec::new();
         }
         let age = outlet.oldest_hold().map_or(0, |since| since.elapsed().as_secs());
@@ -399,7 +417,7 @@ impl Engine {
     /// Starts every later job on a peer's layouts with `prelude`, which may block or panic.
     #[doc(hidden)]
     pub fn script_planning(&self, prelude: impl Fn() + Send + Sync + 'static) {
-        *self.runtime.planners.prelude.lock() = Some(Arc::new(prelude));
+        *self.runtime.planner.threads.prelude.lock() = Some(Arc::new(prelude));
     }
 }
 
@@ -411,12 +429,12 @@ impl Drop for Engine {
 
 impl std::fmt::Debug for Engine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Engine({:?} at {})", self.runtime.setup.role, self.address())
+        write!(f, "Engine({:?} at {})", self.runtime.role, self.address())
     }
 }
 
 fn stopped(runtime: &Runtime) -> Error {
-    let halt = runtime.setup.health.halt();
+    let halt = runtime.basics.health.halt();
     halt.map_or_else(
         || Error::new(ErrorKind::EngineStopped, "the engine has stopped"),
         |it| it.error,

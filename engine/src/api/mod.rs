@@ -1,15 +1,7 @@
-//! What a host sees.
+//! The host's handle, and how to get one.
 
 mod builder;
 mod engine;
-mod event;
-mod request;
-mod status;
 
 pub use builder::EngineBuilder;
 pub use engine::Engine;
-pub use event::{Event, ReleaseCause};
-pub use request::{Claim, Offer, Pull, Role};
-pub use status::{
-    HoldStatus, Inspection, PeerStatus, PullStatus, RankReport, Status, TransportReport,
-};

@@ -29,7 +29,7 @@ impl Default for Limits {
 
 /// A control message. It fits the block tables of a million tokens, in blocks of one.
 pub(crate) const FRAME_BYTES: usize = 16 << 20;
-/// Unsent bytes for one peer. One that lets this much pile up has stopped reading.
+/// Memory in the unsent messages for one peer. One that lets this much pile up is not reading.
 pub(crate) const BACKLOG_BYTES: usize = 4 * FRAME_BYTES;
 /// Block ids in one offer, so that it fits a frame at five bytes each.
 pub(crate) const OFFER_BLOCKS: usize = 3_000_000;
@@ -63,3 +63,5 @@ pub(crate) const CARDS_AT_ONCE: usize = 16;
 pub(crate) const PLANS_AT_ONCE: u32 = 4;
 /// Model steps whose events are kept for the offers that they name. A host queues few at once.
 pub(crate) const NAMED_STEPS: usize = 16;
+/// Block ids in a read that the control thread plans itself, which takes some 100 µs.
+pub(crate) const BLOCKS_PLANNED_AT_ONCE: usize = 8192;

@@ -3,6 +3,7 @@
 pub(crate) mod limits;
 mod parse;
 mod size;
+pub(crate) mod staging;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -15,9 +16,9 @@ pub use limits::Limits;
 #[doc(hidden)]
 pub use parse::{from_value, unknown};
 pub use size::ByteSize;
+pub use staging::StagingConfig;
 
-use crate::Error;
-pub use crate::staging::StagingConfig;
+use crate::error::Error;
 
 /// An engine's settings. The scheduler and the ranks of an instance can share one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use serde::de::DeserializeOwned;
 
-use crate::Error;
+use crate::error::Error;
 
 /// Reads settings of any type from parsed TOML or JSON.
 ///

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::Error;
+use crate::error::Error;
 
 /// A number of bytes, written as `4096`, `64MB` or `1.5 GiB`. `GB` is 10^9 and `GiB` is 2^30.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

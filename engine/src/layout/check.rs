@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::grid::dimensions;
 use super::{Group, GroupKind, Layout, Part, Span};
-use crate::Error;
+use crate::error::Error;
 
 // Each is far beyond any model, and bounds the work that a peer's layout can cause.
 const MAX_GROUPS: usize = 1 << 10;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::grid::Grid;
 pub(crate) use self::tables::repeated;
-use crate::Error;
+use crate::error::Error;
 
 /// A block's index in its group's pool.
 pub type BlockId = u32;

@@ -3,7 +3,7 @@
 use super::check::end_offset;
 use super::grid::{Dimension, dimensions};
 use super::{Layout, Part};
-use crate::Error;
+use crate::error::Error;
 
 /// Views of one tensor are told apart in a few dozen steps. Two that interleave at unrelated
 /// strides could take one per block, and are given the benefit of the doubt after this many.

@@ -3,10 +3,11 @@
 //! An entry is found by token position alone. Those that no token names (lookahead, scratch,
 //! placeholders) are never looked at.
 
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use super::{BlockId, Group, GroupKind, Layout, Wanted};
-use crate::Error;
+use crate::error::Error;
 
 impl Layout {
     /// Checks that `blocks`, one table per group, can hold a request's first `tokens` tokens.
@@ -41,6 +42,19 @@ impl Layout {
             group.check_first_cell(tokens.start, wanted.tokens.start)?;
             group.check_distinct(group.real_entries(&wanted.blocks, &tokens)?)
         })
+    }
+
+    /// The sets of groups in which equal block ids mean the same memory: each has a part whose
+    /// every block starts at the same byte.
+    pub(crate) fn overlays(&self) -> BTreeSet<Vec<usize>> {
+        let mut tenants = HashMap::<_, BTreeSet<usize>>::new();
+        for (index, group) in self.groups.iter().enumerate() {
+            for part in &group.parts {
+                let start = (part.region, part.offset, part.strides.block);
+                tenants.entry(start).or_default().insert(index);
+            }
+        }
+        tenants.into_values().filter(|groups| groups.len() > 1).map(Vec::from_iter).collect()
     }
 
     fn check_each_group<T>(

@@ -11,7 +11,6 @@ pub(crate) mod trust;
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
@@ -19,9 +18,10 @@ use tokio::sync::{Notify, oneshot};
 #[cfg(feature = "testing")]
 pub(crate) use self::codec::{Decoder, encode};
 use crate::config::limits::BACKLOG_BYTES;
-use crate::ids::LinkId;
-use crate::wire::{Message, Query, Reply};
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
+use crate::ids::{LinkId, Numbers};
+use crate::message::{Message, Query, Reply};
+use crate::transport::Features;
 
 /// The sending half of a link. No method waits for the peer to read.
 #[derive(Clone)]
@@ -30,7 +30,8 @@ pub(crate) struct Link(Arc<Shared>);
 struct Shared {
     id: LinkId,
     peer: SocketAddr,
-    next_number: AtomicU64,
+    features: Features,
+    numbers: Numbers,
     state: Mutex<State>,
     /// There is something to send.
     wake: Notify,
@@ -39,16 +40,18 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    backlog: Vec<u8>,
+    /// Encoded only as the peer reads, so that a burst of long block tables takes no memory.
+    backlog: Vec<Message>,
+    backlog_bytes: usize,
     queries: HashMap<u64, oneshot::Sender<Reply>>,
     closed: Option<Error>,
     closed_here: bool,
 }
 
 impl Link {
-    pub fn new(id: LinkId, peer: SocketAddr) -> Self {
-        let (next_number, state, wake, closing) = Default::default();
-        Self(Arc::new(Shared { id, peer, next_number, state, wake, closing }))
+    pub fn new(id: LinkId, peer: SocketAddr, features: Features) -> Self {
+        let (numbers, state, wake, closing) = Default::default();
+        Self(Arc::new(Shared { id, peer, features, numbers, state, wake, closing }))
     }
 
     pub fn id(&self) -> LinkId {
@@ -59,19 +62,25 @@ impl Link {
         self.0.peer
     }
 
+    /// What the peer's release can do.
+    pub fn features(&self) -> Features {
+        self.0.features
+    }
+
     /// A number that nothing else on this link has.
     pub fn next_number(&self) -> u64 {
-        self.0.next_number.fetch_add(1, Ordering::Relaxed)
+        self.0.numbers.next()
     }
 
     /// Queues a message. On a closed link it is dropped.
-    pub fn send(&self, message: &Message) {
+    pub fn send(&self, message: Message) {
         let mut state = self.0.state.lock();
         if state.closed.is_some() {
             return;
         }
-        codec::encode(message, &mut state.backlog);
-        if state.backlog.len() > BACKLOG_BYTES {
+        state.backlog_bytes += message.own_bytes();
+        state.backlog.push(message);
+        if state.backlog_bytes > BACKLOG_BYTES {
             state.backlog = Vec::new();
             drop(state);
             return self.close_with(self.lost("it has stopped reading"));
@@ -97,7 +106,7 @@ impl Link {
             }
             state.queries.insert(id, sender);
         }
-        self.send(&Message::Query { id, query });
+        self.send(Message::Query { id, query });
         match receiver.await {
             Ok(Reply::Refused(error)) => Err(error),
             Ok(reply) => Ok(reply),

@@ -8,16 +8,26 @@ use std::time::Duration;
 use futures_util::future::try_join;
 use snow::StatelessTransportState;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
 use super::Link;
-use super::codec::Decoder;
+use super::codec::{Decoder, encode};
 use super::secure::{Channel, FIRST_NONCE, RECORD_BYTES, TAG_BYTES, read_record};
-use crate::Error;
-use crate::config::limits::{LINGER, SHORTEST_PING_INTERVAL};
-use crate::wire::Message;
+use crate::config::limits::{BLOCKS_PLANNED_AT_ONCE, LINGER, SHORTEST_PING_INTERVAL};
+use crate::error::Error;
+use crate::message::Message;
+use crate::wire::Version;
 
 const PINGS_PER_TIMEOUT: u32 = 4;
+const PLAIN_BYTES: usize = RECORD_BYTES - TAG_BYTES;
+
+/// For how many ticks each direction has made no progress.
+#[derive(Default)]
+struct Stalls {
+    receiving: AtomicU32,
+    sending: AtomicU32,
+}
 
 impl Link {
     /// Runs the link until it ends, and returns why. Replies go to their queries, and every other
@@ -29,9 +39,10 @@ impl Link {
         deliver: impl FnMut(Message) + Send,
     ) -> Error {
         let (reader, writer) = tokio::io::split(channel.stream);
-        let silent_ticks = AtomicU32::new(0);
-        let receiving = self.receive(reader, &channel.cipher, &silent_ticks, deliver);
-        let mut talking = pin!(try_join(receiving, self.transmit(writer, &channel.cipher)));
+        let (cipher, version, stalls) = (&channel.cipher, channel.version, Stalls::default());
+        let receiving = self.receive(reader, cipher, version, &stalls, deliver);
+        let mut talking =
+            pin!(try_join(receiving, self.transmit(writer, cipher, version, &stalls)));
         let why = tokio::select! {
             biased;
             () = self.closed() => {
@@ -40,8 +51,8 @@ impl Link {
                 return self.why_closed();
             }
             Err(error) = &mut talking => error,
-            () = self.watch(patience, channel.patience, &silent_ticks) => {
-                io::Error::other(format!("it was silent for {patience:?}"))
+            trouble = self.watch(patience, channel.patience, &stalls) => {
+                io::Error::other(format!("{trouble} for {patience:?}"))
             }
         };
         self.close_with(match why.kind() {
@@ -55,57 +66,84 @@ impl Link {
         &self,
         reader: impl AsyncRead + Unpin,
         cipher: &StatelessTransportState,
-        silent_ticks: &AtomicU32,
+        version: Version,
+        stalls: &Stalls,
         mut deliver: impl FnMut(Message),
     ) -> io::Result<()> {
         let mut reader = BufReader::new(reader);
-        let (mut record, mut plain, mut decoder) = (Vec::new(), Vec::new(), Decoder::default());
+        let (mut record, mut plain, mut decoder) = (Vec::new(), Vec::new(), Decoder::new(version));
         for nonce in FIRST_NONCE.. {
             read_record(&mut reader, &mut record).await?;
             plain.resize(record.len(), 0);
             let len = cipher.read_message(nonce, &record, &mut plain).map_err(io::Error::other)?;
-            silent_ticks.store(0, Ordering::Relaxed);
+            stalls.receiving.store(0, Ordering::Relaxed);
             decoder.feed(&plain[..len]);
             while let Some(message) = decoder.next().map_err(io::Error::other)? {
-                let mut state = self.0.state.lock();
-                match message {
-                    Message::Reply { id, reply } => {
-                        if let Some(asker) = state.queries.remove(&id) {
-                            let _ = asker.send(reply);
-                        }
-                    }
-                    Message::Ping => {}
-                    _ if state.closed.is_some() => {}
-                    message => {
-                        drop(state);
-                        deliver(message);
-                    }
+                let is_long = message.block_count() > BLOCKS_PLANNED_AT_ONCE;
+                self.dispatch(message, &mut deliver);
+                // So that long tables are taken in one by one, and do not pile up in a mailbox.
+                if is_long {
+                    yield_now().await;
                 }
+            }
+            if len == PLAIN_BYTES {
+                yield_now().await;
             }
         }
         Ok(())
+    }
+
+    fn dispatch(&self, message: Message, deliver: &mut impl FnMut(Message)) {
+        let mut state = self.0.state.lock();
+        match message {
+            Message::Reply { id, reply } => {
+                if let Some(asker) = state.queries.remove(&id) {
+                    let _ = asker.send(reply);
+                }
+            }
+            Message::Ping => {}
+            _ if state.closed.is_some() => {}
+            message => {
+                drop(state);
+                deliver(message);
+            }
+        }
     }
 
     async fn transmit(
         &self,
         mut writer: impl AsyncWrite + Unpin,
         cipher: &StatelessTransportState,
+        version: Version,
+        stalls: &Stalls,
     ) -> io::Result<()> {
         let (mut nonce, mut record) = (FIRST_NONCE, Vec::new());
         loop {
             self.0.wake.notified().await;
             let (backlog, closed) = {
                 let mut state = self.0.state.lock();
+                state.backlog_bytes = 0;
                 (std::mem::take(&mut state.backlog), state.closed.is_some())
             };
-            for plain in backlog.chunks(RECORD_BYTES - TAG_BYTES) {
-                let len = plain.len() + TAG_BYTES;
-                record.clear();
-                record.extend((len as u16).to_le_bytes());
-                record.resize(2 + len, 0);
-                cipher.write_message(nonce, plain, &mut record[2..]).map_err(io::Error::other)?;
-                nonce += 1;
-                writer.write_all(&record).await?;
+            let mut backlog = backlog.into_iter().peekable();
+            while backlog.peek().is_some() {
+                let (mut frames, mut blocks) = (Vec::new(), 0);
+                while let Some(message) = backlog
+                    .next_if(|_| frames.len() < PLAIN_BYTES && blocks < BLOCKS_PLANNED_AT_ONCE)
+                {
+                    encode(version, &message, &mut frames);
+                    blocks += message.block_count();
+                }
+                for plain in frames.chunks(PLAIN_BYTES) {
+                    seal(cipher, nonce, plain, &mut record)?;
+                    nonce += 1;
+                    writer.write_all(&record).await?;
+                    stalls.sending.store(0, Ordering::Relaxed);
+                    // A long backlog shares the control thread.
+                    if plain.len() == PLAIN_BYTES || backlog.peek().is_some() {
+                        yield_now().await;
+                    }
+                }
             }
             if closed {
                 return writer.shutdown().await;
@@ -114,11 +152,33 @@ impl Link {
     }
 
     /// Counts ticks rather than time, so that a pause of this process is not blamed on the peer.
-    async fn watch(&self, patience: Duration, peer_patience: Duration, silent_ticks: &AtomicU32) {
+    /// Both sides send a keep-alive every tick, so neither direction of a sound link stands still.
+    async fn watch(&self, patience: Duration, peer_patience: Duration, stalls: &Stalls) -> &str {
         let tick = (patience.min(peer_patience) / PINGS_PER_TIMEOUT).max(SHORTEST_PING_INTERVAL);
-        while tick * silent_ticks.fetch_add(1, Ordering::Relaxed) < patience {
+        let has_lasted =
+            |stall: &AtomicU32| tick * stall.fetch_add(1, Ordering::Relaxed) >= patience;
+        loop {
+            if has_lasted(&stalls.receiving) {
+                return "it was silent";
+            }
+            if has_lasted(&stalls.sending) {
+                return "it has read nothing";
+            }
             sleep(tick).await;
-            self.send(&Message::Ping);
+            self.send(Message::Ping);
         }
     }
+}
+
+fn seal(
+    cipher: &StatelessTransportState,
+    nonce: u64,
+    plain: &[u8],
+    record: &mut Vec<u8>,
+) -> io::Result<()> {
+    let len = plain.len() + TAG_BYTES;
+    record.clear();
+    record.extend((len as u16).to_le_bytes());
+    record.resize(2 + len, 0);
+    cipher.write_message(nonce, plain, &mut record[2..]).map(drop).map_err(io::Error::other)
 }

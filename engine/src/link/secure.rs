@@ -3,6 +3,7 @@
 //! Without a secret the handshake is the same, with a key that everyone knows.
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use snow::StatelessTransportState;
@@ -10,11 +11,11 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
 use super::network::Stream;
 use super::trust::Trust;
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
+use crate::transport::Features;
+use crate::wire::Version;
 
 const MAGIC: [u8; 4] = *b"KVFY";
-/// The oldest and the newest wire version that this engine speaks.
-const VERSIONS: [u8; 2] = [1, 1];
 const HAS_SECRET: u8 = 1;
 const FULL: u8 = 2;
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
@@ -40,22 +41,35 @@ pub(crate) struct Channel {
     pub(super) cipher: StatelessTransportState,
     /// How long the far end tolerates silence.
     pub(super) patience: Duration,
+    /// The newest that both ends speak.
+    pub(super) version: Version,
+    /// The far end's.
+    pub features: Features,
 }
 
 pub(crate) struct Handshake<'a> {
     pub side: Side,
     pub trust: &'a Trust,
     pub patience: Duration,
+    pub versions: RangeInclusive<Version>,
+    pub features: Features,
     /// Replaces the random ephemeral key, so that a test can replay a recording.
     pub ephemeral: Option<&'a [u8; 32]>,
 }
 
-impl Handshake<'_> {
+impl<'a> Handshake<'a> {
+    pub fn new(side: Side, trust: &'a Trust, patience: Duration) -> Self {
+        let ([oldest, .., newest], features) = (Version::ALL, Features::ALL);
+        Self { side, trust, patience, versions: oldest..=newest, features, ephemeral: None }
+    }
+
     pub async fn run(self, mut stream: Box<dyn Stream>) -> Result<Channel, Error> {
-        let prologue = self.greet(&mut stream).await?;
+        let (version, prologue) = self.greet(&mut stream).await?;
         let mut noise = self.noise(&prologue).map_err(broken)?;
-        let mine = (self.patience.as_millis() as u64).to_le_bytes();
-        let (mut theirs, mut record) = ([0; 8], Vec::new());
+        // Version 1 has only the first word.
+        let words = [self.patience.as_millis() as u64, self.features.0].map(u64::to_le_bytes);
+        let mine = words[..if version == Version::V1 { 1 } else { 2 }].concat();
+        let (mut theirs, mut record) = ([[0; 8]; 2], Vec::new());
         while !noise.is_handshake_finished() {
             if noise.is_my_turn() {
                 let mut message = [0; 128];
@@ -64,7 +78,7 @@ impl Handshake<'_> {
                 stream.write_all(&[&header, &message[..len]].concat()).await.map_err(broken)?;
             } else {
                 read_record(&mut stream, &mut record).await.map_err(broken)?;
-                if noise.read_message(&record, &mut theirs).is_err() {
+                if noise.read_message(&record, theirs.as_flattened_mut()).is_err() {
                     // An empty record fails the far end's check too, so that it can say why.
                     let _ = stream.write_all(&[0, 0]).await;
                     return Err(Error::new(ErrorKind::Untrusted, "it has another secret"));
@@ -82,38 +96,46 @@ impl Handshake<'_> {
             read_record(&mut stream, &mut record).await.map_err(broken)?;
             cipher.read_message(0, &record, &mut []).map_err(broken)?;
         }
-        Ok(Channel { stream, cipher, patience: Duration::from_millis(u64::from_le_bytes(theirs)) })
+        let [patience_ms, features] = theirs.map(u64::from_le_bytes);
+        let (patience, features) = (Duration::from_millis(patience_ms), Features(features));
+        Ok(Channel { stream, cipher, patience, version, features })
     }
 
-    /// Returns both greetings, which the handshake then authenticates.
-    async fn greet(&self, stream: &mut Box<dyn Stream>) -> Result<Vec<u8>, Error> {
+    /// Returns the version to speak, and both greetings, which the handshake then authenticates.
+    async fn greet(&self, stream: &mut Box<dyn Stream>) -> Result<(Version, Vec<u8>), Error> {
         let full = self.side == Side::Listener { full: true };
         let flags = (u8::from(self.trust.has_secret) * HAS_SECRET) | (u8::from(full) * FULL);
-        let mine = [&MAGIC[..], &VERSIONS, &[flags]].concat();
+        let (my_oldest, my_newest) = (*self.versions.start() as u8, *self.versions.end() as u8);
+        let mine = [&MAGIC[..], &[my_oldest, my_newest, flags]].concat();
         let mut theirs = [0; 7];
         stream.write_all(&mine).await.map_err(broken)?;
         stream.read_exact(&mut theirs).await.map_err(broken)?;
 
         let [magic @ .., oldest, newest, their_flags] = theirs;
-        let refusal = if magic != MAGIC {
-            Error::new(ErrorKind::Incompatible, "it is not a kvferry engine")
-        } else if oldest > VERSIONS[1] || newest < VERSIONS[0] {
-            let [my_oldest, my_newest] = VERSIONS;
+        if magic != MAGIC {
+            return Err(Error::new(ErrorKind::Incompatible, "it is not a kvferry engine"));
+        }
+        let is_common =
+            |it: &Version| self.versions.contains(it) && (oldest..=newest).contains(&(*it as u8));
+        let version = Version::ALL.into_iter().rfind(is_common).ok_or_else(|| {
             let message = format!(
                 "it speaks wire versions {oldest} to {newest}, and this engine {my_oldest} to {my_newest}"
             );
             Error::new(ErrorKind::Incompatible, message)
-        } else if (flags | their_flags) & FULL != 0 {
-            Error::new(ErrorKind::Overloaded, "the listener has reached `limits.peers`")
-        } else if (flags ^ their_flags) & HAS_SECRET != 0 {
+        })?;
+        if (flags | their_flags) & FULL != 0 {
+            return Err(Error::new(
+                ErrorKind::Overloaded,
+                "the listener has reached `limits.peers`",
+            ));
+        }
+        if (flags ^ their_flags) & HAS_SECRET != 0 {
             let which = if self.trust.has_secret { "this engine" } else { "it" };
-            Error::new(ErrorKind::Untrusted, format!("only {which} has a secret"))
-        } else if self.side == Side::Dialler {
-            return Ok([&mine[..], &theirs].concat());
-        } else {
-            return Ok([&theirs, &mine[..]].concat());
-        };
-        Err(refusal)
+            return Err(Error::new(ErrorKind::Untrusted, format!("only {which} has a secret")));
+        }
+        let greetings =
+            if self.side == Side::Dialler { [&mine[..], &theirs] } else { [&theirs, &mine[..]] };
+        Ok((version, greetings.concat()))
     }
 
     fn noise(&self, prologue: &[u8]) -> Result<snow::HandshakeState, snow::Error> {

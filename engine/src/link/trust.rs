@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
+use crate::config::EngineConfig;
+use crate::error::{Error, ErrorKind};
 use crate::ticket::TicketKey;
-use crate::{EngineConfig, Error, ErrorKind};
 
 const SECRET_VARIABLE: &str = "KVFERRY_SECRET";
 /// A recorded handshake or ticket lets anyone guess offline, so a password will not do.

@@ -18,7 +18,7 @@ impl Cache {
     /// # Errors
     /// Names the part that is malformed or does not fit, or two parts of one group that share
     /// bytes.
-    pub fn new(layout: Layout, regions: Vec<Region>) -> Result<Self, crate::Error> {
+    pub fn new(layout: Layout, regions: Vec<Region>) -> Result<Self, crate::error::Error> {
         layout.check(&Region::lens(&regions))?;
         layout.check_apart(&regions.iter().map(Region::address).collect::<Vec<_>>())?;
         Ok(Self { layout: Arc::new(layout), regions: regions.into() })

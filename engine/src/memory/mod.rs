@@ -11,6 +11,7 @@ pub use copy::copy;
 pub use device::{DeviceCopy, DeviceEvent, DeviceMemory};
 pub use region::{Place, Region, RegionInfo};
 
+use crate::error::{Error, ErrorKind};
 use crate::transfer::OutOfBounds;
 
 /// Memory could not be had, or could not be reached.
@@ -31,4 +32,15 @@ pub enum MemoryError {
     /// The device's driver failed.
     #[error("{0}")]
     Device(String),
+}
+
+impl From<MemoryError> for Error {
+    fn from(error: MemoryError) -> Self {
+        let kind = match error {
+            MemoryError::Allocation { .. } => ErrorKind::Overloaded,
+            MemoryError::OutOfBounds(_) => ErrorKind::InvalidRequest,
+            MemoryError::Device(_) => ErrorKind::Device,
+        };
+        Self::new(kind, error)
+    }
 }

@@ -1,37 +1,78 @@
-//! The tasks that talk to other engines, on behalf of the actors.
+//! The tasks that talk to other engines. They report through callbacks, and know no actor.
 
 mod dial;
 mod inspect;
+mod plan;
 mod read;
 mod route;
 mod serve;
 mod services;
 
 use std::net::SocketAddr;
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use futures_util::FutureExt;
+use dashmap::DashMap;
 
-pub(crate) use self::dial::{Links, plan, reach_ranks, stay_joined};
-pub(crate) use self::inspect::{inspect, status};
-pub(crate) use self::read::read;
+pub(crate) use self::dial::Links;
+pub(crate) use self::plan::Planner;
+pub(crate) use self::read::Reads;
 pub(crate) use self::route::Route;
-pub(crate) use self::serve::accept;
-use crate::ids::LinkId;
+pub(crate) use self::serve::{Heard, Reception, Respondent};
+use crate::error::{Error, ErrorKind};
+use crate::ids::{LinkId, Numbers};
 use crate::link::Link;
-use crate::link::network::Stream;
+use crate::link::network::{Network, Stream};
 use crate::link::secure::{Channel, Handshake, Side};
-use crate::runtime::Runtime;
+use crate::link::trust::Trust;
+use crate::message::Message;
+use crate::shared::Basics;
 use crate::telemetry::LINKS;
-use crate::transport::TransportError;
-use crate::wire::Message;
-use crate::{Error, ErrorKind};
+use crate::types::PeerStatus;
 
-impl Runtime {
+/// Opens links, and keeps those that are open.
+pub(crate) struct Peers {
+    basics: Arc<Basics>,
+    trust: Trust,
+    network: Arc<dyn Network>,
+    /// With whether the peer dialled.
+    open: DashMap<LinkId, (Link, bool)>,
+    numbers: Numbers,
+}
+
+impl Peers {
+    pub fn new(basics: Arc<Basics>, trust: Trust, network: Arc<dyn Network>) -> Self {
+        Self { basics, trust, network, open: DashMap::new(), numbers: Numbers::default() }
+    }
+
+    /// Queues a message, unless the link has gone.
+    pub fn send(&self, link: LinkId, message: Message) {
+        if let Some(entry) = self.open.get(&link) {
+            entry.0.send(message);
+        }
+    }
+
+    pub fn close_inbound(&self) {
+        self.open.iter().filter(|entry| entry.1).for_each(|entry| entry.0.close());
+    }
+
+    pub fn close_all(&self) {
+        self.open.iter().for_each(|entry| entry.0.close());
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub fn statuses(&self) -> Vec<PeerStatus> {
+        let statuses =
+            self.open.iter().map(|it| PeerStatus { address: it.0.peer(), inbound: it.1 });
+        let mut statuses = Vec::from_iter(statuses);
+        statuses.sort_by_key(|peer| (peer.inbound, peer.address));
+        statuses
+    }
+
     async fn secure(&self, stream: Box<dyn Stream>, side: Side) -> Result<Channel, Error> {
-        let (trust, patience) = (&self.setup.trust, self.config().peer_timeout);
-        Handshake { side, trust, patience, ephemeral: None }.run(stream).await
+        Handshake::new(side, &self.trust, self.basics.config.peer_timeout).run(stream).await
     }
 
     /// Runs a link on a task of its own. `hear` gets each message, and last the reason for its end.
@@ -42,18 +83,18 @@ impl Runtime {
         inbound: bool,
         mut hear: impl FnMut(&Link, Result<Message, Error>) + Send + 'static,
     ) -> Link {
-        let link = Link::new(LinkId(self.next_number()), peer);
-        self.links.insert(link.id(), (link.clone(), inbound));
+        let link = Link::new(LinkId(self.numbers.next()), peer, channel.features);
+        self.open.insert(link.id(), (link.clone(), inbound));
         let direction = if inbound { "inbound" } else { "outbound" };
-        self.setup.telemetry.count(LINKS, &[("direction", direction)]);
-        let (runtime, running) = (self.clone(), link.clone());
-        self.spawn(async move {
-            let patience = runtime.config().peer_timeout;
+        self.basics.telemetry.count(LINKS, &[("direction", direction)]);
+        let (peers, running) = (self.clone(), link.clone());
+        self.basics.spawn(async move {
+            let patience = peers.basics.config.peer_timeout;
             let why = running.pump(channel, patience, |message| hear(&running, Ok(message))).await;
             tracing::debug!(why = ?why.to_string(), "a link ended");
             hear(&running, Err(why));
             drop(hear);
-            runtime.links.remove(&running.id());
+            peers.open.remove(&running.id());
         });
         link
     }
@@ -64,30 +105,11 @@ impl Runtime {
         peer: SocketAddr,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        let patience = self.config().peer_timeout;
+        let patience = self.basics.config.peer_timeout;
         tokio::time::timeout(patience, work).await.unwrap_or_else(|_| {
-            Err(Error::new(
-                ErrorKind::PeerLost,
-                format!("{peer} did not answer within {patience:?}"),
-            ))
+            let message = format!("{peer} did not answer within {patience:?}");
+            Err(Error::new(ErrorKind::PeerLost, message))
         })
-    }
-
-    /// Runs a transport's code, so that its panic fails one call.
-    async fn contained<T>(
-        &self,
-        transport: &str,
-        work: impl Future<Output = Result<T, TransportError>>,
-    ) -> Result<T, TransportError> {
-        AssertUnwindSafe(work)
-            .catch_unwind()
-            .await
-            .unwrap_or_else(|_| Err(self.panicked(transport)))
-    }
-
-    fn panicked(&self, transport: &str) -> TransportError {
-        self.setup.health.panicked(transport);
-        TransportError::Failed("it panicked".into())
     }
 }
 

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::Reception;
 use crate::config::limits::SERVICES_PER_LINK;
 use crate::ids::LinkId;
 use crate::link::Link;
-use crate::runtime::Runtime;
+use crate::message::{Message, Query, Reply};
 use crate::transport::{Caller, Service, TransportError};
-use crate::wire::{Message, Query, Reply};
 
 /// How a producer of any release starts to say that it lacks a transport.
 pub(super) const RUNS_ONLY: &str = "the producer runs only";
@@ -23,17 +23,17 @@ pub(super) struct Services(HashMap<u64, (Arc<str>, Arc<dyn Service>)>);
 impl Services {
     pub fn call(
         &mut self,
-        runtime: &Arc<Runtime>,
+        reception: &Reception,
         link: LinkId,
         number: u64,
         name: &str,
         request: Vec<u8>,
     ) -> impl Future<Output = Result<Vec<u8>, TransportError>> + Send + use<> {
-        let (service, runtime) = (self.open(runtime, link, number, name), runtime.clone());
+        let service = self.open(reception, link, number, name);
+        let health = reception.peers.basics.health.clone();
         async move {
-            let (name, service) = service.map_err(for_the_wire)?;
-            let answer = async { service.answer(request).await };
-            runtime.contained(&name, answer).await.map_err(for_the_wire)
+            let (name, service) = service?;
+            health.contain(&name, async { service.answer(request).await }).await
         }
     }
 
@@ -43,7 +43,7 @@ impl Services {
 
     fn open(
         &mut self,
-        runtime: &Runtime,
+        reception: &Reception,
         link: LinkId,
         number: u64,
         name: &str,
@@ -55,23 +55,15 @@ impl Services {
         if self.0.len() >= SERVICES_PER_LINK {
             return Err(failed("has too many connections on this link"));
         }
-        let cache = runtime.cache().map_err(|_| failed("has deregistered its cache"))?;
-        let lane = cache.lanes.iter().find(|lane| &*lane.name == name).ok_or_else(|| {
-            let names: Vec<_> = cache.lanes.iter().map(|lane| &*lane.name).collect();
+        let cache = reception.cache.get().map_err(|_| failed("has deregistered its cache"))?;
+        let named = cache.endpoints.iter().find(|it| &*it.name == name).ok_or_else(|| {
+            let names: Vec<_> = cache.endpoints.iter().map(|it| &*it.name).collect();
             TransportError::Unusable(format!("{RUNS_ONLY} {}", names.join(", ")))
         })?;
-        let serve = || lane.endpoint.serve(runtime.published.grants.for_link(link));
+        let serve = || named.endpoint.serve(reception.grants.for_link(link));
         let service = catch_unwind(AssertUnwindSafe(serve))
-            .unwrap_or_else(|_| Err(runtime.panicked(name)))?;
-        Ok(self.0.entry(number).or_insert((lane.name.clone(), service)).clone())
-    }
-}
-
-/// Wire version 1 has no `NotApplicable`.
-fn for_the_wire(error: TransportError) -> TransportError {
-    match error {
-        TransportError::NotApplicable(cause) => TransportError::Unusable(cause),
-        error => error,
+            .unwrap_or_else(|_| Err(reception.peers.basics.health.blame(name)))?;
+        Ok(self.0.entry(number).or_insert((named.name.clone(), service)).clone())
     }
 }
 
@@ -102,6 +94,6 @@ impl Caller for RemoteService {
 
 impl Drop for RemoteService {
     fn drop(&mut self) {
-        self.link.send(&Message::CloseService(self.number));
+        self.link.send(Message::CloseService(self.number));
     }
 }

@@ -3,22 +3,22 @@
 //! A [`Plan`] is built once per producer, and says which rank supplies each of this rank's heads.
 //! With a request's block tables it gives a [`Transfer`].
 
+mod bundle;
 mod cover;
 mod fuse;
 mod held;
 mod packing;
-mod route;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::ops::Range;
 
+use self::bundle::{Bundle, Bundles};
 #[doc(hidden)]
 pub use self::held::HeldBytes;
 pub use self::packing::Packing;
-use self::route::{Route, Routes};
+use crate::error::{Error, ErrorKind};
 use crate::layout::{BlockId, Group, Layout, Wanted, repeated};
 use crate::transfer::{Ends, Transfer};
-use crate::{Error, ErrorKind};
 
 /// Bases and pages in one transfer. A million tokens in blocks of one need an eighth of it; only a
 /// peer whose layout shreds every block comes near.
@@ -39,7 +39,7 @@ pub struct Plan {
 struct Source {
     /// Its groups, without their parts.
     groups: Vec<Group>,
-    routes: Vec<Route>,
+    bundles: Vec<Bundle>,
 }
 
 impl Plan {
@@ -60,37 +60,37 @@ impl Plan {
     /// Where there are replicas, consecutive turns read different ones.
     pub(crate) fn taking_turn(local: &Layout, turn: u32, remote: &[Layout]) -> Result<Self, Error> {
         local.check_form().map_err(Error::config)?;
-        let mut routes: Vec<_> = remote.iter().map(|_| Routes::default()).collect();
+        let mut bundles: Vec<_> = remote.iter().map(|_| Bundles::default()).collect();
         for piece in cover::cover(local, turn, remote).map_err(incompatible)? {
-            routes[piece.source.rank].add(&piece);
+            bundles[piece.source.rank].add(&piece);
         }
-        let source = |(layout, routes): (&Layout, Routes)| Source {
+        let source = |(layout, bundles): (&Layout, Bundles)| Source {
             groups: layout
                 .groups
                 .iter()
                 .map(|group| Group { parts: Vec::new(), ..*group })
                 .collect(),
-            routes: routes.finish(),
+            bundles: bundles.finish(),
         };
-        let sources = remote.iter().zip(routes).map(source).collect();
-        Ok(Self { local: local.clone(), overlays: overlays(local), sources })
+        let sources = remote.iter().zip(bundles).map(source).collect();
+        Ok(Self { local: local.clone(), overlays: local.overlays(), sources })
     }
 
     /// The producer ranks that a pull of `wanted` reads, in order.
     pub fn sources(&self, wanted: &[Wanted]) -> Vec<u32> {
-        let is_used = |route: &Route| {
-            wanted.get(route.groups().target).is_some_and(|wanted| !wanted.tokens.is_empty())
+        let is_used = |bundle: &Bundle| {
+            wanted.get(bundle.groups().target).is_some_and(|wanted| !wanted.tokens.is_empty())
         };
         let ranks = (0..).zip(&self.sources);
         ranks
-            .filter(|(_, source)| source.routes.iter().any(is_used))
+            .filter(|(_, source)| source.bundles.iter().any(is_used))
             .map(|(rank, _)| rank)
             .collect()
     }
 
     /// The producer ranks that some pull could read.
     pub(crate) fn possible_sources(&self) -> impl Iterator<Item = u32> {
-        (0..).zip(&self.sources).filter(|(_, it)| !it.routes.is_empty()).map(|(rank, _)| rank)
+        (0..).zip(&self.sources).filter(|(_, it)| !it.bundles.is_empty()).map(|(rank, _)| rank)
     }
 
     /// What a pull of `wanted` copies from producer rank `source`, which holds `offered_tokens`
@@ -109,20 +109,20 @@ impl Plan {
         self.local.check_wanted(wanted, offered_tokens)?;
         self.check_overlays(wanted)?;
         self.check_tables(source, offered)?;
-        let Source { groups, routes } = &self.sources[source as usize];
+        let Source { groups, bundles } = &self.sources[source as usize];
         let refuse = |cause| refusal(source, cause);
 
         let (mut batches, mut entries) = (Vec::new(), 0);
-        for route in routes {
-            let Ends { source: from, target: to } = route.groups();
+        for bundle in bundles {
+            let Ends { source: from, target: to } = bundle.groups();
             let tokens = self.local.groups[to].loaded(&wanted[to]);
             if tokens.is_empty() {
                 continue;
             }
-            check_offered(&groups[from], route, offered_tokens, &offered[from], &tokens)
+            check_offered(&groups[from], bundle, offered_tokens, &offered[from], &tokens)
                 .map_err(|cause| refuse(format!("group {from}: {cause}")))?;
             let tables = Ends { source: &offered[from][..], target: &wanted[to].blocks[..] };
-            for batch in route.batches(&tokens, tables) {
+            for batch in bundle.batches(&tokens, tables) {
                 entries += batch.bases.len() + batch.pages.len();
                 if entries > MAX_TRANSFER_ENTRIES {
                     return Err(refuse(format!(
@@ -169,31 +169,17 @@ fn refusal(source: u32, cause: String) -> Error {
 /// Checks that a producer's group still holds `tokens`.
 fn check_offered(
     group: &Group,
-    route: &Route,
+    bundle: &Bundle,
     offered_tokens: u32,
     table: &[BlockId],
     tokens: &Range<u32>,
 ) -> Result<(), String> {
     // A window's first block may hold older tokens too, or, if a pull filled it, anything.
     let kept = group.kept(offered_tokens);
-    if route.source_cell(tokens.start) < route.source_cell(kept.start) {
+    if bundle.source_cell(tokens.start) < bundle.source_cell(kept.start) {
         return Err(format!("tokens {tokens:?} are wanted, but its window keeps only {kept:?}"));
     }
     group.real_entries(table, tokens).map(drop)
-}
-
-/// The sets of groups that have a part whose every block starts at the same byte.
-fn overlays(layout: &Layout) -> BTreeSet<Vec<usize>> {
-    let mut tenants = HashMap::<_, BTreeSet<usize>>::new();
-    for (index, group) in layout.groups.iter().enumerate() {
-        for part in &group.parts {
-            tenants
-                .entry((part.region, part.offset, part.strides.block))
-                .or_default()
-                .insert(index);
-        }
-    }
-    tenants.into_values().filter(|groups| groups.len() > 1).map(Vec::from_iter).collect()
 }
 
 fn incompatible(cause: String) -> Error {

@@ -1,9 +1,9 @@
 //! Whole blocks to and from dense slots.
 
+use super::bundle::Bundles;
 use super::cover::{Piece, View};
 use super::fuse::fuse;
-use super::route::Routes;
-use crate::Error;
+use crate::error::Error;
 use crate::layout::{BlockId, Group, Layout, repeated};
 use crate::transfer::{Axis, Batch, Ends, Location, Shape, Transfer};
 
@@ -33,20 +33,20 @@ impl Packing {
     }
 
     pub(super) fn of_checked(group: &Group) -> Self {
-        let mut routes = Routes::default();
+        let mut bundles = Bundles::default();
         for part in &group.parts {
-            routes.add(&Piece::identity(View { rank: 0, group_index: 0, group, part }));
+            bundles.add(&Piece::identity(View { rank: 0, group_index: 0, group, part }));
         }
         let (mut first_block, mut slot_bytes) = (Vec::new(), 0);
-        for route in routes.finish() {
+        for bundle in bundles.finish() {
             let mut batches = Vec::new();
-            route
+            bundle
                 .batches(&(0..group.tokens_per_block), Ends { source: &[0], target: &[0] })
                 .for_each(|batch| fuse(batch, &mut batches));
             for mut batch in batches {
                 pack(&mut batch, slot_bytes);
                 slot_bytes = slot_bytes.saturating_add(batch.bytes());
-                first_block.push((batch, route.source_block_stride()));
+                first_block.push((batch, bundle.source_block_stride()));
             }
         }
         Self { group: Group { parts: Vec::new(), ..*group }, first_block, slot_bytes }

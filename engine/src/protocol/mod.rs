@@ -1,14 +1,16 @@
 //! The protocol's logic, as state machines without I/O or a clock.
 //!
 //! Each takes an input and the time, and queues effects. Actors carry those out in an engine, and
-//! the simulator does in tests. Every input may be repeated without harm, which is what lets a
-//! supervisor deliver one again after a panic.
+//! the simulator does in tests. Every input may be repeated without harm, so an effect that leads to
+//! one can be carried out again after a panic.
 
 pub(crate) mod deadlines;
 pub(crate) mod ledger;
 mod recent;
 pub(crate) mod roster;
+pub(crate) mod route;
 pub(crate) mod session;
+pub(crate) mod supervised;
 
 use std::collections::VecDeque;
 use std::time::Instant;

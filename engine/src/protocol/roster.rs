@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Alarm, Effects};
+use crate::config::EngineConfig;
 use crate::config::limits::STATUS_ROWS;
+use crate::error::Error;
 use crate::ids::{HoldId, Incarnation, LinkId};
-use crate::wire::{Beat, HoldTerms, Order, Report, Seating};
-use crate::{EngineConfig, Error, HoldStatus, ReleaseCause};
+use crate::message::{Beat, HoldTerms, Order, Report, Seating};
+use crate::types::{HoldStatus, ReleaseCause};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Input {
@@ -39,7 +41,7 @@ pub(crate) enum Timer {
     /// A lease has passed since the ranks were last told of this hold.
     Remind(u64),
     /// A lost rank can no longer confirm a read.
-    Fenced,
+    GraceOver,
 }
 
 enum Seat {
@@ -69,7 +71,7 @@ struct Hold {
 }
 
 /// From `due` on, a lost `rank` confirms no read of the holds numbered `below` this.
-struct Fence {
+struct Grace {
     due: Instant,
     rank: u32,
     below: u64,
@@ -82,7 +84,7 @@ pub(crate) struct Roster {
     vouch_for: Duration,
     seats: Vec<Seat>,
     /// One for each loss of a rank, earliest first.
-    fences: VecDeque<Fence>,
+    graces: VecDeque<Grace>,
     holds: BTreeMap<u64, Hold>,
     next_number: u64,
     stopped: bool,
@@ -96,7 +98,7 @@ impl Roster {
             instance_name: config.instance.clone(),
             vouch_for: config.peer_timeout,
             seats: (0..ranks).map(|_| Seat::NeverJoined).collect(),
-            fences: VecDeque::new(),
+            graces: VecDeque::new(),
             holds: BTreeMap::new(),
             next_number: 0,
             stopped: false,
@@ -104,7 +106,7 @@ impl Roster {
     }
 
     /// How long after its last word a rank may still confirm reads.
-    pub fn fence_time(peer_timeout: Duration) -> Duration {
+    pub fn grace_time(peer_timeout: Duration) -> Duration {
         peer_timeout + Self::margin(peer_timeout)
     }
 
@@ -127,12 +129,16 @@ impl Roster {
                 }
             }
             Input::Timer(Timer::Remind(number)) => self.remind(now, number),
-            Input::Timer(Timer::Fenced) => self.pass_fences(now),
+            Input::Timer(Timer::GraceOver) => self.end_graces(now),
             Input::Stop => {
                 self.stopped = true;
                 self.withdraw_all(ReleaseCause::Shutdown);
             }
         }
+        debug_assert!(self.graces.iter().is_sorted_by_key(|grace| grace.due));
+        debug_assert!(self.holds.last_key_value().is_none_or(|(number, hold)| {
+            *number < self.next_number && !hold.waiting.is_empty()
+        }));
     }
 
     pub fn hold_count(&self) -> usize {
@@ -348,17 +354,17 @@ impl Roster {
 
     fn lose(&mut self, now: Instant, rank: u32) {
         self.vacate(rank);
-        let due = now + Self::fence_time(self.vouch_for);
-        self.fences.push_back(Fence { due, rank, below: self.next_number });
-        self.pass_fences(now);
+        let due = now + Self::grace_time(self.vouch_for);
+        self.graces.push_back(Grace { due, rank, below: self.next_number });
+        self.end_graces(now);
     }
 
-    fn pass_fences(&mut self, now: Instant) {
-        while let Some(Fence { rank, below, .. }) = self.fences.pop_front_if(|it| it.due <= now) {
+    fn end_graces(&mut self, now: Instant) {
+        while let Some(Grace { rank, below, .. }) = self.graces.pop_front_if(|it| it.due <= now) {
             self.excuse(rank, 0..below);
         }
-        let next = self.fences.front().map(|fence| fence.due);
-        self.effects.push_back(Effect::Alarm(Alarm(Timer::Fenced, next)));
+        let next = self.graces.front().map(|grace| grace.due);
+        self.effects.push_back(Effect::Alarm(Alarm(Timer::GraceOver, next)));
     }
 
     /// Stops waiting for a rank that can no longer serve these holds.

@@ -1,115 +1,184 @@
-//! What the actors, the links and the host's handle share, and the thread that they run on.
+//! Starts the control thread, connects the engine's parts, and stops them.
 
-mod events;
-pub(crate) mod grants;
-pub(crate) mod health;
-mod janitor;
-pub(crate) mod lifecycle;
-pub(crate) mod outlet;
-mod planners;
-pub(crate) mod transports;
-mod waker;
+mod stop;
 
-use std::net::SocketAddr;
-use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
 
-use actix::ArbiterHandle;
-use dashmap::DashMap;
-use futures_util::FutureExt;
-use parking_lot::RwLock;
-use tokio::sync::watch;
+use actix::{Arbiter, System};
 
-use self::events::DeviceEvents;
-use self::grants::GrantTable;
-use self::health::Health;
-use self::janitor::Janitor;
-use self::outlet::Outlet;
-use self::planners::Planners;
-use self::transports::{Registered, Transports};
-use crate::actors::{ExpiryReaper, Mailbox, NotificationLedger, PlanCaches, RegionRegistry};
-use crate::ids::{Incarnation, LinkId};
-use crate::link::Link;
+use crate::actors::{
+    Bulletin, CacheHandles, Enquiries, ExpiryReaper, LedgerHandles, Mailbox, NotificationLedger,
+    PlanCaches, RegionRegistry, RegistryHandles,
+};
+use crate::config::EngineConfig;
+use crate::error::{Error, ErrorKind};
+use crate::ids::Incarnation;
 use crate::link::network::Network;
 use crate::link::trust::Trust;
+use crate::peer::{Peers, Planner, Reads, Reception};
+use crate::shared::Basics;
+use crate::shared::events::DeviceEvents;
+use crate::shared::grants::GrantTable;
+use crate::shared::health::Health;
+use crate::shared::janitor::Janitor;
+use crate::shared::outlet::Outlet;
+use crate::shared::planners::Planners;
+use crate::shared::transports::{CacheSlot, Transports};
 use crate::telemetry::Telemetry;
-use crate::{EngineConfig, Error, Role};
+use crate::types::Role;
 
-/// Everything that is settled before an engine's thread starts.
+/// Everything that is settled before the control thread starts.
 pub(crate) struct Setup {
     pub config: EngineConfig,
     pub role: Role,
     pub incarnation: Incarnation,
     pub trust: Trust,
+    pub addresses: Addresses,
     pub network: Arc<dyn Network>,
     pub transports: Transports,
     pub telemetry: Arc<Telemetry>,
     pub health: Arc<Health>,
 }
 
-pub(crate) struct Actors {
-    pub arbiter: ArbiterHandle,
+pub(crate) struct Addresses {
+    pub listen: SocketAddr,
+    pub advertise: IpAddr,
+    pub scheduler: Option<SocketAddr>,
+}
+
+/// A running engine's parts. Only the host's handle and the steps that stop it see them all.
+pub(crate) struct Runtime {
+    pub basics: Arc<Basics>,
+    pub role: Role,
+    pub incarnation: Incarnation,
+    pub address: SocketAddr,
+    pub trust: Trust,
+    pub transports: Transports,
+    pub cache: Arc<CacheSlot>,
+    pub outlet: Arc<Outlet>,
+    pub janitor: Arc<Janitor>,
+    pub planner: Arc<Planner>,
     pub registry: Mailbox<RegionRegistry>,
     pub ledger: Mailbox<NotificationLedger>,
-    pub reaper: Mailbox<ExpiryReaper>,
-    pub plan_caches: PlanCaches,
+    pub plan_caches: Arc<PlanCaches>,
+    pub enquiries: Arc<Enquiries>,
+    peers: Arc<Peers>,
+    grants: Arc<GrantTable>,
+    device_events: Arc<DeviceEvents>,
 }
 
-/// What actors publish for other threads and tasks to read.
-pub(crate) struct Published {
-    pub cache: RwLock<Option<Arc<Registered>>>,
-    pub grants: Arc<GrantTable>,
-    /// A scheduler's ranks, while all of them are there.
-    pub ranks: watch::Sender<Option<Vec<SocketAddr>>>,
-    /// The generation that this rank's scheduler is known to stamp offers with.
-    pub synced_generation: watch::Sender<u64>,
-}
-
-pub(crate) struct Runtime {
-    pub setup: Setup,
-    pub address: SocketAddr,
-    pub actors: Actors,
-    pub published: Published,
-    pub outlet: Outlet,
-    pub device_events: DeviceEvents,
-    pub planners: Planners,
-    pub janitor: Arc<Janitor>,
-    /// Every open link, and whether the peer dialled it.
-    pub links: DashMap<LinkId, (Link, bool)>,
-    next_number: AtomicU64,
-}
-
-impl Runtime {
-    pub fn config(&self) -> &EngineConfig {
-        &self.setup.config
-    }
-
-    /// A number that nothing else in this engine has.
-    pub fn next_number(&self) -> u64 {
-        self.next_number.fetch_add(1, Ordering::Relaxed)
-    }
-
-    pub fn cache(&self) -> Result<Arc<Registered>, Error> {
-        self.published.cache.read().clone().ok_or_else(no_cache)
-    }
-
-    /// Runs a task on the engine's thread. Unlike an actor's own futures, it survives a restart.
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let health = self.setup.health.clone();
-        let guarded = async move {
-            if AssertUnwindSafe(task).catch_unwind().await.is_err() {
-                health.fail("one of its tasks panicked");
+pub(crate) fn start(setup: Setup) -> Result<(Arc<Runtime>, JoinHandle<()>), Error> {
+    let no_thread = |why: &dyn std::fmt::Display| {
+        Error::new(ErrorKind::Overloaded, format!("cannot start the engine's thread: {why}"))
+    };
+    let (started, outcome) = mpsc::channel();
+    let body = move || {
+        System::new().block_on(async {
+            let opened = open(setup).await.map(Arc::new);
+            let _ = started.send(opened.clone());
+            if let Ok(runtime) = opened {
+                runtime.stop_when_told().await;
             }
-        };
-        self.actors.arbiter.spawn(guarded);
-    }
-
-    pub fn close_inbound_links(&self) {
-        self.links.iter().filter(|entry| entry.1).for_each(|entry| entry.0.close());
-    }
+        });
+    };
+    let thread = std::thread::Builder::new().name("kvf-engine".into()).spawn(body);
+    let thread = thread.map_err(|error| no_thread(&error))?;
+    Ok((outcome.recv().map_err(|error| no_thread(&error))??, thread))
 }
 
-pub(crate) fn no_cache() -> Error {
-    Error::invalid("no cache is registered; call `register` first")
+async fn open(setup: Setup) -> Result<Runtime, Error> {
+    let Setup { config, role, incarnation, trust, network, transports, telemetry, health, .. } =
+        setup;
+    let Addresses { listen, advertise, scheduler } = setup.addresses;
+    let (listener, bound) = (network.listen(listen).await)
+        .map_err(|error| Error::config(format!("cannot listen on {listen}: {error}")))?;
+    let address = SocketAddr::new(advertise, bound.port());
+
+    let basics = Arc::new(Basics { config, telemetry, health, control_thread: Arbiter::current() });
+    let cache = Arc::new(CacheSlot::default());
+    let grants =
+        Arc::new(GrantTable::new(&basics.config, basics.health.clone(), role, incarnation));
+    let outlet = Arc::new(Outlet::new(role, basics.config.limits, basics.telemetry.clone()));
+    let device_events = Arc::new(DeviceEvents::new(&basics));
+    let planners = Arc::new(Planners::new(&basics));
+    let janitor = Janitor::new(basics.health.workers("janitor"));
+    let peers = Arc::new(Peers::new(basics.clone(), trust.clone(), network));
+    let planner =
+        Arc::new(Planner { peers: peers.clone(), cache: cache.clone(), threads: planners.clone() });
+
+    let reaper = ExpiryReaper::start(&basics, outlet.clone());
+    let bulletin = Bulletin::default();
+    let (ranks, synced_generation) =
+        (bulletin.ranks.subscribe(), bulletin.synced_generation.subscribe());
+    let handles = LedgerHandles {
+        basics: basics.clone(),
+        peers: peers.clone(),
+        reaper: reaper.clone(),
+        outlet: outlet.clone(),
+        cache: cache.clone(),
+        grants: grants.clone(),
+        device_events: device_events.clone(),
+        bulletin,
+    };
+    let ledger = NotificationLedger::start(handles, role, incarnation, address);
+    let reads = Reads { basics: basics.clone(), device_events: device_events.clone(), planners };
+    let handles = CacheHandles {
+        basics: basics.clone(),
+        peers: peers.clone(),
+        planner: planner.clone(),
+        reads: Arc::new(reads),
+        reaper: reaper.clone(),
+        outlet: outlet.clone(),
+    };
+    let plan_caches = Arc::new(PlanCaches::new(handles, role.rank()));
+    reaper.serve(ledger.clone(), plan_caches.clone());
+    let registry = RegionRegistry::start(RegistryHandles {
+        basics: basics.clone(),
+        cache: cache.clone(),
+        grants: grants.clone(),
+        peers: peers.clone(),
+        janitor: janitor.clone(),
+        ledger: ledger.clone(),
+        synced_generation,
+        plan_caches: plan_caches.clone(),
+    });
+    let enquiries = Arc::new(Enquiries {
+        basics: basics.clone(),
+        role,
+        incarnation,
+        address,
+        ledger: ledger.clone(),
+        plan_caches: plan_caches.clone(),
+        peers: peers.clone(),
+        ranks,
+    });
+
+    let engine = enquiries.clone();
+    let reception =
+        Reception { peers: peers.clone(), cache: cache.clone(), grants: grants.clone(), engine };
+    basics.spawn(Arc::new(reception).accept(listener));
+    if let Some(scheduler) = scheduler {
+        basics.spawn(peers.clone().stay_joined(scheduler, enquiries.clone()));
+    }
+    Ok(Runtime {
+        basics,
+        role,
+        incarnation,
+        address,
+        trust,
+        transports,
+        cache,
+        outlet,
+        janitor,
+        planner,
+        registry,
+        ledger,
+        plan_caches,
+        enquiries,
+        peers,
+        grants,
+        device_events,
+    })
 }

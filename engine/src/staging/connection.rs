@@ -10,12 +10,12 @@ use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::config::WINDOW_CHUNKS;
 use super::packing::{End, between_slots, packed};
 use super::pool::Slot;
 use super::protocol::{Peer, Request, Terms, malformed};
 use super::stage::Stage;
 use crate::config::limits::SHORTEST_PING_INTERVAL;
+use crate::config::staging::WINDOW_CHUNKS;
 use crate::memory;
 use crate::transfer::{Ends, Transfer};
 use crate::transport::{Connection, GrantId, Read, TransportError, async_trait};
@@ -36,7 +36,7 @@ pub(super) struct StagedConnection {
     chunk_bytes: u64,
     /// Shared by all reads, first come, first served, so a short one is not left behind a long one.
     window: Arc<Semaphore>,
-    leases: AtomicU64,
+    loans: AtomicU64,
     /// Cloned into each of this end's slots that the connection has.
     slots_held: Arc<()>,
 }
@@ -73,7 +73,7 @@ impl StagedConnection {
             serves_under_grant,
             chunk_bytes,
             window: Arc::new(Semaphore::new(window)),
-            leases: AtomicU64::new(0),
+            loans: AtomicU64::new(0),
             slots_held: Arc::default(),
         })
     }
@@ -94,7 +94,7 @@ impl StagedConnection {
     async fn attempt(&self, read: &Read, chunk: &Transfer) -> Result<Attempt, TransportError> {
         let turn = self.window.clone().acquire_owned().await;
         let turn = Arc::new(turn.expect("the semaphore is never closed"));
-        let lease = match &self.remote {
+        let loan = match &self.remote {
             Some((peer, terms)) => Some(self.gather(peer, terms, read, chunk, &turn).await?),
             None => None,
         };
@@ -104,24 +104,24 @@ impl StagedConnection {
             None => None,
         };
 
-        let wire = match (&lease, slot.as_deref()) {
-            (Some(lease), Some(LocalSlot { slot, .. })) => {
-                between_slots(Ends { source: lease.offset, target: slot.offset }, chunk.bytes())
+        let wire = match (&loan, slot.as_deref()) {
+            (Some(loan), Some(LocalSlot { slot, .. })) => {
+                between_slots(Ends { source: loan.offset, target: slot.offset }, chunk.bytes())
             }
-            (Some(lease), None) => packed(chunk, End::Source, lease.offset),
+            (Some(loan), None) => packed(chunk, End::Source, loan.offset),
             (None, Some(LocalSlot { slot, .. })) => packed(chunk, End::Target, slot.offset),
             (None, None) => chunk.clone(),
         };
-        let grant = lease.as_ref().map_or(read.grant(), |lease| lease.id);
+        let grant = loan.as_ref().map_or(read.grant(), |loan| loan.id);
         let target = slot.clone().map_or_else(|| Target::Cache(read.clone()), Target::Slot);
-        let (wire, mut fence) = Read::guarded(grant, wire, Arc::default(), target);
+        let (wire, mut fence) = Read::guarded(grant, Arc::new(wire), Arc::default(), target);
         let outcome = self.inner.read(wire).await;
         if matches!(outcome, Ok(()) | Err(TransportError::GrantEnded)) {
             fence.wait().await;
         }
-        let lasted = match (outcome, lease) {
+        let lasted = match (outcome, loan) {
             (Err(TransportError::GrantEnded), Some(_)) => false,
-            (Ok(()), Some(lease)) if !self.serves_under_grant => lease.confirm().await?,
+            (Ok(()), Some(loan)) if !self.serves_under_grant => loan.confirm().await?,
             (outcome, _) => outcome.map(|()| true)?,
         };
         if !lasted {
@@ -141,13 +141,13 @@ impl StagedConnection {
         read: &Read,
         chunk: &Transfer,
         turn: &Turn,
-    ) -> Result<Lease, TransportError> {
-        let id = GrantId(self.leases.fetch_add(1, Ordering::Relaxed));
-        let mut lease = Lease { id, offset: 0, unfreed: Some((peer.clone(), turn.clone())) };
-        let request = Request::Gather { lease: id, grant: read.grant(), chunk: chunk.clone() };
-        lease.offset = peer.ask(request).await?;
-        match lease.offset.checked_add(chunk.bytes()) {
-            Some(end) if end <= terms.memory.len => Ok(lease),
+    ) -> Result<Loan, TransportError> {
+        let id = GrantId(self.loans.fetch_add(1, Ordering::Relaxed));
+        let mut loan = Loan { id, offset: 0, unfreed: Some((peer.clone(), turn.clone())) };
+        let request = Request::Gather { loan: id, grant: read.grant(), chunk: chunk.clone() };
+        loan.offset = peer.ask(request).await?;
+        match loan.offset.checked_add(chunk.bytes()) {
+            Some(end) if end <= terms.memory.len => Ok(loan),
             _ => Err(malformed("a slot lies outside the producer's staging memory")),
         }
     }
@@ -202,28 +202,28 @@ impl Connection for StagedConnection {
 }
 
 /// A slot of the producer's. Dropping it frees the slot in the background.
-struct Lease {
+struct Loan {
     id: GrantId,
     offset: u64,
     unfreed: Option<(Peer, Turn)>,
 }
 
-impl Lease {
+impl Loan {
     /// Frees the slot, and says whether it was this chunk's all along.
     async fn confirm(mut self) -> Result<bool, TransportError> {
         let Some((peer, _)) = &self.unfreed else { return Ok(false) };
-        let lasted = peer.ask(Request::Free { lease: self.id }).await;
+        let lasted = peer.ask(Request::Free { loan: self.id }).await;
         self.unfreed = None;
         lasted
     }
 }
 
-impl Drop for Lease {
+impl Drop for Loan {
     fn drop(&mut self) {
-        if let (Some((peer, turn)), lease) = (self.unfreed.take(), self.id) {
+        if let (Some((peer, turn)), loan) = (self.unfreed.take(), self.id) {
             in_background(async move {
-                // If the link is gone, so are the producer's service and its leases.
-                let _ = peer.ask::<bool>(Request::Free { lease }).await;
+                // If the link is gone, so are the producer's service and its loans.
+                let _ = peer.ask::<bool>(Request::Free { loan }).await;
                 drop(turn);
             });
         }

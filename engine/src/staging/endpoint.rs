@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::config::SLOT_BYTES;
 use super::connection::StagedConnection;
 use super::packer::Packer;
 use super::protocol::{Peer, Request, Terms, malformed, may_stage};
 use super::service::{Gatherer, StagedService};
 use super::stage::Stage;
+use crate::config::staging::SLOT_BYTES;
 use crate::transport::{
     Connection, Endpoint, Grants, Producer, Service, TransportError, async_trait,
 };
@@ -32,9 +32,9 @@ impl Endpoint for StagedEndpoint {
             let wrapped = |inner| Arc::new(StagedService { inner, gatherer: None, packer });
             return Ok(if self.may_stage { wrapped(inner) } else { inner });
         };
-        let lessee = Arc::new(stage.outgoing.new_lessee());
-        let inner = self.inner.serve(lessee.clone())?;
-        let gatherer = Some(Gatherer { stage, grants, lessee });
+        let borrower = Arc::new(stage.outgoing.new_borrower());
+        let inner = self.inner.serve(borrower.clone())?;
+        let gatherer = Some(Gatherer { stage, grants, borrower });
         Ok(Arc::new(StagedService { inner, gatherer, packer: None }))
     }
 

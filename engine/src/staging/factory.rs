@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{StagingConfig, staged};
+use super::staged;
+use crate::config::StagingConfig;
 use crate::transport::{Context, OptionTable, Transport, TransportError, TransportFactory};
 
 impl StagingConfig {

@@ -9,19 +9,18 @@
 //! ```
 //!
 //! Each end decides for itself whether it needs its slot. The consumer drives all three steps. It
-//! asks for a gather over the control link, which leases it the producer's slot; the transport sees
-//! that lease as a grant. A lease can be taken back, so a chunk counts only if it lasted.
+//! asks for a gather over the control link, which lends it the producer's slot; the transport sees
+//! that loan as a grant. A loan can be taken back, so a chunk counts only if it lasted.
 //!
 //! The slots are in host memory, but on the device for a transport that moves nothing else, and
 //! for one that has its small pieces [packed](packer).
 #![deny(clippy::missing_trait_methods)]
 
-mod config;
 mod connection;
 mod endpoint;
 #[cfg(feature = "testing")]
 mod factory;
-mod leases;
+mod loans;
 mod packer;
 mod packing;
 mod pool;
@@ -35,12 +34,11 @@ mod tests;
 
 use std::sync::Arc;
 
-pub use config::StagingConfig;
-
-use self::config::WINDOW_CHUNKS;
 use self::endpoint::StagedEndpoint;
 use self::packer::Packer;
 use self::stage::Stage;
+use crate::config::StagingConfig;
+use crate::config::staging::WINDOW_CHUNKS;
 use crate::memory::Region;
 use crate::transport::{
     Capabilities, Endpoint, JobPool, Transport, TransportError, Workers, async_trait,

@@ -4,7 +4,9 @@
 use std::sync::Arc;
 
 use super::protocol::{Peer, Request};
-use crate::transport::{Connection, Endpoint, Producer, Read, TransportError, async_trait};
+use crate::transport::{
+    Connection, Endpoint, Features, Producer, Read, TransportError, async_trait,
+};
 
 /// Fewer pieces are read directly, since packing costs two round trips and two launches.
 const FEWEST_PIECES: u64 = 32;
@@ -23,7 +25,9 @@ impl Packer {
         mut producer: Producer,
     ) -> Result<Arc<dyn Connection>, TransportError> {
         let peer = Peer(producer.service);
-        if peer.ask(Request::Packs).await != Ok(true) {
+        if !producer.features.contains(Features::PACKING)
+            || peer.ask(Request::Packs).await != Ok(true)
+        {
             return Ok(direct);
         }
         producer.service = peer.nested(Request::Packed);

@@ -23,12 +23,11 @@ pub(super) enum Request {
     Inner(Vec<u8>),
     /// Packs the chunk's sources into a slot. Answered with the slot's offset.
     ///
-    /// The consumer numbers the lease, so that it can free one whose answer it did not wait for.
-    Gather { lease: GrantId, grant: GrantId, chunk: Transfer },
-    /// Answered with whether the lease lasted until now.
-    Free { lease: GrantId },
-    /// Answered with whether the producer packs small pieces. One that predates this request
-    /// answers with an error.
+    /// The consumer numbers the loan, so that it can free one whose answer it did not wait for.
+    Gather { loan: GrantId, grant: GrantId, chunk: Transfer },
+    /// Answered with whether the loan lasted until now.
+    Free { loan: GrantId },
+    /// Answered with whether the producer packs small pieces. Needs `Features::PACKING`.
     Packs,
     /// For the service that does so, which speaks this protocol too.
     Packed(Vec<u8>),

@@ -30,10 +30,10 @@ fn every_request_has_its_recorded_encoding() {
     is_recorded_as(Request::Describe, &[0]);
     is_recorded_as(Request::Inner(vec![7, 200]), &[1, 2, 7, 200]);
     is_recorded_as(
-        Request::Gather { lease: GrantId(9), grant: GrantId(130), chunk: chunk() },
+        Request::Gather { loan: GrantId(9), grant: GrantId(130), chunk: chunk() },
         &[2, 9, 130, 1, 1, 2, 1, 3, 4, 6, 2, 3, 5, 6, 2, 172, 2, 7, 8, 90, 2, 40, 41, 3, 10, 11, 5],
     );
-    is_recorded_as(Request::Free { lease: GrantId(9) }, &[3, 9]);
+    is_recorded_as(Request::Free { loan: GrantId(9) }, &[3, 9]);
     is_recorded_as(Request::Packs, &[4]);
     is_recorded_as(Request::Packed(vec![0]), &[5, 1, 0]);
 }

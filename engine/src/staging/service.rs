@@ -3,7 +3,7 @@
 use std::slice::from_ref;
 use std::sync::Arc;
 
-use super::leases::Lessee;
+use super::loans::Borrower;
 use super::packing::{End, fits, packed};
 use super::protocol::{Request, decode, encode, malformed};
 use super::stage::Stage;
@@ -32,14 +32,14 @@ impl Service for StagedService {
             (Request::Describe, gatherer) => {
                 encode(&gatherer.as_ref().map(|gatherer| gatherer.stage.terms()))
             }
-            (Request::Gather { lease, grant, chunk }, Some(gatherer)) => {
-                gatherer.lessee.open(lease)?;
-                let offset = gatherer.gather(lease, grant, chunk).await.inspect_err(|_| {
-                    gatherer.lessee.free(lease);
+            (Request::Gather { loan, grant, chunk }, Some(gatherer)) => {
+                gatherer.borrower.open(loan)?;
+                let offset = gatherer.gather(loan, grant, chunk).await.inspect_err(|_| {
+                    gatherer.borrower.free(loan);
                 })?;
                 encode(&offset)
             }
-            (Request::Free { lease }, Some(gatherer)) => encode(&gatherer.lessee.free(lease)),
+            (Request::Free { loan }, Some(gatherer)) => encode(&gatherer.borrower.free(loan)),
             (_, None) => Err(malformed("this producer has no slots")),
         }
     }
@@ -48,14 +48,14 @@ impl Service for StagedService {
 pub(super) struct Gatherer {
     pub stage: Arc<Stage>,
     pub grants: Arc<dyn Grants>,
-    pub lessee: Arc<Lessee>,
+    pub borrower: Arc<Borrower>,
 }
 
 impl Gatherer {
-    /// Fills a slot for the open `lease`, and returns where it is.
+    /// Fills a slot for the open `loan`, and returns where it is.
     async fn gather(
         &self,
-        lease: GrantId,
+        loan: GrantId,
         grant: GrantId,
         chunk: Transfer,
     ) -> Result<u64, TransportError> {
@@ -63,7 +63,7 @@ impl Gatherer {
             return Err(malformed("a chunk has an empty run, or is larger than a slot"));
         }
         let grant = self.grants.get(grant).ok_or(TransportError::GrantEnded)?;
-        let slot = self.lessee.take_slot(lease).await?;
+        let slot = self.borrower.take_slot(loan).await?;
         let (stage, offset, bytes) = (self.stage.clone(), slot.offset, chunk.bytes());
         let gather = move || {
             grant.check(&chunk)?;
@@ -77,13 +77,13 @@ impl Gatherer {
                 TransportError::Failed(format!("the producer cannot stage its cache: {error}"))
             })
         };
-        self.lessee.fill(lease, self.stage.copier.run(gather).await?, bytes)?;
+        self.borrower.fill(loan, self.stage.copier.run(gather).await?, bytes)?;
         Ok(offset)
     }
 }
 
 impl Drop for Gatherer {
     fn drop(&mut self) {
-        self.lessee.free_all();
+        self.borrower.free_all();
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::StagingConfig;
-use super::leases::Leases;
+use super::loans::Loans;
 use super::pool::Pool;
 use super::protocol::Terms;
+use crate::config::StagingConfig;
 use crate::memory::{MemoryError, Region};
 use crate::transport::{JobPool, TransportError};
 
@@ -18,7 +18,7 @@ pub(super) struct Stage {
     pub memory: Region,
     pub slot_bytes: u64,
     pub window_chunks: usize,
-    pub outgoing: Arc<Leases>,
+    pub outgoing: Arc<Loans>,
     pub incoming: Arc<Pool>,
     pub copier: Arc<JobPool>,
 }
@@ -62,7 +62,7 @@ impl Stage {
             memory,
             slot_bytes,
             window_chunks: options.window_chunks(),
-            outgoing: Leases::new(Pool::new(0, slots, slot_bytes), options.reclaim_after),
+            outgoing: Loans::new(Pool::new(0, slots, slot_bytes), options.reclaim_after),
             incoming: Pool::new(options.memory_bytes() / 2, slots, slot_bytes),
             copier: copier.clone(),
         })

@@ -68,32 +68,28 @@ struct Consumer(StagedService);
 
 impl Consumer {
     fn of(stage: &Arc<Stage>) -> Self {
-        let (grants, lessee) = (Arc::new(Hold { live: true }), stage.outgoing.new_lessee().into());
-        let gatherer = Some(Gatherer { stage: stage.clone(), grants, lessee });
+        let (grants, borrower) =
+            (Arc::new(Hold { live: true }), stage.outgoing.new_borrower().into());
+        let gatherer = Some(Gatherer { stage: stage.clone(), grants, borrower });
         Self(StagedService { inner: Arc::new(Echo), gatherer, packer: None })
     }
 
-    async fn ask(
-        &self,
-        lease: u64,
-        grant: GrantId,
-        chunk: Transfer,
-    ) -> Result<u64, TransportError> {
-        let request = Request::Gather { lease: GrantId(lease), grant, chunk };
+    async fn ask(&self, loan: u64, grant: GrantId, chunk: Transfer) -> Result<u64, TransportError> {
+        let request = Request::Gather { loan: GrantId(loan), grant, chunk };
         decode(&self.0.answer(encode(&request)?).await?)
     }
 
-    async fn gather(&self, lease: u64) -> Result<u64, TransportError> {
-        self.ask(lease, OPEN, run(0, 100)).await
+    async fn gather(&self, loan: u64) -> Result<u64, TransportError> {
+        self.ask(loan, OPEN, run(0, 100)).await
     }
 
-    async fn free(&self, lease: u64) -> bool {
-        let request = encode(&Request::Free { lease: GrantId(lease) }).unwrap();
+    async fn free(&self, loan: u64) -> bool {
+        let request = encode(&Request::Free { loan: GrantId(loan) }).unwrap();
         decode(&self.0.answer(request).await.unwrap()).unwrap()
     }
 
-    fn grant(&self, lease: u64) -> Option<Arc<dyn Grant>> {
-        self.0.gatherer.as_ref().unwrap().lessee.get(GrantId(lease))
+    fn grant(&self, loan: u64) -> Option<Arc<dyn Grant>> {
+        self.0.gatherer.as_ref().unwrap().borrower.get(GrantId(loan))
     }
 }
 
@@ -129,7 +125,7 @@ fn a_bad_request_is_refused_and_costs_no_slot() {
 }
 
 #[test]
-fn a_lease_opens_its_own_bytes_to_its_own_consumer() {
+fn a_loan_opens_its_own_bytes_to_its_own_consumer() {
     block_on(async {
         let stage = stage(2, NEVER);
         let (first, second) = (Consumer::of(&stage), Consumer::of(&stage));
@@ -150,8 +146,8 @@ fn a_lease_opens_its_own_bytes_to_its_own_consumer() {
 fn one_consumer_cannot_take_every_slot_or_use_a_number_twice() {
     block_on(async {
         let consumer = Consumer::of(&stage(16, NEVER));
-        for lease in 0..8 {
-            consumer.gather(lease).await.unwrap();
+        for loan in 0..8 {
+            consumer.gather(loan).await.unwrap();
         }
         assert!(consumer.gather(0).await.unwrap_err().to_string().contains("in use"));
         assert!(consumer.gather(8).await.unwrap_err().to_string().contains("8 staging slots"));
@@ -184,7 +180,7 @@ fn a_consumer_that_goes_away_gives_its_slots_back_at_once() {
 }
 
 #[test]
-fn a_lease_that_is_freed_while_it_waits_keeps_no_slot() {
+fn a_loan_that_is_freed_while_it_waits_keeps_no_slot() {
     block_on(async {
         let consumer = Consumer::of(&stage(1, NEVER));
         consumer.gather(0).await.unwrap();

@@ -4,22 +4,23 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::simulator::layout;
-use crate::ids::{Incarnation, LinkId};
+use crate::config::EngineConfig;
+use crate::error::Error;
+use crate::ids::{ClaimId, Digest, HoldId, Incarnation, LinkId, PullId};
 use crate::layout::Wanted;
 use crate::link::{Decoder, encode};
+use crate::message::{
+    Answer, Ask, Attempt, Beat, Card, HoldTerms, Message, Order, Query, Reader, Reply, Report,
+    Request, Seating,
+};
 use crate::plan::Plan;
 use crate::protocol::ledger::{self, Ledger};
 use crate::protocol::roster::{self, Roster};
 use crate::protocol::session::{self, Session};
-use crate::ticket::{Terms, TicketKey};
+use crate::ticket::{Terms, Ticket, TicketKey};
 use crate::transport::GrantId;
-use crate::wire::{
-    Answer, Ask, Attempt, Beat, Card, HoldTerms, Message, Order, Query, Reader, Reply, Report,
-    Request, Seating,
-};
-use crate::{
-    Claim, ClaimId, Digest, EngineConfig, Error, HoldId, Pull, PullId, ReleaseCause, Role, Ticket,
-};
+use crate::types::{Claim, Pull, ReleaseCause, Role};
+use crate::wire::Version;
 
 const INSTANCE: Incarnation = Incarnation(1);
 const LINK: LinkId = LinkId(0);
@@ -31,9 +32,14 @@ pub fn ticket(bytes: &[u8]) {
     }
 }
 
-/// Decodes a control link's stream, and hands each message to whatever would act on it.
+/// Decodes a control link's stream in each version, and hands each message to whatever would act
+/// on it.
 pub fn wire(bytes: &[u8]) {
-    let (mut decoder, mut listeners) = (Decoder::default(), Listeners::new());
+    Version::ALL.into_iter().for_each(|version| hear_stream(version, bytes));
+}
+
+fn hear_stream(version: Version, bytes: &[u8]) {
+    let (mut decoder, mut listeners) = (Decoder::new(version), Listeners::new());
     for piece in bytes.chunks(61) {
         decoder.feed(piece);
         loop {
@@ -59,8 +65,12 @@ pub fn sample_ticket() -> Ticket {
 
 /// A valid input for [`wire`], to start from: one message of each kind.
 pub fn sample_stream() -> Vec<u8> {
+    sample_stream_in(Version::V2)
+}
+
+pub(crate) fn sample_stream_in(version: Version) -> Vec<u8> {
     let mut stream = Vec::new();
-    sample_messages().iter().for_each(|message| encode(message, &mut stream));
+    sample_messages().iter().for_each(|message| encode(version, message, &mut stream));
     stream
 }
 
@@ -94,11 +104,11 @@ pub(crate) fn sample_messages() -> Vec<Message> {
         Seating { instance_name: String::new(), rank: 0, ranks: 1, address: ticket.address() };
     let region =
         crate::memory::RegionInfo { len: 48, place: crate::memory::Place::Host, elastic: false };
-    let status = crate::Status {
+    let status = crate::types::Status {
         address: ticket.address(),
         role: Role::Rank { rank: 0, ranks: 1 },
         hold_count: 1,
-        holds: vec![crate::HoldStatus {
+        holds: vec![crate::types::HoldStatus {
             request: "a".into(),
             tokens: 2,
             age: second,
@@ -106,7 +116,7 @@ pub(crate) fn sample_messages() -> Vec<Message> {
             grants: 4,
         }],
         pull_count: 5,
-        pulls: vec![crate::PullStatus {
+        pulls: vec![crate::types::PullStatus {
             request: "b".into(),
             producer: ticket.address(),
             stage: "reading".into(),
@@ -114,7 +124,7 @@ pub(crate) fn sample_messages() -> Vec<Message> {
         }],
         claim_count: 6,
         early_messages: 7,
-        peers: vec![crate::PeerStatus { address: ticket.address(), inbound: true }],
+        peers: vec![crate::types::PeerStatus { address: ticket.address(), inbound: true }],
     };
 
     let orders = [
@@ -211,6 +221,13 @@ impl Listeners {
             Message::Report(report) => roster.handle(*now, roster::Input::Report(LINK, report)),
             Message::Answer(answer) => {
                 session.handle(*now, session::Input::Answer(session::Epoch::default(), 0, answer));
+                for effect in session.effects.drain(..) {
+                    if let session::Effect::Read(order) = effect
+                        && let Ok(transfer) = order.transfer()
+                    {
+                        assert_eq!(transfer.check_source(&[48]), Ok(()));
+                    }
+                }
             }
             Message::Reply { reply: Reply::Card(card), .. } => plan_against(&card),
             _ => {}

@@ -11,5 +11,6 @@ pub mod simulator;
 pub mod workbench;
 
 pub use network::MemoryNetwork;
-pub(crate) use panics::Tripwires;
-pub use panics::{Actor, Moment};
+pub use panics::Actor;
+
+pub use crate::shared::tripwires::Moment;

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::io::{DuplexStream, copy_bidirectional, duplex};
 use tokio::sync::{mpsc, watch};
 
-use crate::EngineBuilder;
+use crate::api::EngineBuilder;
 use crate::link::network::{Listener, Network, Stream};
 
 const BUFFER_BYTES: usize = 64 << 10;

@@ -5,13 +5,15 @@ use std::time::Instant;
 
 use super::fuzz::{sample_terms, sample_ticket};
 use super::simulator::layout;
-use crate::ids::LinkId;
+use crate::config::EngineConfig;
+use crate::ids::{ClaimId, HoldId, LinkId, PullId};
 use crate::link::{Decoder, encode};
+use crate::message::{Answer, Ask, Attempt, HoldTerms, Message, Reader, Request};
 use crate::protocol::deadlines::Deadlines;
 use crate::protocol::ledger::{Effect, Input, Ledger, Timer};
 use crate::transport::GrantId;
-use crate::wire::{Answer, Ask, Attempt, HoldTerms, Message, Reader, Request};
-use crate::{ClaimId, EngineConfig, HoldId, PullId, Role};
+use crate::types::Role;
+use crate::wire::Version;
 
 /// A ledger and its deadlines, with a steady number of live holds.
 pub struct BusyLedger {
@@ -68,12 +70,14 @@ impl BusyLedger {
 /// Returns a function that encodes and decodes a grant of this many blocks, the largest message of
 /// a pull, and returns its size.
 pub fn grant_round_trip(blocks: u32) -> impl FnMut() -> usize {
-    let blocks = Arc::new(vec![(0..blocks).collect()]);
+    let mut blocks = Vec::from_iter(0..blocks);
+    fastrand::Rng::with_seed(1).shuffle(&mut blocks);
+    let blocks = Arc::new(vec![blocks]);
     let message = Message::Answer(Answer::Granted { pull: PullId(1), grant: GrantId(1), blocks });
-    let (mut frame, mut decoder) = (Vec::new(), Decoder::default());
+    let (mut frame, mut decoder) = (Vec::new(), Decoder::new(Version::V2));
     move || {
         frame.clear();
-        encode(&message, &mut frame);
+        encode(Version::V2, &message, &mut frame);
         decoder.feed(&frame);
         assert!(matches!(decoder.next(), Ok(Some(_))));
         frame.len()

@@ -50,12 +50,16 @@ fn address(word: &AtomicU64) -> u64 {
 
 impl Board {
     pub(crate) fn new(random: u64, needs_vouching: bool) -> Self {
+        Self::new_at(Instant::now(), random, needs_vouching)
+    }
+
+    pub(crate) fn new_at(now: Instant, random: u64, needs_vouching: bool) -> Self {
         // Hashed, since copies of the caller's number may lie anywhere in memory.
         let hash = blake3::hash(&random.to_le_bytes());
         Self {
             salt: u64::from_le_bytes(std::array::from_fn(|at| hash.as_bytes()[at])) | 1,
             slots: (0..SLOTS).map(|_| AtomicU64::new(0)).collect(),
-            started: Instant::now(),
+            started: now,
             vouched_until: needs_vouching.then(Box::default),
         }
     }
@@ -82,11 +86,25 @@ impl Board {
 
     /// What to tell a consumer.
     pub fn notice(&self) -> BoardNotice {
+        self.notice_at(Instant::now())
+    }
+
+    /// Reads it as another process would.
+    #[cfg(any(test, feature = "testing"))]
+    pub(crate) fn peek(&self, at: u64) -> Option<u64> {
+        let slot =
+            self.slots.get(at.wrapping_sub(address(&self.slots[0])) as usize / size_of::<u64>());
+        let word =
+            slot.into_iter().chain(self.vouched_until.as_deref()).find(|it| address(it) == at);
+        word.map(|word| word.load(Ordering::SeqCst))
+    }
+
+    pub(crate) fn notice_at(&self, now: Instant) -> BoardNotice {
         BoardNotice {
             salt: self.salt,
             slots_address: address(&self.slots[0]),
             vouch_address: self.vouched_until.as_deref().map(address),
-            age: self.started.elapsed(),
+            age: now - self.started,
         }
     }
 }
@@ -99,8 +117,17 @@ impl BoardView {
 
     /// Whether `grant` is open now. `peek` reads the word at an address of the producer.
     pub fn shows(&self, grant: GrantId, peek: impl Fn(u64) -> Option<u64>) -> bool {
+        self.shows_at(Instant::now(), grant, peek)
+    }
+
+    pub(crate) fn shows_at(
+        &self,
+        now: Instant,
+        grant: GrantId,
+        peek: impl Fn(u64) -> Option<u64>,
+    ) -> bool {
         let BoardNotice { salt, slots_address, vouch_address, age } = self.notice;
-        let age = age.saturating_add(self.asked_at.elapsed());
+        let age = age.saturating_add(now - self.asked_at);
         // Twice, since one reading may mix the bytes of two values.
         let is_vouched = |at| (0..2).all(|_| peek(at).is_some_and(|it| age.as_nanos() < it.into()));
         let slot = slots_address.wrapping_add(grant.0 % SLOTS * size_of::<u64>() as u64);
@@ -172,12 +199,7 @@ mod tests {
     }
 
     fn shows_with(board: &Board, grant: u64, after_each_peek: impl Fn()) -> bool {
-        let words = || board.slots.iter().chain(board.vouched_until.as_deref());
-        let peek = |at| {
-            let word = words().find(|word| address(word) == at)?.load(Ordering::SeqCst);
-            after_each_peek();
-            Some(word)
-        };
+        let peek = |at| board.peek(at).inspect(|_| after_each_peek());
         let asked_at = Instant::now();
         BoardView::new(board.notice(), asked_at).shows(GrantId(grant), peek)
     }

@@ -11,6 +11,7 @@
 //! block it. Neither may `drop`. Bytes move on threads that the transport starts with [`Workers`].
 
 mod board;
+mod features;
 mod grant;
 mod jobs;
 mod read;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 pub use async_trait::async_trait;
 #[doc(hidden)]
 pub use board::{Board, BoardNotice, BoardView};
+pub use features::Features;
 pub use grant::{Grant, GrantId, Grants};
 #[doc(hidden)]
 pub use jobs::JobPool;
@@ -174,12 +176,14 @@ pub struct Producer {
     pub regions: Vec<RegionInfo>,
     /// Its service. The first call creates one that belongs to this connection alone.
     pub service: Arc<dyn Caller>,
+    /// What its release can do.
+    pub features: Features,
 }
 
 impl Producer {
-    /// A producer at `host`.
+    /// A producer at `host`, of this release.
     pub fn new(host: IpAddr, regions: Vec<RegionInfo>, service: Arc<dyn Caller>) -> Self {
-        Self { host, regions, service }
+        Self { host, regions, service, features: Features::ALL }
     }
 }
 

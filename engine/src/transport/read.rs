@@ -20,7 +20,7 @@ pub struct Read(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     grant: GrantId,
-    transfer: Transfer,
+    transfer: Arc<Transfer>,
     flags: Arc<Flags>,
     progress: Arc<AtomicU64>,
     /// Whatever else must wait for the last writer.
@@ -53,12 +53,12 @@ impl Read {
         transfer: Transfer,
         progress: Arc<AtomicU64>,
     ) -> (Self, Fence) {
-        Self::guarded(grant, transfer, progress, ())
+        Self::guarded(grant, Arc::new(transfer), progress, ())
     }
 
     pub(crate) fn guarded(
         grant: GrantId,
-        transfer: Transfer,
+        transfer: Arc<Transfer>,
         progress: Arc<AtomicU64>,
         guard: impl Any + Send + Sync,
     ) -> (Self, Fence) {

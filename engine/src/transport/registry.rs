@@ -60,7 +60,7 @@ impl Default for Context {
         Self {
             listen: Ipv4Addr::LOCALHOST.into(),
             named: true,
-            stall_timeout: crate::EngineConfig::default().stall_timeout,
+            stall_timeout: crate::config::EngineConfig::default().stall_timeout,
             workers: Workers::default(),
             fall_back: Arc::new(|_| true),
             options,
@@ -112,10 +112,10 @@ impl TransportRegistry {
     ///
     /// # Errors
     /// Lists the names that exist.
-    pub fn get(&self, name: &str) -> Result<&dyn TransportFactory, crate::Error> {
+    pub fn get(&self, name: &str) -> Result<&dyn TransportFactory, crate::error::Error> {
         self.iter().find(|known| known.name().eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
             let names: Vec<_> = self.iter().map(TransportFactory::name).collect();
-            crate::Error::config(config::unknown("transport", name, &names))
+            crate::error::Error::config(config::unknown("transport", name, &names))
         })
     }
 

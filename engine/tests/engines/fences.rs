@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use kvferry_engine::transport::TransportError;
 use kvferry_engine::{Digest, ErrorKind, Event, ReleaseCause, telemetry};
-use kvferry_mock::{Gate, Script};
+use kvferry_mock::{Gate, Mock, Script};
 
 use crate::events::Kernel;
 use crate::rig::*;
@@ -208,4 +208,21 @@ fn nothing_is_read_before_the_offers_event_nor_written_before_the_pulls() {
         outcome(&decode).unwrap();
         assert!(decode.holds(&[2], 7));
     }
+}
+
+#[test]
+fn a_failover_waits_until_the_broken_transport_has_stopped_writing() {
+    let (slow, fast, gate) = (Mock::new().named("slow"), Mock::new().named("fast"), Gate::new());
+    let mut rig = Rig::over(fast.clone()).with(|config| config.stall_timeout = A_WHILE);
+    rig.transports = rig.transports.with(slow.clone());
+    let (prefill, decode) = rig.pair();
+    fast.next_read(Script::new().wait(&gate).ignoring_cancel());
+    decode.start_pull(&prefill.hold(&[1], 1), &[2]);
+    eventually("it has stalled", || decode.counter(telemetry::TRANSPORT_FAILURES, &[]) == 1);
+    std::thread::sleep(A_WHILE);
+    let (reads, released_early) = (slow.reads().len(), prefill.poll());
+    gate.open();
+    assert_eq!((reads, released_early), (0, None));
+    assert_eq!(outcome(&decode).unwrap(), "slow");
+    assert!(decode.holds(&[2], 1));
 }

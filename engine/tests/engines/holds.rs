@@ -220,3 +220,21 @@ fn a_thousand_cancellations_at_every_stage_return_every_block() {
     assert_eq!(free.len() + std::iter::from_fn(|| prefill.poll()).count(), BLOCKS as usize);
     assert_eq!(prefill.counter(telemetry::RELEASES, &[("cause", "expired")]), 0);
 }
+
+#[test]
+fn a_consumer_that_stops_or_deregisters_while_it_dials_frees_the_hold() {
+    let rig = Rig::new().with(|config| config.lease = 10 * PATIENCE);
+    let prefill = rig.solo();
+    let endings: [fn(&Node); 2] = [|it| it.shutdown(), |it| it.deregister().unwrap()];
+    for end in endings {
+        let decode = rig.solo();
+        rig.network.freeze(prefill.address());
+        claim(&decode, &prefill.hold(&[1], 1));
+        std::thread::scope(|scope| {
+            scope.spawn(|| end(&decode));
+            claimed(&decode).unwrap_err();
+            rig.network.thaw(prefill.address());
+        });
+        assert_eq!(released(&prefill), ReleaseCause::GivenUp);
+    }
+}

@@ -8,6 +8,8 @@ mod faults;
 mod fences;
 mod handoff;
 mod holds;
+mod layers;
+mod overlaps;
 mod plans;
 mod rig;
 mod simulation;

@@ -18,6 +18,8 @@ fn every_promise_holds_under_faults() {
     happened("fault", &["crash", "pause", "cut", "remap"]);
     happened("step", &["long"]);
     happened("grant", &["closed in mid-copy"]);
+    happened("panic", &["in a machine", "before an effect", "after an effect"]);
+    happened("read", &["broke", "fell back", "confirmed by the board"]);
     happened("message", &["early"]);
     happened(
         "pull",
@@ -67,4 +69,19 @@ fn without_early_staging_it_finds_a_leak() {
 #[test]
 fn without_waiting_for_running_copies_it_finds_an_early_end() {
     assert_eq!(promise_broken_without(Sabotage::NoDrain), 2);
+}
+
+#[test]
+fn without_the_fence_before_a_failover_it_finds_wrong_bytes() {
+    assert_eq!(promise_broken_without(Sabotage::NoFailoverFence), 1);
+}
+
+#[test]
+fn without_taking_grants_off_the_board_it_finds_wrong_bytes() {
+    assert_eq!(promise_broken_without(Sabotage::NoBoardErasure), 1);
+}
+
+#[test]
+fn without_repeating_an_interrupted_effect_it_finds_something_that_never_ends() {
+    assert!([2, 3].contains(&promise_broken_without(Sabotage::NoEffectRetry)));
 }

@@ -4,18 +4,19 @@ use std::iter::repeat_n;
 use std::time::Duration;
 
 use kvferry_engine::testing::{Actor, Moment};
-use kvferry_engine::{Engine, ErrorKind, Event, ReleaseCause, telemetry};
+use kvferry_engine::{Engine, ErrorKind, Event, ReleaseCause, Role, telemetry};
 use kvferry_mock::{Gate, Script};
 
 use crate::rig::*;
 
-/// Every input panics once, before or after it is handled, and is then delivered again.
+/// Every input panics once, before or after it is handled; or before and after each of its effects.
 fn plague(engine: &Engine, actor: Actor, moment: Moment) {
-    engine.script_panics(actor, repeat_n([moment, Moment::Never], 10_000).flatten());
+    let respite = if moment == Moment::AtEffect { moment } else { Moment::Never };
+    engine.script_panics(actor, repeat_n([moment, respite], 10_000).flatten());
 }
 
 fn survives_panics_in(actor: Actor) {
-    for moment in [Moment::Before, Moment::After] {
+    for moment in [Moment::Before, Moment::After, Moment::AtEffect] {
         let rig = Rig::new().with(|config| config.limits.restarts = usize::MAX);
         let (prefill, decode) = (rig.instance(2), rig.solo());
         let engines = [&prefill.scheduler, &prefill.ranks[0], &prefill.ranks[1], &decode];
@@ -23,7 +24,10 @@ fn survives_panics_in(actor: Actor) {
         decode.deregister().unwrap();
         decode.register(decode.cache.clone()).unwrap();
 
-        decode.load(&prefill.offer(&[1, 2], 9), &[3, 4]).unwrap();
+        decode.start_pull(&prefill.offer(&[1, 2], 9), &[3, 4]);
+        assert!(matches!(decode.wait(PATIENCE), Some(Event::Claimed { .. })));
+        assert!(matches!(decode.wait(PATIENCE), Some(Event::Pulled { .. })));
+        assert_eq!(rig.mock.reads().len(), 2, "one read from each rank");
         assert!(decode.holds(&[3, 4], 9));
         assert_eq!(released(&prefill.scheduler), ReleaseCause::Read);
         prefill.scheduler.offer(offer_of(&[5], 1).lease(Duration::from_millis(50))).unwrap();
@@ -91,5 +95,56 @@ fn endless_panics_fail_the_engine_and_still_end_everything() {
         assert_eq!(count(|event| matches!(event, Event::Released { .. })), offers, "{events:?}");
         assert!(engine.failure().unwrap().to_string().contains(actor.name()));
         assert_eq!(engine.offer(offer_of(&[4], 4)).unwrap_err().kind(), ErrorKind::EngineStopped);
+    }
+}
+
+#[test]
+fn a_grant_closes_although_its_actor_panics_at_every_effect() {
+    let (rig, gate) = (Rig::new().with(|config| config.limits.restarts = usize::MAX), Gate::new());
+    let (prefill, decode) = rig.pair();
+    plague(&prefill, Actor::NotificationLedger, Moment::AtEffect);
+    rig.mock.next_read(Script::new().wait(&gate));
+    let ticket = prefill.hold(&[1], 1);
+    decode.start_pull(&ticket, &[2]);
+    assert!(gate.wait_for_arrivals(1, PATIENCE));
+    prefill.withdraw(&ticket);
+    assert_eq!(released(&prefill), ReleaseCause::Withdrawn);
+    gate.open();
+    assert_eq!(outcome(&decode).unwrap_err().kind(), ErrorKind::Withdrawn);
+    assert_eq!(prefill.poll(), None);
+}
+
+#[test]
+fn a_panic_inside_a_session_fails_that_producers_work_and_no_other() {
+    let (rig, gate) = (Rig::new(), Gate::new());
+    let ((unlucky, decode), other) = (rig.pair(), rig.solo());
+    rig.mock.every_read(Script::new().wait(&gate));
+    let doomed = decode.start_pull(&unlucky.hold(&[1], 1), &[1]);
+    decode.start_pull(&other.hold(&[1], 2), &[2]);
+    assert!(gate.wait_for_arrivals(2, PATIENCE));
+    decode.script_panics(Actor::PlanCache, [Moment::InMachine]);
+    decode.cancel(doomed);
+    assert!(outcome(&decode).unwrap_err().to_string().contains("after a panic"));
+    assert_eq!(released(&unlucky), ReleaseCause::PeerLost);
+
+    gate.open();
+    outcome(&decode).unwrap();
+    decode.load(&unlucky.hold(&[1], 3), &[1]).unwrap();
+    assert!(decode.holds(&[1], 3) && decode.holds(&[2], 2));
+    assert_drained(&decode);
+}
+
+#[test]
+fn a_panic_inside_a_ledger_or_a_roster_fails_the_engine_and_ends_every_hold() {
+    let rig = Rig::new().with(|config| config.peer_timeout = Duration::from_millis(500));
+    for engine in [rig.solo().engine, rig.start(Role::Scheduler { ranks: 1 }).unwrap()] {
+        engine.script_panics(Actor::NotificationLedger, [Moment::InMachine]);
+        engine.offer(offer_of(&[1], 1)).unwrap();
+        let events: Vec<_> = std::iter::from_fn(|| engine.wait(PATIENCE)).collect();
+        let [Event::EngineFailed { error, .. }, Event::Released { cause, .. }] = &events[..] else {
+            panic!("{events:?}");
+        };
+        assert!(error.to_string().contains("notification_ledger"), "{error}");
+        assert_eq!(*cause, ReleaseCause::Shutdown);
     }
 }

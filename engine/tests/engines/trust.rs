@@ -139,7 +139,7 @@ fn past_a_limit_comes_a_refusal_that_names_it() {
     claimed(&decode).unwrap();
     named(rig.solo().inspect(&prefill.address().to_string()).unwrap_err(), "limits.peers");
     named(decode.give_up(&rig.solo().hold(&[1], 1)).unwrap_err(), "limits.peers");
-    let third = (0..3).map(|_| decode.pull(pull_of(&queued, &[1]))).last().unwrap();
+    let third = (0..3).map(|block| decode.pull(pull_of(&queued, &[block]))).last().unwrap();
     named(third.unwrap_err(), "limits.pulls");
 }
 

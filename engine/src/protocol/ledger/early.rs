@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::ids::LinkId;
-use crate::wire::{Ask, Request};
+use crate::message::{Ask, Request};
 
 /// Stands in for a link that has closed. Answers to it go nowhere.
 pub(super) const NO_LINK: LinkId = LinkId(u64::MAX);

@@ -7,6 +7,8 @@ use crate::ids::Digest;
 #[derive(Default)]
 struct Family {
     live: BTreeSet<u64>,
+    /// Those that a claim or a read keeps.
+    kept: BTreeSet<u64>,
     released: bool,
 }
 
@@ -27,8 +29,14 @@ impl Families {
         family.released
     }
 
-    pub fn members(&self, family: Digest) -> impl Iterator<Item = u64> {
-        self.families.get(&family).into_iter().flat_map(|family| family.live.iter().copied())
+    pub fn note(&mut self, family: Digest, hold: u64, is_kept: bool) {
+        if let Some(Family { kept, .. }) = self.families.get_mut(&family) {
+            _ = if is_kept { kept.insert(hold) } else { kept.remove(&hold) };
+        }
+    }
+
+    pub fn is_kept(&self, family: Digest) -> bool {
+        self.families.get(&family).is_some_and(|family| !family.kept.is_empty())
     }
 
     /// Returns the members, the first time.
@@ -45,6 +53,7 @@ impl Families {
         let crowded = self.families.len() > self.limit;
         let Some(family) = self.families.get_mut(&name) else { return false };
         family.live.remove(&hold);
+        family.kept.remove(&hold);
         let remembered = family.live.is_empty() && family.released && !crowded;
         if !remembered {
             self.forget_if_empty(name);

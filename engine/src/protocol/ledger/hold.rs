@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use super::issued::Issued;
 use super::{Effect, Timer};
 use crate::config::limits::{ATTEMPTS_PER_HOLD, LONGEST_DURATION, RANKS};
+use crate::error::{Error, ErrorKind};
 use crate::ids::LinkId;
+use crate::message::{Answer, Attempt, HoldTerms, Reader};
 use crate::protocol::{Alarm, Effects};
 use crate::transport::GrantId;
-use crate::wire::{Answer, Attempt, HoldTerms, Reader};
-use crate::{Error, ErrorKind, HoldStatus, ReleaseCause};
+use crate::types::{HoldStatus, ReleaseCause};
 
 pub(super) struct Hold {
     pub terms: HoldTerms,
@@ -144,7 +145,7 @@ impl Hold {
             }
             return Ok(());
         }
-        let any_pull = |pull| Reader { pull: crate::PullId(pull), ..reader };
+        let any_pull = |pull| Reader { pull: crate::ids::PullId(pull), ..reader };
         let reading = self.reads.range(any_pull(0)..=any_pull(u64::MAX)).next().is_some();
         let progress = self.progress_of(reader)?;
         if reading || progress.is_none_or(|progress| progress.reported.contains(&reader.rank)) {

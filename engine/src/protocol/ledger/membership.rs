@@ -10,9 +10,9 @@ use super::seen::Seen;
 use super::{Effect, Ledger, Timer};
 use crate::config::limits::{LONGEST_DURATION, SHORTEST_PING_INTERVAL};
 use crate::ids::LinkId;
+use crate::message::{Beat, Order, Report};
 use crate::protocol::Alarm;
-use crate::wire::{Beat, Order, Report};
-use crate::{ReleaseCause, Role};
+use crate::types::{ReleaseCause, Role};
 
 pub(super) struct Membership {
     link: LinkId,

@@ -26,13 +26,14 @@ use self::steps::Steps;
 use super::recent::Recent;
 use super::{Alarm, Effects};
 use crate::config::limits::STATUS_ROWS;
-use crate::config::{Limits, check_duration};
+use crate::config::{EngineConfig, Limits, check_duration};
+use crate::error::Error;
 use crate::ids::{Digest, HoldId, Incarnation, LinkId};
 use crate::layout::Layout;
 use crate::memory::DeviceEvent;
+use crate::message::{Answer, BlockTables, HoldTerms, Order, Reader, Report, Request, Seating};
 use crate::transport::GrantId;
-use crate::wire::{Answer, BlockTables, HoldTerms, Order, Reader, Report, Request, Seating};
-use crate::{EngineConfig, Error, HoldStatus, ReleaseCause, Role};
+use crate::types::{HoldStatus, ReleaseCause, Role};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Input {
@@ -41,7 +42,7 @@ pub(crate) enum Input {
     Withdraw(HoldId, ReleaseCause),
     /// Offers that arrive from now on wait for this, and those of these requests for nothing later.
     WaitFor(Vec<Arc<str>>, Arc<dyn DeviceEvent>),
-    /// The event that a hold waited for has completed, or failed.
+    /// The event that a hold waited for has completed; or the hold cannot be served.
     Ready(HoldId, Result<(), Error>),
     /// No copy runs under this closed grant any more.
     Drained(GrantId),
@@ -65,6 +66,8 @@ pub(crate) enum Effect {
     Began {
         hold: HoldId,
         request: Arc<str>,
+        tokens: u32,
+        blocks: BlockTables,
     },
     OpenGrant {
         grant: GrantId,
@@ -85,7 +88,8 @@ pub(crate) enum Effect {
     Synced(u64),
     /// An offer could not be taken, or the scheduler does not want this rank.
     Problem(Error),
-    Staged {
+    /// A request has come before its offer.
+    EarlyMessage {
         kept: bool,
     },
 }
@@ -197,6 +201,9 @@ impl Ledger {
                 self.leave_if_done();
             }
         }
+        debug_assert!(!self.stopped || self.holds.is_empty());
+        debug_assert!(self.layout.is_some() || self.holds.is_empty());
+        debug_assert!(self.ending.keys().next().is_none_or(|hold| self.issued.any_for(*hold)));
     }
 
     pub fn hold_count(&self) -> usize {
@@ -234,7 +241,8 @@ impl Ledger {
         }
         let admission = self.admit(&terms);
         let after = after.or_else(|| self.steps.event_for(&terms.request));
-        self.effects.push_back(Effect::Began { hold: id, request: terms.request.clone() });
+        let (request, tokens, blocks) = (terms.request.clone(), terms.tokens, terms.blocks.clone());
+        self.effects.push_back(Effect::Began { hold: id, request, tokens, blocks });
         let sibling_released =
             terms.family.is_some_and(|family| self.families.join(family, number));
         let mut hold = Hold::new(now, terms, self.max_lease, after.is_none());
@@ -298,9 +306,8 @@ impl Ledger {
     /// Nobody renews the siblings of a hold whose request is queueing, so they live on its claim.
     fn expire(&mut self, now: Instant, number: u64) {
         let Some(hold) = self.holds.get(&number).filter(|hold| hold.expires <= now) else { return };
-        let claimed = |other| self.holds.get(&other).is_some_and(Hold::is_kept);
         let waits_for_sibling = !hold.is_kept()
-            && hold.terms.family.is_some_and(|family| self.families.members(family).any(claimed));
+            && hold.terms.family.is_some_and(|family| self.families.is_kept(family));
         if waits_for_sibling && let Some(hold) = self.holds.get_mut(&number) {
             hold.renew(now, &mut self.effects);
             if hold.expires > now {
@@ -310,11 +317,15 @@ impl Ledger {
         self.end(now, number, ReleaseCause::Expired);
     }
 
-    /// Passes a release on to the hold's siblings, and ends those of them that nothing keeps.
+    /// Follows every change to who keeps a hold. Passes a release on to the hold's siblings, and ends those of them that nothing keeps.
     fn settle(&mut self, now: Instant, number: u64) {
-        let Some(hold) = self.holds.get(&number).filter(|hold| hold.release.is_some()) else {
+        let Some(hold) = self.holds.get(&number) else { return };
+        if let Some(family) = hold.terms.family {
+            self.families.note(family, number, hold.is_kept());
+        }
+        if hold.release.is_none() {
             return;
-        };
+        }
         let siblings = hold.terms.family.map(|family| self.families.release(family));
         for number in siblings.into_iter().flatten().chain([number]) {
             let Some(hold) = self.holds.get_mut(&number) else { continue };

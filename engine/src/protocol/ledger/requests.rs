@@ -4,10 +4,11 @@ use std::time::Instant;
 
 use super::early::NO_LINK;
 use super::{Effect, Ledger, Timer};
+use crate::error::{Error, ErrorKind};
 use crate::ids::LinkId;
+use crate::message::{Answer, Ask, Request};
 use crate::protocol::Alarm;
-use crate::wire::{Answer, Ask, Request};
-use crate::{Error, ErrorKind, ReleaseCause};
+use crate::types::ReleaseCause;
 
 impl Ledger {
     pub(super) fn request(&mut self, now: Instant, link: LinkId, request: Request) {
@@ -100,7 +101,7 @@ impl Ledger {
         }
         let first = !self.early.waits_for(number);
         let kept = self.early.keep(link, request);
-        self.effects.push_back(Effect::Staged { kept });
+        self.effects.push_back(Effect::EarlyMessage { kept });
         if !kept {
             let message = format!(
                 "`limits.early_messages` ({}) messages from this peer already wait for offers",

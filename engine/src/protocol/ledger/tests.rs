@@ -1,9 +1,10 @@
 //! The ledger alone, one input at a time.
 
 use super::*;
+use crate::error::ErrorKind;
+use crate::ids::{ClaimId, PullId};
+use crate::message::{Ask, Attempt, Beat};
 use crate::testing::simulator::{Kernel, layout};
-use crate::wire::{Ask, Attempt, Beat};
-use crate::{ClaimId, ErrorKind, PullId};
 
 const ME: Incarnation = Incarnation(1);
 const SEAL: [u8; 32] = [9; 32];

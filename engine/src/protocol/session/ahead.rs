@@ -5,11 +5,11 @@
 use std::collections::BTreeMap;
 
 use super::{Effect, Links, Planning, Session};
-use crate::Claim;
 use crate::config::limits::CLAIMS_GRANTED_AHEAD;
 use crate::ids::PullId;
+use crate::message::{Ask, BlockTables, Reader, Request, check_size};
 use crate::transport::GrantId;
-use crate::wire::{Ask, BlockTables, Reader, Request, check_size};
+use crate::types::Claim;
 
 pub(super) struct Ahead {
     claim: Claim,
@@ -79,12 +79,13 @@ mod tests {
 
     use super::super::{Epoch, Input};
     use super::*;
+    use crate::config::EngineConfig;
     use crate::config::limits::OFFER_BLOCKS;
+    use crate::message::Answer;
     use crate::plan::Plan;
     use crate::testing::fuzz::sample_claim;
     use crate::testing::simulator::layout;
-    use crate::wire::Answer;
-    use crate::{EngineConfig, Event};
+    use crate::types::Event;
 
     #[test]
     fn tables_that_no_offer_could_have_fail_the_claim_and_are_not_kept() {

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use super::{Effect, Session, Timer};
+use crate::error::Error;
 use crate::ids::ClaimId;
+use crate::message::{Ask, Attempt, Request};
 use crate::protocol::Alarm;
-use crate::wire::{Ask, Attempt, Request};
-use crate::{Claim, Error, Event};
+use crate::types::{Claim, Event};
 
 /// Two renewals can be late before the lease runs out.
 const RENEWALS_PER_LEASE: u32 = 3;

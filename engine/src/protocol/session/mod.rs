@@ -15,14 +15,15 @@ use self::ahead::Ahead;
 use self::claims::OpenClaim;
 use self::pulls::OpenPull;
 use super::{Alarm, Effects};
+use crate::config::EngineConfig;
+use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, PullId};
-use crate::memory::DeviceEvent;
+use crate::message::{Answer, Ask, BlockTables, Request};
 use crate::plan::Plan;
 use crate::ticket::Ticket;
 use crate::transfer::Transfer;
 use crate::transport::GrantId;
-use crate::wire::{Answer, Ask, Request};
-use crate::{Claim, EngineConfig, Error, ErrorKind, Event, Pull, PullStatus};
+use crate::types::{Claim, Event, Pull, PullStatus};
 
 /// Counts the session's connections, so that word from an earlier one is ignored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,13 +45,30 @@ pub(crate) enum Input {
     Lost(Epoch, Error),
     ReadDone(PullId, u32, Result<Delivery, Error>),
     Timer(Timer),
-    /// Fails everything, and hangs up.
+    /// Fails everything, and hangs up once the producer has been told.
     Reset(Error),
+}
+
+impl Input {
+    /// Whether it is work that has ended before it was begun, as when a session is replaced while
+    /// more is on its way to it.
+    pub fn is_stale(
+        &self,
+        has_claim: impl Fn(ClaimId) -> bool,
+        has_pull: impl Fn(PullId) -> bool,
+    ) -> bool {
+        match self {
+            Self::Claim(claim) => !has_claim(claim.id),
+            Self::Pull(pull, _) => !has_pull(*pull),
+            _ => false,
+        }
+    }
 }
 
 /// How one rank's bytes arrived.
 #[derive(Clone, Debug)]
 pub(crate) struct Delivery {
+    pub bytes: u64,
     pub transport: Arc<str>,
     pub path: Option<String>,
     /// Whether the grant is known to have lasted, so that the producer need not be asked.
@@ -78,8 +96,22 @@ pub(crate) struct ReadOrder {
     pub pull: PullId,
     pub rank: u32,
     pub grant: GrantId,
-    pub transfer: Transfer,
-    pub after: Option<Arc<dyn DeviceEvent>>,
+    pub request: Arc<Pull>,
+    plan: Arc<Plan>,
+    offered: BlockTables,
+}
+
+impl ReadOrder {
+    /// What [`transfer`](Self::transfer) has to walk.
+    pub fn block_count(&self) -> usize {
+        let wanted = self.request.wanted.iter().map(|wanted| &wanted.blocks);
+        wanted.chain(&*self.offered).map(Vec::len).sum()
+    }
+
+    pub fn transfer(&self) -> Result<Transfer, Error> {
+        let Pull { claim, wanted, .. } = &*self.request;
+        self.plan.transfer(self.rank, claim.ticket.tokens(), &self.offered, wanted)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -91,8 +123,16 @@ pub(crate) enum Timer {
 
 enum Links {
     Down,
-    Dialling { unsent: Vec<Request>, give_ups: Vec<ClaimId> },
-    Up { ranks: u32, plan: Planning },
+    Dialling {
+        unsent: Vec<Request>,
+        give_ups: Vec<ClaimId>,
+        /// Whether the links are wanted for nothing but these.
+        last_words: bool,
+    },
+    Up {
+        ranks: u32,
+        plan: Planning,
+    },
 }
 
 enum Planning {
@@ -160,7 +200,10 @@ impl Session {
             Input::Answer(epoch, rank, answer) if epoch == self.epoch => {
                 self.answer(now, rank, answer);
             }
-            Input::Lost(epoch, error) if epoch == self.epoch => self.reset(&error),
+            Input::Lost(epoch, error) if epoch == self.epoch => {
+                self.fail_all(&error);
+                self.hang_up();
+            }
             Input::Linked(..) | Input::Planned(..) | Input::Answer(..) | Input::Lost(..) => {}
             Input::ReadDone(id, rank, outcome) => self.read_done(now, id, rank, outcome),
             Input::Timer(Timer::Renew(id)) => self.renew(now, id),
@@ -168,6 +211,17 @@ impl Session {
             Input::Timer(Timer::Idle) => self.check_idle(now),
             Input::Reset(error) => self.reset(&error),
         }
+        debug_assert!(!self.is_down() || (self.claims.is_empty() && self.pulls.is_empty()));
+        debug_assert!(self.ahead.len() <= self.claims.len());
+        debug_assert!(self.heirs.len().max(self.overdue.len()) <= self.pulls.len());
+    }
+
+    /// Forgets everything, for a session whose state is in doubt, and hangs up. Returns the error
+    /// that the caller must end its claims and pulls with.
+    pub fn replace(&mut self, now: Instant, config: &EngineConfig) -> Error {
+        *self = Self { epoch: self.epoch, ..Self::new(now, config, self.rank, self.producer) };
+        self.hang_up();
+        Error::new(ErrorKind::PeerLost, format!("hung up on {} after a panic", self.producer))
     }
 
     /// Whether it has neither links nor work, and can be dropped.
@@ -188,9 +242,14 @@ impl Session {
     }
 
     fn dial(&mut self) {
-        if self.is_down() {
-            self.links = Links::Dialling { unsent: Vec::new(), give_ups: Vec::new() };
-            self.effects.push_back(Effect::Dial(self.epoch));
+        match &mut self.links {
+            Links::Down => {
+                let (unsent, give_ups) = Default::default();
+                self.links = Links::Dialling { unsent, give_ups, last_words: false };
+                self.effects.push_back(Effect::Dial(self.epoch));
+            }
+            Links::Dialling { last_words, .. } => *last_words = false,
+            Links::Up { .. } => {}
         }
     }
 
@@ -218,8 +277,9 @@ impl Session {
     }
 
     fn linked(&mut self, now: Instant, ranks: u32) {
-        let Links::Dialling { unsent, give_ups } = &mut self.links else { return };
-        let (unsent, give_ups) = (std::mem::take(unsent), std::mem::take(give_ups));
+        let Links::Dialling { unsent, give_ups, last_words } = &mut self.links else { return };
+        let (unsent, give_ups, last_words) =
+            (std::mem::take(unsent), std::mem::take(give_ups), *last_words);
         self.links = Links::Up { ranks, plan: Planning::NotAsked };
         // Claims go first, so that a sibling's release cannot end the hold before they keep it.
         for id in self.claims.keys().copied().collect::<Vec<_>>() {
@@ -227,6 +287,9 @@ impl Session {
         }
         unsent.into_iter().for_each(|request| self.tell_all(request));
         self.effects.extend(give_ups.into_iter().map(Effect::Settled));
+        if last_words {
+            return self.hang_up();
+        }
         self.start_pulls(now);
         self.check_idle(now);
     }
@@ -253,7 +316,7 @@ impl Session {
                 self.granted_ahead(pull, rank, grant, blocks);
             }
             Answer::Granted { pull, grant, blocks } => {
-                self.granted(self.heir_of(pull), rank, grant, &blocks);
+                self.granted(self.heir_of(pull), rank, grant, blocks);
             }
             Answer::Lasted(pull) => self.lasted(now, self.heir_of(pull), rank),
             Answer::PullRefused(pull, error) => match self.ahead.get_mut(&pull) {
@@ -283,13 +346,21 @@ impl Session {
     }
 
     fn reset(&mut self, error: &Error) {
+        self.fail_all(error);
+        match &mut self.links {
+            // Otherwise the holds would stay until their leases end.
+            Links::Dialling { unsent, last_words, .. } if !unsent.is_empty() => *last_words = true,
+            _ => self.hang_up(),
+        }
+    }
+
+    fn fail_all(&mut self, error: &Error) {
         while let Some(&id) = self.pulls.keys().next() {
             self.fail_pull(id, error.clone());
         }
         while let Some(&id) = self.claims.keys().next() {
             self.fail_claim(id, error.clone());
         }
-        self.hang_up();
     }
 
     fn hang_up(&mut self) {

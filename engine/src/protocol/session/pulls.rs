@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Delivery, Effect, Links, Planning, ReadOrder, Session, Timer};
+use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, PullId};
-use crate::layout::BlockId;
+use crate::message::{Ask, BlockTables, Reader, Request};
 use crate::protocol::Alarm;
 use crate::transport::GrantId;
-use crate::wire::{Ask, Reader, Request};
-use crate::{Error, ErrorKind, Event, Pull, PullStatus};
+use crate::types::{Event, Pull, PullStatus};
 
 pub(super) struct OpenPull {
     pull: Arc<Pull>,
@@ -140,7 +140,7 @@ impl Session {
         self.effects.extend(unasked.map(|&rank| Effect::Send(rank, read)));
         for &rank in sources {
             if let Some((grant, blocks)) = grants.remove(&rank).flatten() {
-                self.granted(id, rank, grant, &blocks);
+                self.granted(id, rank, grant, blocks);
             }
         }
     }
@@ -185,27 +185,15 @@ impl Session {
         }
     }
 
-    pub(super) fn granted(
-        &mut self,
-        id: PullId,
-        rank: u32,
-        grant: GrantId,
-        blocks: &[Vec<BlockId>],
-    ) {
+    pub(super) fn granted(&mut self, id: PullId, rank: u32, grant: GrantId, offered: BlockTables) {
         let Links::Up { plan: Planning::Done(Ok(plan)), .. } = &self.links else { return };
         let asked =
             |open: &&mut OpenPull| matches!(open.sources.get(&rank), Some(Source::Asked(_)));
         let Some(open) = self.pulls.get_mut(&id).filter(asked) else { return };
-        let Pull { claim, wanted, after } = &*open.pull;
-        match plan.transfer(rank, claim.ticket.tokens(), blocks, wanted) {
-            Ok(transfer) => {
-                open.bytes += transfer.bytes();
-                open.sources.insert(rank, Source::Reading(grant));
-                let order = ReadOrder { pull: id, rank, grant, transfer, after: after.clone() };
-                self.effects.push_back(Effect::Read(order));
-            }
-            Err(error) => self.fail_pull(id, error),
-        }
+        open.sources.insert(rank, Source::Reading(grant));
+        let (request, plan) = (open.pull.clone(), plan.clone());
+        let order = ReadOrder { pull: id, rank, grant, request, plan, offered };
+        self.effects.push_back(Effect::Read(order));
     }
 
     pub(super) fn read_done(
@@ -217,10 +205,11 @@ impl Session {
     ) {
         let Some(open) = self.pulls.get_mut(&id) else { return };
         let Some(&Source::Reading(grant)) = open.sources.get(&rank) else { return };
-        let Delivery { transport, path, confirmed } = match outcome {
+        let Delivery { bytes, transport, path, confirmed } = match outcome {
             Ok(delivery) => delivery,
             Err(error) => return self.fail_pull(id, error),
         };
+        open.bytes += bytes;
         open.transports.insert(transport);
         open.paths.extend(path);
         if confirmed {

@@ -1,13 +1,13 @@
 //! A session against a ledger, with the default timeouts, through steps that take minutes.
 
 use super::*;
-use crate::Role;
 use crate::ids::LinkId;
 use crate::layout::Wanted;
 use crate::protocol::deadlines::Deadlines;
 use crate::protocol::ledger::{self, Ledger};
 use crate::testing::fuzz::{sample_claim, sample_terms};
 use crate::testing::simulator::{Kernel, layout};
+use crate::types::Role;
 
 const PULL: PullId = PullId(9);
 const EPOCH: Epoch = Epoch(0);
@@ -106,7 +106,8 @@ impl Bench {
     }
 
     fn assert_delivers(mut self) {
-        let delivery = Delivery { transport: "test".into(), path: None, confirmed: false };
+        let delivery =
+            Delivery { bytes: 1, transport: "test".into(), path: None, confirmed: false };
         self.consume(Input::ReadDone(PULL, 0, Ok(delivery)));
         assert_eq!(self.outcome, Some(Ok(())));
         assert!(self.session.overdue.is_empty());

@@ -8,7 +8,8 @@ use tokio::time::sleep;
 use super::node::{CELLS_PER_REQUEST, LOADED, Node, OFFERED};
 use super::{CANARY_WAIT, Subject, eventually};
 use crate::config::Secret;
-use crate::{ErrorKind, ReleaseCause, Role};
+use crate::error::ErrorKind;
+use crate::types::{ReleaseCause, Role};
 
 const CELL_BYTES: u64 = 128;
 

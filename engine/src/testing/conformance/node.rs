@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use super::Subject;
 use super::pause::Pause;
-use crate::config::Secret;
+use crate::api::Engine;
+use crate::config::{EngineConfig, Secret};
+use crate::error::ErrorKind;
+use crate::ids::{Digest, PullId};
 use crate::layout::{BlockId, Group, GroupKind, Layout, Part, Span, Strides, Wanted};
 use crate::memory::{Cache, Region};
+use crate::ticket::Ticket;
 use crate::transport::TransportRegistry;
-use crate::{
-    Claim, Digest, Engine, EngineConfig, ErrorKind, Event, Offer, Pull, PullId, ReleaseCause, Role,
-    Ticket,
-};
+use crate::types::{Claim, Event, Offer, Pull, ReleaseCause, Role};
 
 const LAYERS: u32 = 2;
 const HEADS: u32 = 4;

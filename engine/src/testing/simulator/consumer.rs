@@ -1,26 +1,32 @@
-//! Simulated consumer processes, and the transports that copy for them a byte at a time.
+//! Simulated consumer processes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::Sabotage;
-use super::world::{Happening, Machines, Pid, Step, Timer, World, layout};
-use crate::actors::ProducerId;
-use crate::ids::{LinkId, PullId};
+use super::reads::{Connection, TRANSPORTS};
+use super::supervision::In;
+use super::world::{Machines, Pid, Step, Timer, World, layout};
+use crate::error::{Error, ErrorKind};
+use crate::ids::{LinkId, ProducerId, PullId};
+use crate::message::{Answer, Ask, Message, Request};
 use crate::plan::Plan;
-use crate::protocol::session::{Delivery, Effect, Epoch, Input, ReadOrder, Session};
-use crate::runtime::outlet::{Ending, Outlet};
+use crate::protocol::Effects;
+use crate::protocol::route::Route;
+use crate::protocol::session::{Effect, Epoch, Input, Session};
+use crate::protocol::supervised::Supervised;
+use crate::shared::outlet::Outlet;
 use crate::transport::GrantId;
-use crate::wire::{Answer, Ask, Message, Request};
-use crate::{Error, ErrorKind, Event, Role};
+use crate::types::{Event, Role};
 
 pub(super) struct Consumer {
     pub rank: u32,
     pub ranks: u32,
     pub outlet: Outlet,
     sessions: BTreeMap<ProducerId, Dealings>,
-    stopped: BTreeSet<PullId>,
+    pub routes: BTreeMap<LinkId, Route<Connection>>,
+    pub stopped: BTreeSet<PullId>,
     ended: BTreeSet<PullId>,
 }
 
@@ -28,24 +34,6 @@ struct Dealings {
     session: Session,
     epoch: Option<Epoch>,
     links: Vec<LinkId>,
-}
-
-/// A read in progress.
-pub(super) struct Copying {
-    producer: ProducerId,
-    link: LinkId,
-    order: ReadOrder,
-    /// Source and target of the bytes that are left.
-    bytes: Vec<(u64, u64)>,
-    under_grant: bool,
-    pace_ms: u64,
-    _ending: Arc<Ending>,
-}
-
-impl std::fmt::Debug for Copying {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:?} over {:?}, {} bytes left", self.order.pull, self.link, self.bytes.len())
-    }
 }
 
 impl Consumer {
@@ -59,8 +47,8 @@ impl Consumer {
 impl World<'_> {
     pub fn start_consumer(&mut self, instance: usize, rank: u32, ranks: u32) -> Pid {
         let outlet = Outlet::new(Role::Solo, self.config.limits, self.host.telemetry.clone());
-        let (sessions, stopped, ended) = Default::default();
-        let consumer = Consumer { rank, ranks, outlet, sessions, stopped, ended };
+        let (sessions, routes, stopped, ended) = Default::default();
+        let consumer = Consumer { rank, ranks, outlet, sessions, routes, stopped, ended };
         self.spawn(instance, |_, _| Machines::Consumer(Box::new(consumer)))
     }
 
@@ -80,37 +68,7 @@ impl World<'_> {
     }
 
     pub fn drive_session(&mut self, pid: Pid, producer: ProducerId, input: Input) {
-        let now = self.clock(pid);
-        self.dealings(pid, producer).session.handle(now, input);
-        while let Some(effect) = self.dealings(pid, producer).session.effects.pop_front() {
-            match effect {
-                Effect::Dial(epoch) => {
-                    self.dealings(pid, producer).epoch = Some(epoch);
-                    self.later(self.weather.delay_ms, pid, Step::Dial(producer, epoch));
-                }
-                Effect::Plan(epoch, _) => self.plan(pid, producer, epoch),
-                Effect::HangUp => {
-                    let dealings = self.dealings(pid, producer);
-                    dealings.epoch = None;
-                    std::mem::take(&mut dealings.links)
-                        .into_iter()
-                        .for_each(|it| self.close(pid, it));
-                }
-                Effect::Send(rank, request) => self.ask(pid, producer, rank, request),
-                Effect::Read(order) => self.begin_copy(pid, producer, order),
-                Effect::StopReads(pull) => _ = self.consumer(pid).stopped.insert(pull),
-                Effect::Alarm(alarm) => self.set(pid, alarm, |it| Timer::Session(producer, it)),
-                Effect::Event(event) => {
-                    if let Event::Pulled { pull, .. } | Event::Failed { pull, .. } = event
-                        && !self.consumer(pid).ended.insert(pull)
-                    {
-                        self.violate(2, format_args!("{pull:?} ended twice"));
-                    }
-                    self.consumer(pid).outlet.emit(event);
-                }
-                Effect::Settled(claim) => self.consumer(pid).outlet.settle(claim),
-            }
-        }
+        self.supervise(pid, input, producer);
         self.take_events(pid);
     }
 
@@ -123,7 +81,9 @@ impl World<'_> {
             self.instances[scheduler.instance].published.clone().filter(|_| scheduler.alive);
         let input = match ranks {
             Some(ranks) if ranks.iter().all(|&rank| self.processes[rank].alive) => {
-                let links = ranks.iter().map(|&rank| self.links.open(pid, rank)).collect();
+                let links: Vec<_> = ranks.iter().map(|&rank| self.links.open(pid, rank)).collect();
+                let route = |link: &LinkId| (*link, Route::new([false; TRANSPORTS], true));
+                self.consumer(pid).routes.extend(links.iter().map(route));
                 self.dealings(pid, producer).links = links;
                 Input::Linked(epoch, ranks.len() as u32)
             }
@@ -149,7 +109,7 @@ impl World<'_> {
     }
 
     fn ask(&mut self, pid: Pid, producer: ProducerId, rank: u32, request: Request) {
-        let link = self.dealings(pid, producer).links[rank as usize];
+        let Some(&link) = self.dealings(pid, producer).links.get(rank as usize) else { return };
         self.send(pid, link, Message::Request(request));
         if let (Some(Sabotage::NoGrant), Ask::Read(reader)) = (self.sabotage, request.ask) {
             let blocks = self.host.blocks_of(request.hold);
@@ -171,55 +131,65 @@ impl World<'_> {
         };
         self.drive_session(pid, producer, input);
     }
+}
 
-    fn begin_copy(&mut self, pid: Pid, producer: ProducerId, order: ReadOrder) {
-        let Some(_ending) = self.consumer(pid).outlet.ending_of(order.pull) else { return };
-        let mut bytes: Vec<_> = (order.transfer.runs())
-            .flat_map(|run| {
-                (0..run.bytes).map(move |n| (run.source.offset + n, run.target.offset + n))
-            })
-            .collect();
-        self.rng.shuffle(&mut bytes);
-        let link = self.dealings(pid, producer).links[order.rank as usize];
-        let under_grant =
-            matches!(self.sabotage, None | Some(Sabotage::NoDrain)) && self.rng.bool();
-        let pace_ms = if !self.weather.calm && self.chance(20) { 400 } else { 5 };
-        let copying = Copying { producer, link, order, bytes, under_grant, pace_ms, _ending };
-        self.later(pace_ms, pid, Step::Copy(Box::new(copying)));
+impl Supervised for In<'_, '_, ProducerId> {
+    type Input = Input;
+    type Effect = Effect;
+
+    fn decide(&mut self, input: Input) {
+        let (now, outlet) = (self.world.clock(self.pid), &self.world.consumer(self.pid).outlet);
+        if input
+            .is_stale(|claim| outlet.has_claim(claim), |pull| outlet.producer_of(pull).is_some())
+        {
+            return;
+        }
+        self.world.dealings(self.pid, self.actor).session.handle(now, input);
     }
 
-    pub fn copy(&mut self, pid: Pid, mut copying: Copying) {
-        let Copying { producer, link, under_grant, pace_ms, .. } = copying;
-        let ReadOrder { pull, rank, grant, .. } = copying.order;
-        let source = self.links.listener(link);
-        let now = self.clock(source);
-        let broken = !self.processes[source].alive || (!self.weather.calm && self.chance(1));
+    fn effects(&mut self) -> &mut Effects<Effect> {
+        &mut self.world.dealings(self.pid, self.actor).session.effects
+    }
 
-        // A transport takes a while to notice that it was stopped.
-        let outcome = if self.consumer(pid).stopped.contains(&pull) && self.rng.bool() {
-            None
-        } else if broken || (under_grant && !self.rank(source).serves(now, grant, link)) {
-            Some(Err(Error::new(ErrorKind::Transport, "the read broke")))
-        } else if let Some((from, to)) = copying.bytes.pop() {
-            let byte = self.rank(source).memory[from as usize];
-            self.write(pull, to, byte);
-            let until = self.within(pace_ms);
-            if under_grant {
-                self.rank(source).copy_until(grant, until);
+    fn carry_out(&mut self, effect: Effect) -> Option<Input> {
+        let (world, pid, producer) = (&mut *self.world, self.pid, self.actor);
+        match effect {
+            // In an engine, each of these replaces the task of its first time before that has run.
+            Effect::Dial(_) | Effect::Plan(..) | Effect::Read(_) if self.is_repeat => {}
+            Effect::Dial(epoch) => {
+                world.dealings(pid, producer).epoch = Some(epoch);
+                world.later(world.weather.delay_ms, pid, Step::Dial(producer, epoch));
             }
-            return self.at(until, Happening::In(pid, Step::Copy(Box::new(copying))));
-        } else {
-            let seen_on_board = self.rng.bool() && self.rank(source).serves(now, grant, link);
-            let confirmed =
-                under_grant || seen_on_board || self.sabotage == Some(Sabotage::NoConfirmation);
-            Some(Ok(Delivery { transport: "simulated".into(), path: None, confirmed }))
-        };
-        drop(copying);
-        match outcome {
-            Some(outcome) => {
-                self.drive_session(pid, producer, Input::ReadDone(pull, rank, outcome))
+            Effect::Plan(epoch, _) => world.plan(pid, producer, epoch),
+            Effect::HangUp => {
+                let dealings = world.dealings(pid, producer);
+                dealings.epoch = None;
+                std::mem::take(&mut dealings.links).into_iter().for_each(|it| world.close(pid, it));
             }
-            None => self.take_events(pid),
+            Effect::Send(rank, request) => world.ask(pid, producer, rank, request),
+            Effect::Read(order) => {
+                let link = *world.dealings(pid, producer).links.get(order.rank as usize)?;
+                world.begin_read(pid, producer, link, order);
+            }
+            Effect::StopReads(pull) => _ = world.consumer(pid).stopped.insert(pull),
+            Effect::Alarm(alarm) => world.set(pid, alarm, |it| Timer::Session(producer, it)),
+            Effect::Event(event) => {
+                if let Event::Pulled { pull, .. } | Event::Failed { pull, .. } = event
+                    && !world.consumer(pid).ended.insert(pull)
+                    && !self.is_repeat
+                {
+                    world.violate(2, format_args!("{pull:?} ended twice"));
+                }
+                world.consumer(pid).outlet.emit(event);
+            }
+            Effect::Settled(claim) => world.consumer(pid).outlet.settle(claim),
         }
+        None
+    }
+
+    fn recover(&mut self) {
+        let (now, config) = (self.world.clock(self.pid), self.world.config.clone());
+        let error = self.world.dealings(self.pid, self.actor).session.replace(now, &config);
+        self.world.consumer(self.pid).outlet.fail_work_with(self.actor, &error);
     }
 }

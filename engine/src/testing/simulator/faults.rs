@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::host::{Errand, RUBBISH};
 use super::world::{BLOCKS, Happening, Machines, PEER_TIMEOUT_MS, Pid, Step, World, layout};
-use crate::Role;
 use crate::protocol::ledger;
 use crate::protocol::roster::Roster;
+use crate::types::Role;
 
 impl World<'_> {
     pub fn fault(&mut self) {
@@ -40,13 +40,13 @@ impl World<'_> {
         }
     }
 
-    fn crash(&mut self, pid: Pid) {
+    pub fn crash(&mut self, pid: Pid) {
         self.count("fault", "crash");
         self.processes[pid].alive = false;
         self.cut_off(pid);
         // The two things that the protocol assumes of a restart: see `docs/protocol.md`.
         let at_least = match self.processes[pid].role {
-            Machines::Scheduler(_) => Roster::fence_time(self.config.peer_timeout),
+            Machines::Scheduler(_) => Roster::grace_time(self.config.peer_timeout),
             _ => Roster::margin(self.config.peer_timeout) + Duration::from_millis(1),
         };
         let time = self.within(500) + at_least;

@@ -10,16 +10,15 @@ use super::world::{
     BLOCKS, BUSY_MS, HEADS, Happening, LEASE_MS, LONG_STEP_MS, Machines, Pid, Step, World,
     address_of, heads_of,
 };
-use crate::actors::ProducerId;
+use crate::error::ErrorKind;
+use crate::ids::{ClaimId, Digest, HoldId, PullId};
 use crate::layout::{BlockId, Wanted};
 use crate::memory::{DeviceEvent, MemoryError};
+use crate::message::{BlockTables, HoldTerms};
 use crate::protocol::{ledger, roster, session};
 use crate::telemetry::Telemetry;
-use crate::ticket::{Terms, TicketKey};
-use crate::wire::{BlockTables, HoldTerms};
-use crate::{
-    Claim, ClaimId, Digest, ErrorKind, Event, HoldId, Pull, PullId, ReleaseCause, Role, Ticket,
-};
+use crate::ticket::{Terms, Ticket, TicketKey};
+use crate::types::{Claim, Event, Pull, ReleaseCause, Role};
 
 /// What freed and remapped memory holds. No offered byte has this value.
 pub(super) const RUBBISH: u64 = u64::MAX;
@@ -202,9 +201,9 @@ impl World<'_> {
         let caches: Vec<_> = ranks.iter().map(|&pid| (pid, self.rank(pid).generation)).collect();
         let (seal, request, generation) = (ticket.seal(), "prefill".into(), caches[0].1);
         self.at(written_at, Happening::Errand(Errand::WriteKv(hold, caches)));
-        ranks.iter().for_each(|&pid| {
-            self.drive_ledger(pid, ledger::Input::WaitFor(Vec::new(), Arc::new(Kernel)))
-        });
+        for &pid in &ranks {
+            self.step(pid, Step::Ledger(ledger::Input::WaitFor(Vec::new(), Arc::new(Kernel))));
+        }
 
         let terms = HoldTerms { hold, seal, request, tokens, blocks, family, lease, generation };
         match self.processes[scheduler].role {
@@ -274,13 +273,14 @@ impl World<'_> {
         let (scheduler, ranks) =
             (self.instances[index].scheduler, self.instances[index].ranks.clone());
         let id = ClaimId { instance: incarnation_of(scheduler), number: self.host.next_id() };
-        let (producer, tokens) = (ProducerId::of(&ticket), ticket.tokens());
+        let (producer, tokens) = (ticket.producer(), ticket.tokens());
         let tell = |input| Step::Session(producer, input);
         if self.chance(10) {
             return self.step(scheduler, tell(session::Input::GiveUp(id, ticket)));
         }
         let claim = Claim { id, request: "decode".into(), ticket, readers: ranks.len() as u32 };
-        let _ = self.consumer(scheduler).outlet.open_claim(id, Some(claim.request.clone()));
+        let _ =
+            self.consumer(scheduler).outlet.open_claim(id, Some(claim.request.clone()), producer);
         self.step(scheduler, tell(session::Input::Claim(claim.clone())));
 
         let queueing_ms = [0, 30, 2 * LEASE_MS][self.rng.usize(..3)];
@@ -295,11 +295,11 @@ impl World<'_> {
     }
 
     fn pull(&mut self, pid: Pid, claim: Claim, wanted: Vec<Wanted>) {
-        let (id, producer) = (PullId(self.host.next_id()), ProducerId::of(&claim.ticket));
+        let (id, producer) = (PullId(self.host.next_id()), claim.ticket.producer());
         let offer = self.host.offers[&claim.ticket.hold()].id;
         let consumer = self.consumer(pid);
         let heads = heads_of(consumer.rank, consumer.ranks);
-        let _ = consumer.outlet.open_pull(id, claim.request.clone(), producer);
+        let _ = consumer.outlet.open_pull(id, claim.request.clone(), producer, None);
         let Wanted { tokens, blocks } = &wanted[0];
         let bytes = tokens.clone().flat_map(|token| {
             let at = move |head| u64::from(blocks[token as usize] * heads.len + head);
@@ -341,8 +341,7 @@ impl World<'_> {
             let Some(pulling) = self.host.pulls.get_mut(&pull) else { continue };
             pulling.ended = true;
             if error.is_some() {
-                let (claim, producer) =
-                    (pulling.claim.clone(), ProducerId::of(&pulling.claim.ticket));
+                let (claim, producer) = (pulling.claim.clone(), pulling.claim.ticket.producer());
                 let release = Step::Session(producer, session::Input::Release(claim.clone()));
                 self.later(20, claim.id.instance.0 as Pid, release);
             } else if pulling.written != pulling.expected {

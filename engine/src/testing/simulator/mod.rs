@@ -1,7 +1,7 @@
 //! A deterministic simulation of several producers and consumers.
 //!
-//! It drives the state machines that an engine's actors wrap, and the real planner, under a
-//! simulated clock and network. A seed fixes everything, so a failure replays. Every run checks:
+//! It drives an engine's state machines through the same supervised turns as its actors, with the
+//! real planner, outlet and board, under a simulated clock and network. A seed fixes everything, so a failure replays. Every run checks:
 //!
 //! 1. a pull that succeeds holds the bytes that were offered;
 //! 2. every offer and pull ends once, in bounded time, and after that nothing writes a pull's blocks
@@ -14,6 +14,8 @@ mod faults;
 mod host;
 mod network;
 mod producer;
+mod reads;
+mod supervision;
 mod world;
 
 use std::collections::BTreeMap;
@@ -37,6 +39,12 @@ pub enum Sabotage {
     NoRankFence,
     /// Ranks end a hold without waiting for the copies that are running under its grants.
     NoDrain,
+    /// Consumers fail over without waiting for the broken transport to stop writing.
+    NoFailoverFence,
+    /// Ranks leave closed grants on their boards.
+    NoBoardErasure,
+    /// Actors drop the effect that a panic interrupts.
+    NoEffectRetry,
 }
 
 /// A promise that a run broke.

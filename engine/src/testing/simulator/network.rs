@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use super::world::{Happening, Machines, PEER_TIMEOUT_MS, Pid, Step, World};
 use crate::ids::LinkId;
+use crate::message::Message;
 use crate::protocol::{ledger, roster};
-use crate::wire::Message;
 
 /// How bad one run is. In a calm one, each link delivers everything once and in order, as TCP does.
 pub(super) struct Weather {
     pub calm: bool,
     pub delay_ms: u64,
+    pub has_panics: bool,
     loss_percent: u32,
     repeat_percent: u32,
     reorders: bool,
@@ -21,7 +22,8 @@ impl Weather {
         let calm = rng.u32(..4) == 0;
         let mut maybe = |most| if calm || rng.bool() { 0 } else { rng.u32(1..=most) };
         let (loss_percent, repeat_percent, reorders) = (maybe(10), maybe(30), maybe(1) == 1);
-        Self { calm, delay_ms: rng.u64(1..=40), loss_percent, repeat_percent, reorders }
+        let has_panics = rng.u32(..4) == 0;
+        Self { calm, has_panics, delay_ms: rng.u64(1..=40), loss_percent, repeat_percent, reorders }
     }
 }
 

@@ -5,19 +5,23 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Sabotage;
+use super::supervision::In;
 use super::world::{
     BLOCKS, Happening, Machines, Pid, Step, Timer, World, address_of, heads_of, layout,
 };
-use crate::Role;
 use crate::ids::{HoldId, Incarnation, LinkId, PullId};
 use crate::layout::Span;
+use crate::message::{Answer, Ask, BlockTables, Message, Report};
+use crate::protocol::Effects;
 use crate::protocol::ledger::{self, Ledger};
 use crate::protocol::roster::{self, Roster};
-use crate::transport::GrantId;
-use crate::wire::{Answer, Ask, BlockTables, Message, Report};
+use crate::protocol::supervised::Supervised;
+use crate::transport::{Board, GrantId};
+use crate::types::Role;
 
 pub(super) struct Rank {
     ledger: Ledger,
+    pub board: Board,
     pub heads: Span,
     pub memory: Vec<u64>,
     pub generation: u64,
@@ -61,6 +65,7 @@ impl World<'_> {
         let pid = self.spawn(instance, |now, pid| {
             Machines::Rank(Box::new(Rank {
                 ledger: Ledger::new(now, &config, role, incarnation_of(pid), address_of(pid)),
+                board: Board::new_at(now, pid as u64, role != Role::Solo),
                 heads,
                 memory: vec![0; (BLOCKS * heads.len) as usize],
                 generation: 0,
@@ -91,58 +96,27 @@ impl World<'_> {
         self.drive_ledger(pid, ledger::Input::SchedulerLinked(link));
     }
 
-    pub fn drive_ledger(&mut self, pid: Pid, mut input: ledger::Input) {
-        let (now, no_grant) = (self.clock(pid), self.sabotage == Some(Sabotage::NoGrant));
-        let rank = self.rank(pid);
-        if no_grant
-            && let ledger::Input::Request(link, request) = &mut input
-            && let Ask::Done { reader, confirm: Some(grant), .. } = &mut request.ask
-        {
-            *grant = rank.unheard_grants.get(&(*link, reader.pull)).copied().unwrap_or(*grant);
-        }
-        rank.ledger.handle(now, input);
-        while let Some(effect) = self.rank(pid).ledger.effects.pop_front() {
-            use ledger::Effect;
-            match effect {
-                Effect::Ended { hold, .. } | Effect::Report(_, Report::Ended(hold, _)) => {
-                    self.check_not_copying(pid, hold);
-                }
-                _ => {}
-            }
-            match effect {
-                Effect::Answer(link, Answer::Granted { pull, grant, .. }) if no_grant => {
-                    self.rank(pid).unheard_grants.insert((link, pull), grant);
-                }
-                Effect::Answer(LinkId(u64::MAX), _) => {}
-                Effect::Answer(link, answer) => self.send(pid, link, Message::Answer(answer)),
-                Effect::Report(link, report) => self.send(pid, link, Message::Report(report)),
-                Effect::Alarm(alarm) => self.set(pid, alarm, Timer::Ledger),
-                Effect::Await(hold, _) => self.await_kv(pid, hold),
-                Effect::OpenGrant { grant, link, blocks, .. } => {
-                    self.rank(pid).copies.insert(grant, (blocks, Duration::ZERO));
-                    self.rank(pid).open_grants.insert(grant, link);
-                }
-                Effect::CloseGrant(grant) => self.close_grant(pid, grant),
-                Effect::Ended { hold, cause, .. } if hold.instance == incarnation_of(pid) => {
-                    self.released(hold, cause);
-                }
-                Effect::VouchedUntil(until) => self.rank(pid).vouched_until = Some(until),
-                Effect::Staged { .. } => self.count("message", "early"),
-                Effect::Synced(generation) => self.synced(pid, generation),
-                Effect::Began { .. } | Effect::Ended { .. } | Effect::Problem(_) => {}
-            }
-        }
+    pub fn drive_ledger(&mut self, pid: Pid, input: ledger::Input) {
+        self.supervise(pid, input, LedgerActor);
     }
 
-    fn close_grant(&mut self, pid: Pid, grant: GrantId) {
+    pub fn drive_roster(&mut self, pid: Pid, input: roster::Input) {
+        self.supervise(pid, input, RosterActor);
+    }
+
+    fn close_grant(&mut self, pid: Pid, grant: GrantId) -> Option<ledger::Input> {
         self.rank(pid).open_grants.remove(&grant);
-        let (now, until) = (self.clock(pid), self.rank(pid).copies[&grant].1);
+        if self.sabotage != Some(Sabotage::NoBoardErasure) {
+            self.rank(pid).board.close(grant);
+        }
+        let until = self.rank(pid).copies.get(&grant).map_or(Duration::ZERO, |(_, until)| *until);
         let drained = ledger::Input::Drained(grant);
         if until <= self.time || self.sabotage == Some(Sabotage::NoDrain) {
-            return self.rank(pid).ledger.handle(now, drained);
+            return Some(drained);
         }
         self.count("grant", "closed in mid-copy");
         self.at(until, Happening::In(pid, Step::Ledger(drained)));
+        None
     }
 
     fn check_not_copying(&mut self, pid: Pid, hold: HoldId) {
@@ -152,27 +126,125 @@ impl World<'_> {
             self.violate(2, format_args!("hold {hold} ended while it was being copied"));
         }
     }
+}
 
-    pub fn drive_roster(&mut self, pid: Pid, input: roster::Input) {
-        let now = self.clock(pid);
-        let Machines::Scheduler(roster) = &mut self.processes[pid].role else { unreachable!() };
-        match input {
-            roster::Input::LinkLost(link) if self.sabotage == Some(Sabotage::NoRankFence) => {
-                roster.handle(now, roster::Input::Report(link, Report::Leave));
-            }
-            input => roster.handle(now, input),
+struct LedgerActor;
+
+impl Supervised for In<'_, '_, LedgerActor> {
+    type Input = ledger::Input;
+    type Effect = ledger::Effect;
+
+    fn decide(&mut self, mut input: ledger::Input) {
+        let (now, no_grant) =
+            (self.world.clock(self.pid), self.world.sabotage == Some(Sabotage::NoGrant));
+        let rank = self.world.rank(self.pid);
+        if no_grant
+            && let ledger::Input::Request(link, request) = &mut input
+            && let Ask::Done { reader, confirm: Some(grant), .. } = &mut request.ask
+        {
+            *grant = rank.unheard_grants.get(&(*link, reader.pull)).copied().unwrap_or(*grant);
         }
-        for effect in std::mem::take(&mut roster.effects) {
-            use roster::Effect;
-            match effect {
-                Effect::Order(link, order) => self.send(pid, link, Message::Order(order)),
-                Effect::Alarm(alarm) => self.set(pid, alarm, Timer::Roster),
-                Effect::Publish(addresses) => {
-                    let pids = addresses.map(|it| it.iter().map(|at| at.port().into()).collect());
-                    self.instances[self.processes[pid].instance].published = pids;
-                }
-                Effect::Ended { hold, cause, .. } => self.released(hold, cause),
-            }
+        rank.ledger.handle(now, input);
+    }
+
+    fn effects(&mut self) -> &mut Effects<ledger::Effect> {
+        &mut self.world.rank(self.pid).ledger.effects
+    }
+
+    fn carry_out(&mut self, effect: ledger::Effect) -> Option<ledger::Input> {
+        use ledger::Effect;
+        let (world, pid) = (&mut *self.world, self.pid);
+        if let Effect::Ended { hold, .. } | Effect::Report(_, Report::Ended(hold, _)) = effect {
+            world.check_not_copying(pid, hold);
         }
+        match effect {
+            Effect::Answer(link, Answer::Granted { pull, grant, .. })
+                if world.sabotage == Some(Sabotage::NoGrant) =>
+            {
+                world.rank(pid).unheard_grants.insert((link, pull), grant);
+            }
+            Effect::Answer(LinkId(u64::MAX), _) => {}
+            Effect::Answer(link, answer) => world.send(pid, link, Message::Answer(answer)),
+            Effect::Report(link, report) => world.send(pid, link, Message::Report(report)),
+            Effect::Alarm(alarm) => world.set(pid, alarm, Timer::Ledger),
+            Effect::Await(hold, _) => world.await_kv(pid, hold),
+            Effect::OpenGrant { grant, link, blocks, .. } => {
+                let rank = world.rank(pid);
+                rank.copies.insert(grant, (blocks, Duration::ZERO));
+                rank.open_grants.insert(grant, link);
+                rank.board.open(grant);
+            }
+            Effect::CloseGrant(grant) => return world.close_grant(pid, grant),
+            Effect::Ended { hold, cause, .. }
+                if hold.instance == incarnation_of(pid) && !self.is_repeat =>
+            {
+                world.released(hold, cause);
+            }
+            Effect::VouchedUntil(until) => {
+                world.rank(pid).vouched_until = Some(until);
+                world.rank(pid).board.vouch(until);
+            }
+            Effect::EarlyMessage { .. } => world.count("message", "early"),
+            Effect::Synced(generation) => world.synced(pid, generation),
+            Effect::Began { .. } | Effect::Ended { .. } | Effect::Problem(_) => {}
+        }
+        None
+    }
+
+    fn recover(&mut self) {
+        self.effects().clear();
+        self.world.crash(self.pid);
+    }
+}
+
+struct RosterActor;
+
+impl In<'_, '_, RosterActor> {
+    fn roster(&mut self) -> &mut Roster {
+        let Machines::Scheduler(roster) = &mut self.world.processes[self.pid].role else {
+            unreachable!()
+        };
+        roster
+    }
+}
+
+impl Supervised for In<'_, '_, RosterActor> {
+    type Input = roster::Input;
+    type Effect = roster::Effect;
+
+    fn decide(&mut self, input: roster::Input) {
+        let input = match input {
+            roster::Input::LinkLost(link) if self.world.sabotage == Some(Sabotage::NoRankFence) => {
+                roster::Input::Report(link, Report::Leave)
+            }
+            input => input,
+        };
+        let now = self.world.clock(self.pid);
+        self.roster().handle(now, input);
+    }
+
+    fn effects(&mut self) -> &mut Effects<roster::Effect> {
+        &mut self.roster().effects
+    }
+
+    fn carry_out(&mut self, effect: roster::Effect) -> Option<roster::Input> {
+        use roster::Effect;
+        let (world, pid) = (&mut *self.world, self.pid);
+        match effect {
+            Effect::Order(link, order) => world.send(pid, link, Message::Order(order)),
+            Effect::Alarm(alarm) => world.set(pid, alarm, Timer::Roster),
+            Effect::Publish(addresses) => {
+                let pids = addresses.map(|it| it.iter().map(|at| at.port().into()).collect());
+                world.instances[world.processes[pid].instance].published = pids;
+            }
+            Effect::Ended { .. } if self.is_repeat => {}
+            Effect::Ended { hold, cause, .. } => world.released(hold, cause),
+        }
+        None
+    }
+
+    fn recover(&mut self) {
+        self.effects().clear();
+        self.world.crash(self.pid);
     }
 }

@@ -5,19 +5,19 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::consumer::{Consumer, Copying};
+use super::consumer::Consumer;
 use super::host::{Errand, Host, Instance};
 use super::network::{Links, Weather};
 use super::producer::Rank;
+use super::reads::Reading;
 use super::{Sabotage, Tally, Violation};
-use crate::EngineConfig;
-use crate::actors::ProducerId;
-use crate::ids::LinkId;
+use crate::config::EngineConfig;
+use crate::ids::{LinkId, ProducerId};
 use crate::layout::{Group, GroupKind, Layout, Part, Span, Strides};
+use crate::message::Message;
 use crate::protocol::deadlines::Deadlines;
 use crate::protocol::roster::Roster;
 use crate::protocol::{Alarm, ledger, roster, session};
-use crate::wire::Message;
 
 pub(super) const HEADS: u32 = 6;
 pub(super) const BLOCKS: u32 = 8;
@@ -68,7 +68,7 @@ pub(super) enum Step {
     NoticeLoss(LinkId),
     Join,
     Dial(ProducerId, session::Epoch),
-    Copy(Box<Copying>),
+    Read(Box<Reading>),
 }
 
 #[derive(Debug)]
@@ -192,7 +192,7 @@ impl<'a> World<'a> {
             Step::NoticeLoss(link) => self.notice_loss(pid, link),
             Step::Join => self.join(pid),
             Step::Dial(producer, epoch) => self.dial(pid, producer, epoch),
-            Step::Copy(copying) => self.copy(pid, *copying),
+            Step::Read(reading) => self.read(pid, *reading),
         }
     }
 
@@ -209,6 +209,11 @@ impl<'a> World<'a> {
     pub fn later(&mut self, ms: u64, pid: Pid, step: Step) {
         let time = self.within(ms);
         self.at(time, Happening::In(pid, step));
+    }
+
+    /// Whether faults may still strike.
+    pub fn is_busy(&self) -> bool {
+        self.time < Duration::from_millis(BUSY_MS)
     }
 
     pub fn chance(&mut self, percent: u32) -> bool {

@@ -19,19 +19,19 @@ struct Geometry {
 /// Pieces that differ only in where they start, typically one per layer. A request's blocks are
 /// walked once for all of them.
 #[derive(Clone, Debug)]
-pub(super) struct Route {
+pub(super) struct Bundle {
     geometry: Geometry,
     bases: Vec<Ends<Location>>,
 }
 
-/// Sorts pieces into routes.
+/// Sorts pieces into bundles.
 #[derive(Default)]
-pub(super) struct Routes {
-    routes: Vec<Route>,
+pub(super) struct Bundles {
+    bundles: Vec<Bundle>,
     index: HashMap<Geometry, usize>,
 }
 
-impl Routes {
+impl Bundles {
     pub fn add(&mut self, piece: &Piece) {
         let Piece { source, target, heads, bytes } = piece;
         let grid = |view: &View| Grid::new(view.group, view.part);
@@ -48,22 +48,22 @@ impl Routes {
             cell_bytes: bytes.end - bytes.start,
         };
         let index = *self.index.entry(geometry).or_insert_with(|| {
-            self.routes.push(Route { geometry, bases: Vec::new() });
-            self.routes.len() - 1
+            self.bundles.push(Bundle { geometry, bases: Vec::new() });
+            self.bundles.len() - 1
         });
-        self.routes[index].bases.push(Ends { source: base(source), target: base(target) });
+        self.bundles[index].bases.push(Ends { source: base(source), target: base(target) });
     }
 
-    /// The routes, each with its bases in the source's order, where neighbours can be fused.
-    pub fn finish(mut self) -> Vec<Route> {
-        for route in &mut self.routes {
-            route.bases.sort_by_key(|base| (base.source.region, base.source.offset));
+    /// The bundles, each with its bases in the source's order, where neighbours can be fused.
+    pub fn finish(mut self) -> Vec<Bundle> {
+        for bundle in &mut self.bundles {
+            bundle.bases.sort_by_key(|base| (base.source.region, base.source.offset));
         }
-        self.routes
+        self.bundles
     }
 }
 
-impl Route {
+impl Bundle {
     /// The index of the group at each end.
     pub fn groups(&self) -> Ends<usize> {
         self.geometry.groups

@@ -1,15 +1,17 @@
 //! Whether the engine is running, and how many panics it will still put up with.
 
 use std::collections::VecDeque;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use crate::error::{Error, ErrorKind};
 use crate::telemetry::{RESTARTS, Telemetry};
-use crate::transport::Workers;
-use crate::{Error, ErrorKind};
+use crate::transport::{TransportError, Workers};
 
 const RESTART_WINDOW: Duration = Duration::from_secs(60);
 
@@ -25,7 +27,7 @@ pub(crate) struct Health {
     restart_limit: usize,
     telemetry: Arc<Telemetry>,
     #[cfg(feature = "testing")]
-    pub tripwires: crate::testing::Tripwires,
+    pub tripwires: super::tripwires::Tripwires,
 }
 
 impl Health {
@@ -36,7 +38,7 @@ impl Health {
             restart_limit,
             telemetry,
             #[cfg(feature = "testing")]
-            tripwires: crate::testing::Tripwires::default(),
+            tripwires: Default::default(),
         }
     }
 
@@ -59,6 +61,21 @@ impl Health {
     pub fn workers(self: &Arc<Self>, actor: &'static str) -> Workers {
         let health = self.clone();
         Workers::new(move || health.panicked(actor))
+    }
+
+    /// Runs a transport's code, so that its panic fails one call.
+    pub async fn contain<T>(
+        &self,
+        transport: &str,
+        work: impl Future<Output = Result<T, TransportError>>,
+    ) -> Result<T, TransportError> {
+        AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(|_| Err(self.blame(transport)))
+    }
+
+    /// Counts a transport's panic, and returns the error of the call that it was in.
+    pub fn blame(&self, transport: &str) -> TransportError {
+        self.panicked(transport);
+        TransportError::Failed("it panicked".into())
     }
 
     pub fn fail(&self, why: &str) {

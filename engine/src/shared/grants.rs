@@ -10,15 +10,16 @@ use parking_lot::RwLock;
 use tokio::sync::Notify;
 use tokio::time::timeout_at;
 
-use super::Setup;
 use super::health::Health;
-use crate::ids::LinkId;
+use crate::config::EngineConfig;
+use crate::error::Error;
+use crate::ids::{Incarnation, LinkId};
 use crate::layout::Layout;
+use crate::message::{BlockTables, Card};
 use crate::plan::HeldBytes;
 use crate::transfer::Transfer;
 use crate::transport::{Board, Grant, GrantId, Grants, TransportError};
-use crate::wire::{BlockTables, Card};
-use crate::{Error, Role};
+use crate::types::Role;
 
 const CLOSED: usize = 1 << (usize::BITS - 1);
 
@@ -48,12 +49,17 @@ struct OpenGrant {
 }
 
 impl GrantTable {
-    pub fn new(setup: &Setup) -> Self {
+    pub fn new(
+        config: &EngineConfig,
+        health: Arc<Health>,
+        role: Role,
+        incarnation: Incarnation,
+    ) -> Self {
         Self {
-            health: setup.health.clone(),
-            fence_timeout: setup.config.fence_timeout,
+            health,
+            fence_timeout: config.fence_timeout,
             open: DashMap::new(),
-            board: Board::new(setup.incarnation.0, setup.role != Role::Solo),
+            board: Board::new(incarnation.0, role != Role::Solo),
             vouched_until: Arc::default(),
         }
     }
@@ -71,7 +77,7 @@ impl GrantTable {
             drained: Notify::new(),
             vouched_until: self.vouched_until.clone(),
         };
-        self.open.insert(id, Arc::new(grant));
+        self.open.entry(id).or_insert(Arc::new(grant));
         self.board.open(id);
     }
 
@@ -188,5 +194,66 @@ impl Grant for OpenGrant {
             }
         }
         Err(TransportError::GrantEnded)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::simulator::layout;
+    use crate::transport::BoardView;
+
+    const GRANT: GrantId = GrantId(7);
+    const LINK: LinkId = LinkId(1);
+
+    fn with_open_grant(role: Role) -> Arc<GrantTable> {
+        let health = Arc::new(Health::new(0, Arc::default()));
+        let table =
+            Arc::new(GrantTable::new(&EngineConfig::default(), health, role, Incarnation(1)));
+        let card = Card { layout: layout(0, 1), regions: Vec::new() };
+        table.open(GRANT, LINK, 1, Arc::new(vec![vec![0]]), &card);
+        table
+    }
+
+    fn is_on_board(table: &GrantTable) -> bool {
+        BoardView::new(table.board.notice(), Instant::now()).shows(GRANT, |at| table.board.peek(at))
+    }
+
+    #[test]
+    fn only_the_link_that_it_was_issued_on_can_use_a_grant() {
+        let table = with_open_grant(Role::Solo);
+        assert!(table.for_link(LINK).get(GRANT).is_some());
+        assert!(table.for_link(LinkId(2)).get(GRANT).is_none());
+    }
+
+    #[test]
+    fn a_closed_grant_serves_nobody_who_still_has_it() {
+        let table = with_open_grant(Role::Solo);
+        let grant = table.for_link(LINK).get(GRANT).unwrap();
+        assert!(is_on_board(&table) && grant.while_live(&mut || ()).is_ok());
+        assert!(table.close(GRANT));
+        assert_eq!(grant.while_live(&mut || unreachable!()), Err(TransportError::GrantEnded));
+        assert!(!is_on_board(&table) && table.for_link(LINK).get(GRANT).is_none());
+    }
+
+    #[test]
+    fn a_copy_under_which_its_grant_closes_fails_and_is_waited_for() {
+        let table = with_open_grant(Role::Solo);
+        let outcome = table.for_link(LINK).get(GRANT).unwrap().while_live(&mut || {
+            assert!(!table.close(GRANT));
+            assert!(table.for_link(LINK).get(GRANT).is_none());
+        });
+        assert_eq!(outcome, Err(TransportError::GrantEnded));
+        assert!(table.close(GRANT));
+    }
+
+    #[test]
+    fn a_ranks_grant_serves_only_while_its_scheduler_vouches() {
+        let table = with_open_grant(Role::Rank { rank: 0, ranks: 1 });
+        let grant = table.for_link(LINK).get(GRANT).unwrap();
+        table.vouch(Instant::now() + Duration::from_secs(3600));
+        assert!(is_on_board(&table) && grant.while_live(&mut || ()).is_ok());
+        assert!(grant.while_live(&mut || table.vouch(Instant::now())).is_err());
+        assert!(!is_on_board(&table) && grant.while_live(&mut || unreachable!()).is_err());
     }
 }

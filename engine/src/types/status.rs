@@ -7,8 +7,9 @@ use std::time::Duration;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 
+use crate::error::Error;
 use crate::layout::Layout;
-use crate::{Error, Role};
+use crate::types::Role;
 
 /// What an engine is doing. Lists hold the oldest thousand entries; counts are complete.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

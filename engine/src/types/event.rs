@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, HoldId, PullId};
-use crate::{Error, ErrorKind};
 
 /// Something has happened to an offer, a claim, a pull or the engine.
 #[derive(Clone, Debug, PartialEq, Eq)]

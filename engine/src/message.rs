@@ -1,22 +1,17 @@
-//! The messages on a control link, in version 1 of the protocol.
-//!
-//! The encoding is postcard, which writes no names: the order of variants and fields here, and in
-//! every type that they hold, *is* the format.
+//! The messages on a control link. `wire` has their encodings.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-
 use crate::config::limits::OFFER_BLOCKS;
+use crate::error::Error;
 use crate::ids::{ClaimId, Digest, HoldId, Incarnation, PullId};
 use crate::layout::{BlockId, Layout};
 use crate::memory::RegionInfo;
 use crate::ticket::{Seal, Ticket};
 use crate::transport::{GrantId, TransportError};
-use crate::{Error, ReleaseCause, Status};
+use crate::types::{ReleaseCause, Status};
 
 pub(crate) type BlockTables = Arc<Vec<Vec<BlockId>>>;
 
@@ -28,7 +23,7 @@ pub(crate) fn check_size(tables: &[Vec<BlockId>]) -> Result<(), Error> {
     Ok(())
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Message {
     Ping,
     Request(Request),
@@ -47,8 +42,39 @@ pub(crate) enum Message {
     CloseService(u64),
 }
 
+impl Message {
+    /// The ids in its block tables.
+    pub fn block_count(&self) -> usize {
+        match self {
+            Self::Answer(Answer::Granted { blocks, .. })
+            | Self::Order(Order::Offer { terms: HoldTerms { blocks, .. }, .. }) => {
+                blocks.iter().map(Vec::len).sum()
+            }
+            _ => 0,
+        }
+    }
+
+    /// About how much memory it keeps while it waits to be sent. Block tables and layouts do not
+    /// count, since a hold or a cache has them anyway.
+    pub fn own_bytes(&self) -> usize {
+        let beside = match self {
+            Self::Query { query: Query::Transport { request: bytes, .. }, .. }
+            | Self::Reply { reply: Reply::Transport(Ok(bytes)), .. } => bytes.len(),
+            Self::Reply { reply: Reply::Ranks { addresses, .. }, .. } => {
+                size_of_val(&addresses[..])
+            }
+            Self::Reply { reply: Reply::Card(card), .. } => size_of_val(&card.regions[..]),
+            Self::Reply { reply: Reply::Status(Status { holds, pulls, peers, .. }), .. } => {
+                size_of_val(&holds[..]) + size_of_val(&pulls[..]) + size_of_val(&peers[..])
+            }
+            _ => 0,
+        };
+        size_of::<Self>() + beside
+    }
+}
+
 /// From a consumer to a producer rank.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Request {
     pub hold: HoldId,
     /// Proves that the sender has the ticket, unaltered.
@@ -62,7 +88,7 @@ impl Request {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Ask {
     /// Keep the hold for this attempt. Repeating it renews the lease.
     Claim(Attempt),
@@ -75,13 +101,13 @@ pub(crate) enum Ask {
 }
 
 /// A claim and its set of readers, ranks `0..readers`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Attempt {
     pub claim: ClaimId,
     pub readers: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Reader {
     pub attempt: Attempt,
     pub rank: u32,
@@ -89,7 +115,7 @@ pub(crate) struct Reader {
 }
 
 /// From a producer rank to a consumer.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Answer {
     /// Answers a claim, or a repeated read of KV that is still being computed.
     Kept(ClaimId),
@@ -106,7 +132,7 @@ pub(crate) enum Answer {
 }
 
 /// From a scheduler to its rank.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Order {
     /// Answers a beat: no block is reused without your word for `valid_for` from when you sent it.
     Vouch {
@@ -125,7 +151,7 @@ pub(crate) enum Order {
     Reject(Error),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct HoldTerms {
     pub hold: HoldId,
     pub seal: Seal,
@@ -139,7 +165,7 @@ pub(crate) struct HoldTerms {
 }
 
 /// From a rank to its scheduler.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Report {
     /// `welcomed` says that the rank has had a `Vouch` on this link.
     Beat {
@@ -153,7 +179,7 @@ pub(crate) enum Report {
 }
 
 /// Who a rank says it is.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Seating {
     pub instance_name: String,
     pub rank: u32,
@@ -161,7 +187,7 @@ pub(crate) struct Seating {
     pub address: SocketAddr,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Beat {
     /// How long the link had been up when this was sent.
     pub link_age: Duration,
@@ -171,7 +197,7 @@ pub(crate) struct Beat {
     pub generation: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Query {
     Ranks,
     Card,
@@ -179,7 +205,7 @@ pub(crate) enum Query {
     Transport { service: u64, name: String, request: Vec<u8> },
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Reply {
     Refused(Error),
     /// No addresses means that the engine is its own only rank.
@@ -188,42 +214,15 @@ pub(crate) enum Reply {
         addresses: Vec<SocketAddr>,
     },
     Card(Card),
-    Status(#[serde(with = "as_json")] Status),
+    Status(Status),
     Transport(Result<Vec<u8>, TransportError>),
 }
 
-/// Named fields, so that a status can gain some, with defaults, within one version of the wire.
-mod as_json {
-    use serde::{Deserialize, Deserializer, Serializer, de, ser};
-
-    use crate::Status;
-
-    pub fn serialize<S: Serializer>(status: &Status, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&serde_json::to_string(status).map_err(ser::Error::custom)?)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Status, D::Error> {
-        serde_json::from_str(&String::deserialize(deserializer)?).map_err(de::Error::custom)
-    }
-}
-
 /// A rank's registered cache.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Card {
     pub layout: Arc<Layout>,
     pub regions: Vec<RegionInfo>,
-}
-
-pub(crate) fn to_bytes(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("wire types have known lengths, and a Vec has room")
-}
-
-pub(crate) fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    match postcard::take_from_bytes(bytes) {
-        Ok((value, [])) => Ok(value),
-        Ok((_, rest)) => Err(format!("{} bytes follow its end", rest.len())),
-        Err(error) => Err(error.to_string()),
-    }
 }
 
 impl Card {

@@ -10,46 +10,46 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::config::WINDOW_CHUNKS;
 use super::packing::fits;
 use super::pool::{Pool, Slot};
+use crate::config::staging::WINDOW_CHUNKS;
 use crate::transfer::Transfer;
 use crate::transport::{Board, Grant, GrantId, Grants, TransportError};
 
 /// A window, and as many again for requests that the link has answered out of order.
-const LEASES_PER_CONSUMER: usize = 2 * WINDOW_CHUNKS;
+const LOANS_PER_CONSUMER: usize = 2 * WINDOW_CHUNKS;
 
 type Key = (u64, GrantId);
 
-/// Every consumer's leases.
-pub(super) struct Leases {
+/// Every consumer's loans.
+pub(super) struct Loans {
     pool: Arc<Pool>,
     reclaim_after: Duration,
-    /// By consumer and its number for the lease. `None` until the slot has been filled.
+    /// By consumer and its number for the loan. `None` until the slot has been filled.
     open: Mutex<BTreeMap<Key, Option<Filled>>>,
     consumers: AtomicU64,
 }
 
 struct Filled {
-    /// A copy out of the slot keeps a clone, so that ending the lease never has to wait.
+    /// A copy out of the slot keeps a clone, so that ending the loan never has to wait.
     slot: Arc<Slot>,
     bytes: u64,
     since: Instant,
 }
 
-impl Leases {
+impl Loans {
     pub fn new(pool: Arc<Pool>, reclaim_after: Duration) -> Arc<Self> {
         Arc::new(Self { pool, reclaim_after, open: Mutex::default(), consumers: AtomicU64::new(0) })
     }
 
-    pub fn new_lessee(self: &Arc<Self>) -> Lessee {
-        Lessee { leases: self.clone(), id: self.consumers.fetch_add(1, Ordering::Relaxed) }
+    pub fn new_borrower(self: &Arc<Self>) -> Borrower {
+        Borrower { loans: self.clone(), id: self.consumers.fetch_add(1, Ordering::Relaxed) }
     }
 
     fn reclaim_overdue(&self) {
         let overdue = |filled: &Filled| filled.since.elapsed() >= self.reclaim_after;
         let mut open = self.open.lock();
-        let reclaimed = open.extract_if(.., |_, lease| lease.as_ref().is_some_and(overdue)).count();
+        let reclaimed = open.extract_if(.., |_, loan| loan.as_ref().is_some_and(overdue)).count();
         drop(open);
         if reclaimed > 0 {
             tracing::debug!(reclaimed, "took back staging slots that were left unread");
@@ -57,72 +57,72 @@ impl Leases {
     }
 }
 
-/// One consumer's leases, which are the grants that its transport serves.
-pub(super) struct Lessee {
-    leases: Arc<Leases>,
+/// One consumer's loans, which are the grants that its transport serves.
+pub(super) struct Borrower {
+    loans: Arc<Loans>,
     id: u64,
 }
 
-impl Lessee {
+impl Borrower {
     fn keys(&self) -> RangeInclusive<Key> {
         (self.id, GrantId(0))..=(self.id, GrantId(u64::MAX))
     }
 
-    pub fn open(&self, lease: GrantId) -> Result<(), TransportError> {
-        let mut open = self.leases.open.lock();
-        if open.contains_key(&(self.id, lease)) {
-            return Err(TransportError::Failed(format!("staging lease {} is in use", lease.0)));
+    pub fn open(&self, loan: GrantId) -> Result<(), TransportError> {
+        let mut open = self.loans.open.lock();
+        if open.contains_key(&(self.id, loan)) {
+            return Err(TransportError::Failed(format!("staging loan {} is in use", loan.0)));
         }
-        if open.range(self.keys()).count() >= LEASES_PER_CONSUMER {
+        if open.range(self.keys()).count() >= LOANS_PER_CONSUMER {
             return Err(TransportError::Failed(format!(
-                "a consumer may lease {LEASES_PER_CONSUMER} staging slots at once"
+                "a consumer may borrow {LOANS_PER_CONSUMER} staging slots at once"
             )));
         }
-        open.insert((self.id, lease), None);
+        open.insert((self.id, loan), None);
         Ok(())
     }
 
     /// Waits for a slot, taking overdue ones back meanwhile.
-    pub async fn take_slot(&self, lease: GrantId) -> Result<Slot, TransportError> {
-        let mut slot = pin!(self.leases.pool.take());
-        while self.leases.open.lock().contains_key(&(self.id, lease)) {
-            match timeout(self.leases.reclaim_after / 4, &mut slot).await {
+    pub async fn take_slot(&self, loan: GrantId) -> Result<Slot, TransportError> {
+        let mut slot = pin!(self.loans.pool.take());
+        while self.loans.open.lock().contains_key(&(self.id, loan)) {
+            match timeout(self.loans.reclaim_after / 4, &mut slot).await {
                 Ok(slot) => return Ok(slot),
-                Err(_) => self.leases.reclaim_overdue(),
+                Err(_) => self.loans.reclaim_overdue(),
             }
         }
         Err(freed_early())
     }
 
     /// Lets the consumer read the first `bytes` of `slot`.
-    pub fn fill(&self, lease: GrantId, slot: Slot, bytes: u64) -> Result<(), TransportError> {
+    pub fn fill(&self, loan: GrantId, slot: Slot, bytes: u64) -> Result<(), TransportError> {
         let filled = Filled { slot: Arc::new(slot), bytes, since: Instant::now() };
-        *self.leases.open.lock().get_mut(&(self.id, lease)).ok_or_else(freed_early)? = Some(filled);
+        *self.loans.open.lock().get_mut(&(self.id, loan)).ok_or_else(freed_early)? = Some(filled);
         Ok(())
     }
 
-    /// Ends the lease, and says whether its slot was still the consumer's.
-    pub fn free(&self, lease: GrantId) -> bool {
-        self.leases.open.lock().remove(&(self.id, lease)).flatten().is_some()
+    /// Ends the loan, and says whether its slot was still the consumer's.
+    pub fn free(&self, loan: GrantId) -> bool {
+        self.loans.open.lock().remove(&(self.id, loan)).flatten().is_some()
     }
 
     pub fn free_all(&self) {
-        self.leases.open.lock().extract_if(self.keys(), |_, _| true).for_each(drop);
+        self.loans.open.lock().extract_if(self.keys(), |_, _| true).for_each(drop);
     }
 }
 
 fn freed_early() -> TransportError {
-    TransportError::Failed("the staging lease was freed before it was filled".into())
+    TransportError::Failed("the staging loan was freed before it was filled".into())
 }
 
-impl Grants for Lessee {
-    fn get(&self, lease: GrantId) -> Option<Arc<dyn Grant>> {
-        let open = self.leases.open.lock();
-        let Filled { slot, bytes, .. } = open.get(&(self.id, lease))?.as_ref()?;
+impl Grants for Borrower {
+    fn get(&self, loan: GrantId) -> Option<Arc<dyn Grant>> {
+        let open = self.loans.open.lock();
+        let Filled { slot, bytes, .. } = open.get(&(self.id, loan))?.as_ref()?;
         Some(Arc::new(SlotGrant { slot: Arc::downgrade(slot), offset: slot.offset, bytes: *bytes }))
     }
 
-    /// Leases are not on the engine's board, where their numbers would name other grants.
+    /// Loans are not on the engine's board, where their numbers would name other grants.
     fn board(&self) -> Option<&Board> {
         None
     }

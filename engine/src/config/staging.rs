@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
-use crate::config::{ByteSize, check_duration};
+use super::{ByteSize, check_duration};
+use crate::error::Error;
 
 /// A chunk costs a round trip, and the end of a hold waits for the gather of one.
-pub(super) const SLOT_BYTES: RangeInclusive<u64> = 4 << 10..=256 << 20;
+pub(crate) const SLOT_BYTES: RangeInclusive<u64> = 4 << 10..=256 << 20;
 const SLOTS: RangeInclusive<usize> = 1..=1024;
 /// Chunks under way on one connection: one for each step, and one on the control link.
-pub(super) const WINDOW_CHUNKS: usize = 4;
+pub(crate) const WINDOW_CHUNKS: usize = 4;
 
 /// The buffers of a transport that cannot reach the cache itself, or has its small pieces packed.
 /// Each such transport takes `2 * slots * slot_size` bytes while a cache is registered.
@@ -62,12 +62,12 @@ impl StagingConfig {
     }
 
     /// Half are for what is sent, and half for what is received.
-    pub(super) fn memory_bytes(&self) -> u64 {
+    pub(crate) fn memory_bytes(&self) -> u64 {
         2 * self.slots as u64 * self.slot_size.0
     }
 
     /// Slots that one connection may use at once, so that a stalled one leaves some for the rest.
-    pub(super) fn window_chunks(&self) -> usize {
+    pub(crate) fn window_chunks(&self) -> usize {
         self.slots.div_ceil(2).min(WINDOW_CHUNKS)
     }
 }

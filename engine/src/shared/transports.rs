@@ -3,17 +3,22 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::mpsc;
 
 use super::health::Health;
+use super::occupancy::Occupancy;
+use crate::config::EngineConfig;
+use crate::error::{Error, ErrorKind};
 use crate::memory::{Cache, Place, Region};
+use crate::message::Card;
+use crate::staging;
 use crate::telemetry::Telemetry;
 use crate::transport::{
     Capabilities, Context, Endpoint, Transport, TransportError, TransportFactory,
     TransportRegistry, Workers,
 };
-use crate::wire::Card;
-use crate::{EngineConfig, Error, ErrorKind, TransportReport, staging};
+use crate::types::TransportReport;
 
 /// Stands for a transport's name where it is the device's own fast copies that fell back.
 const DEVICE_COPIES: &str = "copy_kernel";
@@ -35,12 +40,36 @@ struct Running {
 pub(crate) struct Registered {
     pub card: Card,
     pub generation: u64,
-    pub lanes: Vec<Lane>,
+    pub endpoints: Vec<NamedEndpoint>,
+    pub occupancy: Arc<Occupancy>,
     pub in_use: InUse,
 }
 
+/// The registered cache, while there is one.
+#[derive(Default)]
+pub(crate) struct CacheSlot(RwLock<Option<Arc<Registered>>>);
+
+impl CacheSlot {
+    pub fn get(&self) -> Result<Arc<Registered>, Error> {
+        self.lock().clone().ok_or_else(no_cache)
+    }
+
+    /// Holds a deregistration off, so that it comes after whatever the caller posts meanwhile.
+    pub fn lock(&self) -> RwLockReadGuard<'_, Option<Arc<Registered>>> {
+        self.0.read()
+    }
+
+    pub fn set(&self, cache: Option<Arc<Registered>>) {
+        *self.0.write() = cache;
+    }
+}
+
+pub(crate) fn no_cache() -> Error {
+    Error::invalid("no cache is registered; call `register` first")
+}
+
 #[derive(Clone)]
-pub(crate) struct Lane {
+pub(crate) struct NamedEndpoint {
     pub name: Arc<str>,
     pub host_memory: bool,
     /// A shortcut that the config did not ask for, and so cannot be held to.
@@ -157,14 +186,14 @@ impl Transports {
 
         let (in_use, out_of_use) = mpsc::channel(1);
         let regions: Vec<_> = cache.regions().iter().map(|it| it.guarded(in_use.clone())).collect();
-        let (mut lanes, mut causes) = (Vec::new(), Vec::new());
+        let (mut endpoints, mut causes) = (Vec::new(), Vec::new());
         for Running { name, transport, .. } in order {
             let Capabilities { host_memory, serves_under_grant, .. } = transport.capabilities();
             let is_optional = !host_memory && config.transports.is_empty();
             match transport.register(&regions) {
                 Ok(endpoint) => {
                     let name = name.clone();
-                    lanes.push(Lane {
+                    endpoints.push(NamedEndpoint {
                         name,
                         host_memory,
                         is_optional,
@@ -182,11 +211,12 @@ impl Transports {
                 Err(error) => return Err(forbidden(name, &error)),
             }
         }
-        if lanes.is_empty() {
+        if endpoints.is_empty() {
             return Err(Error::new(ErrorKind::Transport, none_usable("for this cache", causes)));
         }
         let card = Card { layout: cache.layout().clone(), regions: infos };
-        Ok((Registered { card, generation, lanes, in_use }, out_of_use))
+        let occupancy = Occupancy::new(card.layout.clone());
+        Ok((Registered { card, generation, endpoints, occupancy, in_use }, out_of_use))
     }
 
     pub async fn drain(&self) {

@@ -6,18 +6,20 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use event_listener::Listener;
 use parking_lot::Mutex;
 
+use super::occupancy::Occupied;
 use super::waker::Waker;
-use crate::actors::ProducerId;
 use crate::config::Limits;
-use crate::ids::{ClaimId, HoldId, PullId};
+use crate::error::{Error, ErrorKind};
+use crate::ids::{ClaimId, HoldId, ProducerId, PullId};
 use crate::telemetry::{self, Telemetry};
-use crate::{Error, ErrorKind, Event, ReleaseCause, Role};
+use crate::types::{Event, ReleaseCause, Role};
 
 pub(crate) struct Outlet {
     open: Mutex<Open>,
@@ -28,21 +30,46 @@ pub(crate) struct Outlet {
 #[derive(Default)]
 struct Open {
     holds: BTreeMap<HoldId, (Arc<str>, Instant)>,
-    /// Give-ups are entered without a request.
-    claims: BTreeMap<ClaimId, Option<Arc<str>>>,
+    claims: BTreeMap<ClaimId, OpenClaim>,
     pulls: BTreeMap<PullId, (Arc<str>, ProducerId, Arc<Ending>)>,
     closed: Option<Error>,
+}
+
+struct OpenClaim {
+    /// A give-up has none.
+    request: Option<Arc<str>>,
+    producer: ProducerId,
+    is_answered: bool,
+}
+
+impl Open {
+    /// A failure for each claim and pull with a producer that `is_meant`.
+    fn failures(&self, error: &Error, is_meant: impl Fn(ProducerId) -> bool) -> Vec<Event> {
+        let claims = self.claims.iter().filter(|(_, open)| is_meant(open.producer));
+        let claims = claims.filter_map(|(&claim, open)| {
+            Some(Event::ClaimFailed { request: open.request.clone()?, claim, error: error.clone() })
+        });
+        let pulls = self.pulls.iter().filter(|(_, (_, producer, _))| is_meant(*producer));
+        let pulls = pulls.map(|(&pull, (request, ..))| Event::Failed {
+            request: request.clone(),
+            pull,
+            error: error.clone(),
+        });
+        claims.chain(pulls).collect()
+    }
 }
 
 /// A pull's terminal event, which is queued when the last holder lets go. Every read that may
 /// write the pull's blocks is a holder.
 pub(crate) struct Ending {
     event: OnceLock<Event>,
+    blocks: Option<Occupied>,
     queue: Arc<Queue>,
 }
 
 impl Drop for Ending {
     fn drop(&mut self) {
+        self.blocks = None;
         if let Some(event) = self.event.take() {
             self.queue.push(event);
         }
@@ -85,7 +112,8 @@ impl Kind {
 
 impl Queue {
     fn push(&self, event: Event) {
-        self.record(&event);
+        // This runs the host's logger and recorder, whose panic must not cost the event.
+        let _ = catch_unwind(AssertUnwindSafe(|| self.record(&event)));
         let mut waiting = self.waiting.lock();
         if waiting.events.is_empty() && !waiting.finished {
             self.waker.get().map(Waker::raise);
@@ -108,6 +136,7 @@ impl Queue {
         match event {
             Event::Released { .. } if !self.records_holds => {}
             Event::Released { request, cause, .. } => {
+                self.record_holds(-1.0);
                 match cause {
                     ReleaseCause::Expired => tracing::warn!(?request, "a hold's lease ran out"),
                     _ => tracing::debug!(?request, cause = cause.name(), "released"),
@@ -168,10 +197,15 @@ impl Outlet {
         Ok(())
     }
 
-    pub fn open_claim(&self, claim: ClaimId, request: Option<Arc<str>>) -> Result<(), Error> {
+    pub fn open_claim(
+        &self,
+        claim: ClaimId,
+        request: Option<Arc<str>>,
+        producer: ProducerId,
+    ) -> Result<(), Error> {
         let mut open = self.open.lock();
         self.check_room(&open, Kind::Claim)?;
-        open.claims.insert(claim, request);
+        open.claims.insert(claim, OpenClaim { request, producer, is_answered: false });
         Ok(())
     }
 
@@ -180,10 +214,11 @@ impl Outlet {
         pull: PullId,
         request: Arc<str>,
         from: ProducerId,
+        blocks: Option<Occupied>,
     ) -> Result<(), Error> {
         let mut open = self.open.lock();
         self.check_room(&open, Kind::Pull)?;
-        let ending = Arc::new(Ending { event: OnceLock::new(), queue: self.queue.clone() });
+        let ending = Arc::new(Ending { event: OnceLock::new(), blocks, queue: self.queue.clone() });
         open.pulls.insert(pull, (request, from, ending));
         Ok(())
     }
@@ -205,8 +240,17 @@ impl Outlet {
         self.open.lock().holds.len()
     }
 
-    pub fn has_give_ups(&self) -> bool {
-        self.open.lock().claims.values().any(Option::is_none)
+    pub fn has_holds_to_record(&self) -> bool {
+        self.queue.records_holds && self.hold_count() > 0
+    }
+
+    pub fn record_oldest_hold(&self) {
+        let age = self.oldest_hold().map(|since| since.elapsed());
+        metrics::gauge!(telemetry::OLDEST_HOLD_SECONDS).set(age.unwrap_or_default());
+    }
+
+    pub fn has_claim(&self, claim: ClaimId) -> bool {
+        self.open.lock().claims.contains_key(&claim)
     }
 
     /// Ends a claim or a give-up without an event.
@@ -217,10 +261,9 @@ impl Outlet {
     pub fn emit(&self, event: Event) {
         let mut open = self.open.lock();
         let due = match &event {
-            Event::Released { hold, .. } => {
-                open.holds.remove(hold).inspect(|_| self.queue.record_holds(-1.0)).is_some()
-            }
-            Event::Claimed { claim, .. } => open.claims.contains_key(claim),
+            Event::Released { hold, .. } => open.holds.remove(hold).is_some(),
+            Event::Claimed { claim, .. } => (open.claims.get_mut(claim))
+                .is_some_and(|open| !std::mem::replace(&mut open.is_answered, true)),
             Event::ClaimFailed { claim, .. } => open.claims.remove(claim).is_some(),
             Event::Pulled { pull, .. } | Event::Failed { pull, .. } => {
                 let pull = open.pulls.remove(pull);
@@ -235,6 +278,15 @@ impl Outlet {
         }
     }
 
+    /// Ends every claim, give-up and pull with `producer`.
+    pub fn fail_work_with(&self, producer: ProducerId, error: &Error) {
+        let mut open = self.open.lock();
+        open.claims.retain(|_, claim| claim.producer != producer || claim.request.is_some());
+        let events = open.failures(error, |it| it == producer);
+        drop(open);
+        events.into_iter().for_each(|event| self.emit(event));
+    }
+
     /// Accepts nothing more, and ends whatever is still open.
     pub fn close(&self, error: &Error) {
         let mut open = self.open.lock();
@@ -244,15 +296,7 @@ impl Outlet {
             hold,
             cause: ReleaseCause::Shutdown,
         });
-        let claims = open.claims.iter().filter_map(|(&claim, request)| {
-            Some(Event::ClaimFailed { request: request.clone()?, claim, error: error.clone() })
-        });
-        let pulls = open.pulls.iter().map(|(&pull, (request, ..))| Event::Failed {
-            request: request.clone(),
-            pull,
-            error: error.clone(),
-        });
-        let events: Vec<_> = holds.chain(claims).chain(pulls).collect();
+        let events: Vec<_> = holds.chain(open.failures(error, |_| true)).collect();
         drop(open);
         events.into_iter().for_each(|event| self.emit(event));
     }

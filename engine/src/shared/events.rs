@@ -12,10 +12,10 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::Setup;
+use super::Basics;
+use crate::error::{Error, ErrorKind};
 use crate::memory::DeviceEvent;
 use crate::transport::Workers;
-use crate::{Error, ErrorKind};
 
 /// The pause between polls is an eighth of the newest event's wait so far, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
@@ -47,11 +47,11 @@ struct State {
 }
 
 impl DeviceEvents {
-    pub fn new(setup: &Setup) -> Self {
+    pub fn new(basics: &Basics) -> Self {
         Self {
             shared: Arc::default(),
-            workers: setup.health.workers("events"),
-            patience: setup.config.device_timeout,
+            workers: basics.health.workers("events"),
+            patience: basics.config.device_timeout,
             running: watch::Sender::new(()),
         }
     }

@@ -1,4 +1,4 @@
-//! Threads for work on a peer's layouts, which may be large enough to silence every link.
+//! Threads for work on layouts and block tables, which may be large enough to silence every link.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,10 +6,10 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout;
 
-use super::Setup;
+use super::Basics;
 use crate::config::limits::PLANS_AT_ONCE;
+use crate::error::{Error, ErrorKind};
 use crate::transport::Workers;
-use crate::{Error, ErrorKind};
 
 pub(crate) struct Planners {
     workers: Workers,
@@ -21,10 +21,10 @@ pub(crate) struct Planners {
 }
 
 impl Planners {
-    pub fn new(setup: &Setup) -> Self {
+    pub fn new(basics: &Basics) -> Self {
         Self {
-            workers: setup.health.workers("plans"),
-            patience: setup.config.peer_timeout,
+            workers: basics.health.workers("plans"),
+            patience: basics.config.peer_timeout,
             turns: Arc::new(Semaphore::new(PLANS_AT_ONCE as usize)),
             #[cfg(feature = "testing")]
             prelude: parking_lot::Mutex::default(),
@@ -52,8 +52,8 @@ impl Planners {
         })
     }
 
-    /// Plans are rare, so each job has a thread that ends with it.
-    async fn run_in_turn<T: Send + 'static>(
+    /// Waits without a deadline. Such work is rare, so each job has a thread that ends with it.
+    pub async fn run_in_turn<T: Send + 'static>(
         &self,
         job: impl FnOnce() -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {

@@ -1,0 +1,206 @@
+//! Which tokens of a cache are on offer, and which are being pulled into.
+//!
+//! Any number of offers may share tokens, but a pull shares them with nothing. Otherwise a reader
+//! would be told that it has the offered bytes when it has another request's.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::error::Error;
+use crate::ids::HoldId;
+use crate::layout::{BlockId, Group, GroupKind, Layout};
+use crate::message::BlockTables;
+use crate::types::Pull;
+
+/// Counts are kept for so many blocks at a time, since a pool may be mostly unused addresses.
+const PAGE_BLOCKS: usize = 1024;
+
+pub(crate) struct Occupancy {
+    layout: Arc<Layout>,
+    /// For each group, the others in which the same block id means the same memory.
+    overlaid: Vec<Vec<usize>>,
+    groups: Mutex<Vec<Counts>>,
+    offers: Mutex<HashMap<HoldId, Request>>,
+}
+
+/// A pull's tokens are free again when this is dropped.
+pub(crate) struct Occupied(Arc<Occupancy>, Request);
+
+enum Request {
+    Offer(u32, BlockTables),
+    Pull(Arc<Pull>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Use {
+    Offer,
+    Pull,
+}
+
+#[derive(Default)]
+struct Counts {
+    /// How often each block has each [`Use`].
+    pages: Vec<Option<Box<[[u32; 2]; PAGE_BLOCKS]>>>,
+    /// Those of the uses that cover only some of a block's tokens.
+    partial: HashMap<BlockId, Vec<(Use, Range<u32>)>>,
+}
+
+impl Occupancy {
+    pub fn new(layout: Arc<Layout>) -> Arc<Self> {
+        let overlays = layout.overlays();
+        let others = |group| {
+            let sets = overlays.iter().filter(|groups| groups.contains(&group));
+            let mut others = Vec::from_iter(sets.flatten().copied().filter(|it| *it != group));
+            others.sort_unstable();
+            others.dedup();
+            others
+        };
+        let overlaid = (0..layout.groups.len()).map(others).collect();
+        let groups = Mutex::new(layout.groups.iter().map(|_| Counts::default()).collect());
+        Arc::new(Self { layout, overlaid, groups, offers: Mutex::default() })
+    }
+
+    /// Lasts until [`end_offer`](Self::end_offer). A repeat does nothing.
+    pub fn offer(&self, hold: HoldId, tokens: u32, blocks: BlockTables) -> Result<(), Error> {
+        let (request, mut offers) = (Request::Offer(tokens, blocks), self.offers.lock());
+        if !offers.contains_key(&hold) {
+            self.enter(&request)?;
+            offers.insert(hold, request);
+        }
+        Ok(())
+    }
+
+    pub fn end_offer(&self, hold: HoldId) {
+        let request = self.offers.lock().remove(&hold);
+        request.inspect(|request| self.leave(request));
+    }
+
+    pub fn pull(self: &Arc<Self>, pull: Arc<Pull>) -> Result<Occupied, Error> {
+        let request = Request::Pull(pull);
+        self.enter(&request).map(|()| Occupied(self.clone(), request))
+    }
+
+    fn enter(&self, request: &Request) -> Result<(), Error> {
+        let (mut groups, new) = (self.groups.lock(), request.kind());
+        for (group, block, tokens) in request.blocks(&self.layout) {
+            let in_others = || {
+                self.overlaid[group].iter().find_map(|other| groups[*other].rival(new, block, None))
+            };
+            let Some(rival) = groups[group].rival(new, block, tokens).or_else(in_others) else {
+                continue;
+            };
+            let (state, event) = match rival {
+                Use::Offer => ("are on offer", "that offer's `Released`"),
+                Use::Pull => ("are being pulled into", "that pull's event"),
+            };
+            return Err(Error::invalid(format!(
+                "group {group}: these tokens of block {block} {state}; wait for {event}"
+            )));
+        }
+        for (group, block, tokens) in request.blocks(&self.layout) {
+            groups[group].add(new, block, tokens);
+        }
+        Ok(())
+    }
+
+    fn leave(&self, request: &Request) {
+        let mut groups = self.groups.lock();
+        for (group, block, tokens) in request.blocks(&self.layout) {
+            groups[group].remove(request.kind(), block, tokens);
+        }
+    }
+}
+
+impl Drop for Occupied {
+    fn drop(&mut self) {
+        self.0.leave(&self.1);
+    }
+}
+
+impl Request {
+    fn kind(&self) -> Use {
+        match self {
+            Self::Offer(..) => Use::Offer,
+            Self::Pull(_) => Use::Pull,
+        }
+    }
+
+    /// Each block's group and id, and the tokens within it unless it is used whole. A table that
+    /// does not fit the layout has none, and is refused elsewhere.
+    fn blocks<'a>(
+        &'a self,
+        layout: &'a Layout,
+    ) -> impl Iterator<Item = (usize, BlockId, Option<Range<u32>>)> + 'a {
+        let stored = layout.groups.iter().enumerate().filter(|(_, group)| !group.parts.is_empty());
+        let tables = stored.filter_map(move |(index, group)| {
+            let (table, tokens) = match self {
+                Self::Offer(tokens, blocks) => (blocks.get(index)?, group.kept(*tokens)),
+                Self::Pull(pull) => {
+                    pull.wanted.get(index).map(|it| (&it.blocks, group.loaded(it)))?
+                }
+            };
+            Some((index, group, group.entries(table, &tokens).ok()?, tokens))
+        });
+        tables.flat_map(|(index, group, entries, tokens)| {
+            let real = group.positions(&tokens).zip(entries).filter(|(_, it)| !group.is_null(**it));
+            real.map(move |(position, block)| (index, *block, part_of(group, position, &tokens)))
+        })
+    }
+}
+
+fn part_of(group: &Group, position: usize, tokens: &Range<u32>) -> Option<Range<u32>> {
+    let (size, first) = (group.tokens_per_block, position as u32 * group.tokens_per_block);
+    let within = tokens.start.saturating_sub(first)..size.min(tokens.end - first);
+    (group.kind != GroupKind::State && within != (0..size)).then_some(within)
+}
+
+impl Counts {
+    /// A present use that the `new` one of these `tokens` must wait for.
+    fn rival(&self, new: Use, block: BlockId, tokens: Option<Range<u32>>) -> Option<Use> {
+        let page = self.pages.get(block as usize / PAGE_BLOCKS)?.as_ref()?;
+        let counts = page[block as usize % PAGE_BLOCKS];
+        let is_in_the_way = |old: &Use| {
+            let apart = |new: &Range<u32>| {
+                let partial = self.partial.get(&block).into_iter().flatten();
+                let is_apart = |old: &Range<u32>| old.end <= new.start || new.end <= old.start;
+                partial.filter(|(kind, tokens)| kind == old && is_apart(tokens)).count()
+            };
+            let count = counts[*old as usize] as usize;
+            count > 0 && count > tokens.as_ref().map_or(0, apart)
+        };
+        [Use::Pull].into_iter().chain((new == Use::Pull).then_some(Use::Offer)).find(is_in_the_way)
+    }
+
+    fn count(&mut self, kind: Use, block: BlockId) -> &mut u32 {
+        let page = block as usize / PAGE_BLOCKS;
+        if self.pages.len() <= page {
+            self.pages.resize_with(page + 1, || None);
+        }
+        let page = self.pages[page].get_or_insert_with(|| Box::new([[0; 2]; PAGE_BLOCKS]));
+        &mut page[block as usize % PAGE_BLOCKS][kind as usize]
+    }
+
+    fn add(&mut self, kind: Use, block: BlockId, tokens: Option<Range<u32>>) {
+        *self.count(kind, block) += 1;
+        if let Some(tokens) = tokens {
+            self.partial.entry(block).or_default().push((kind, tokens));
+        }
+    }
+
+    fn remove(&mut self, kind: Use, block: BlockId, tokens: Option<Range<u32>>) {
+        *self.count(kind, block) -= 1;
+        let Some((tokens, uses)) = tokens.and_then(|it| Some((it, self.partial.get_mut(&block)?)))
+        else {
+            return;
+        };
+        if let Some(at) = uses.iter().rposition(|it| it.0 == kind && it.1 == tokens) {
+            uses.swap_remove(at);
+        }
+        if uses.is_empty() {
+            self.partial.remove(&block);
+        }
+    }
+}

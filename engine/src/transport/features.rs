@@ -1,0 +1,18 @@
+//! What a peer's release can do beyond its wire version.
+
+/// The features that a peer announced when its link opened. A message that needs an answer goes
+/// only to a peer that has announced its feature. One of wire version 1 has none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Features(pub(crate) u64);
+
+impl Features {
+    /// Staging can be asked whether it packs small pieces.
+    pub const PACKING: Self = Self(1);
+    /// Those of this release.
+    pub const ALL: Self = Self::PACKING;
+
+    /// Whether it has all of `others`.
+    pub fn contains(self, others: Self) -> bool {
+        self.0 & others.0 == others.0
+    }
+}

@@ -1,0 +1,11 @@
+//! What passes between a host and its engine.
+
+mod event;
+mod request;
+mod status;
+
+pub use event::{Event, ReleaseCause};
+pub use request::{Claim, Offer, Pull, Role};
+pub use status::{
+    HoldStatus, Inspection, PeerStatus, PullStatus, RankReport, Status, TransportReport,
+};

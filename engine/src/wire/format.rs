@@ -1,0 +1,142 @@
+//! The means to spell out a format. Numbers, strings, lists and options are as postcard has them.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Version;
+
+pub(super) struct Writer<'a> {
+    pub version: Version,
+    pub bytes: &'a mut Vec<u8>,
+}
+
+pub(super) struct Reader<'a> {
+    pub version: Version,
+    pub bytes: &'a [u8],
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Malformed {
+    #[error("no variant has the tag {0}")]
+    UnknownTag(u32),
+    #[error("{0}")]
+    Other(String),
+}
+
+impl Malformed {
+    pub fn because(cause: impl ToString) -> Self {
+        Self::Other(cause.to_string())
+    }
+}
+
+pub(super) trait Format: Sized {
+    fn put(&self, writer: &mut Writer<'_>);
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed>;
+}
+
+macro_rules! as_postcard {
+    ($($type:ty),*) => {$(
+        impl Format for $type {
+            fn put(&self, writer: &mut Writer<'_>) {
+                postcard::to_io(self, &mut *writer.bytes).expect("a Vec has room");
+            }
+
+            fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+                let value;
+                (value, reader.bytes) = postcard::take_from_bytes(reader.bytes).map_err(Malformed::because)?;
+                Ok(value)
+            }
+        }
+    )*};
+}
+
+as_postcard!(bool, u8, u32, u64, usize, i64, [u8; 32], String, Arc<str>, Duration, SocketAddr);
+
+/// A struct is its fields, in the order given.
+macro_rules! fields {
+    ($($type:ident { $($field:tt),* })*) => {$(
+        impl Format for $type {
+            fn put(&self, writer: &mut Writer<'_>) {
+                $(self.$field.put(writer);)*
+            }
+
+            fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+                Ok(Self { $($field: Format::take(reader)?),* })
+            }
+        }
+    )*};
+}
+
+/// An enum is a variant's tag, and then its fields in the order given. A variant that is newer
+/// than a version is sent there as the older one after `=>`.
+macro_rules! variants {
+    ($($type:ident {
+        $($tag:literal: $variant:ident $(($($item:ident),*))? $({ $($field:ident),* })?,)*
+        $(before $version:ident: $newer:pat => $older:expr,)*
+    })*) => {$(
+        impl Format for $type {
+            fn put(&self, writer: &mut Writer<'_>) {
+                match self {
+                    $($newer if writer.version < Version::$version => $older.put(writer),)*
+                    $(Self::$variant $(($($item),*))? $({ $($field),* })? => {
+                        u32::put(&$tag, writer);
+                        $($($item.put(writer);)*)?
+                        $($($field.put(writer);)*)?
+                    })*
+                }
+            }
+
+            fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+                match u32::take(reader)? {
+                    $($tag => {
+                        $($(let $item = Format::take(reader)?;)*)?
+                        $($(let $field = Format::take(reader)?;)*)?
+                        Ok(Self::$variant $(($($item),*))? $({ $($field),* })?)
+                    })*
+                    tag => Err(Malformed::UnknownTag(tag)),
+                }
+            }
+        }
+    )*};
+}
+
+pub(super) use {fields, variants};
+
+impl<T: Format> Format for Vec<T> {
+    fn put(&self, writer: &mut Writer<'_>) {
+        self.len().put(writer);
+        self.iter().for_each(|item| item.put(writer));
+    }
+
+    /// Every item takes a byte, so a false length runs out of input and not of memory.
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        (0..usize::take(reader)?).map(|_| T::take(reader)).collect()
+    }
+}
+
+impl<T: Format> Format for Option<T> {
+    fn put(&self, writer: &mut Writer<'_>) {
+        self.is_some().put(writer);
+        self.iter().for_each(|value| value.put(writer));
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        bool::take(reader)?.then(|| T::take(reader)).transpose()
+    }
+}
+
+impl<T: Format, E: Format> Format for Result<T, E> {
+    fn put(&self, writer: &mut Writer<'_>) {
+        self.is_err().put(writer);
+        match self {
+            Ok(value) => value.put(writer),
+            Err(error) => error.put(writer),
+        }
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        if bool::take(reader)? { E::take(reader).map(Err) } else { T::take(reader).map(Ok) }
+    }
+}

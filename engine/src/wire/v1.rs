@@ -1,0 +1,153 @@
+//! Version 1, on which later versions build. Released engines read exactly this, so no tag or order
+//! here may ever change.
+
+use std::sync::Arc;
+
+use super::format::{Format, Malformed, Reader, Writer, fields, variants};
+use super::{Version, v2};
+use crate::error::{Error, ErrorKind};
+use crate::ids::{ClaimId, Digest, HoldId, Incarnation, PullId};
+use crate::layout::{Group, GroupKind, Layout, Part, Span, Strides};
+use crate::memory::{Place, RegionInfo};
+use crate::message::{
+    Answer, Ask, Attempt, Beat, BlockTables, Card, HoldTerms, Message, Order, Query,
+    Reader as ReadingRank, Reply, Report, Request, Seating,
+};
+use crate::transport::{GrantId, TransportError};
+use crate::types::{ReleaseCause, Status};
+
+#[rustfmt::skip]
+fields! {
+    Incarnation { 0 }
+    PullId { 0 }
+    GrantId { 0 }
+    Digest { 0 }
+    HoldId { instance, number }
+    ClaimId { instance, number }
+    Error { kind, message }
+
+    Request { hold, seal, ask }
+    Attempt { claim, readers }
+    ReadingRank { attempt, rank, pull }
+    HoldTerms { hold, seal, request, tokens, blocks, family, lease, generation }
+    Seating { instance_name, rank, ranks, address }
+    Beat { link_age, uptime, generation }
+
+    Card { layout, regions }
+    RegionInfo { len, place, elastic }
+    Layout { model, groups, context_parallel }
+    Group { kind, tokens_per_block, blocks, null_block, parts }
+    Part { name, dtype, region, offset, shard, cell, kernel_blocks, tokens_per_cell, opaque, strides }
+    Span { start, len, total }
+    Strides { block, kernel_block, token, shard }
+}
+
+#[rustfmt::skip]
+variants! {
+    Message {
+        0: Ping,
+        1: Request(request),
+        2: Answer(answer),
+        3: Order(order),
+        4: Report(report),
+        5: Query { id, query },
+        6: Reply { id, reply },
+        7: CloseService(service),
+    }
+    Ask {
+        0: Claim(attempt),
+        1: Read(rank),
+        2: Done { reader, loaded, confirm },
+        3: Release(attempt),
+    }
+    Answer {
+        0: Kept(claim),
+        1: Over(claim),
+        2: ClaimRefused(claim, error),
+        3: Granted { pull, grant, blocks },
+        4: Lasted(pull),
+        5: PullRefused(pull, error),
+    }
+    Order {
+        0: Vouch { instance, beat, valid_for, floor },
+        1: Offer { terms, floor },
+        2: Withdraw(hold, cause),
+        3: Reject(error),
+    }
+    Report {
+        0: Beat { seat, welcomed, beat },
+        1: Ended(hold, cause),
+        2: Leave,
+    }
+    Query {
+        0: Ranks,
+        1: Card,
+        2: Status,
+        3: Transport { service, name, request },
+    }
+    Reply {
+        0: Refused(error),
+        1: Ranks { instance, addresses },
+        2: Card(card),
+        3: Status(status),
+        4: Transport(answer),
+    }
+    TransportError {
+        0: Config(cause),
+        1: Unusable(cause),
+        2: Failed(cause),
+        3: GrantEnded,
+        4: NotApplicable(cause),
+        before V2: Self::NotApplicable(cause) => Self::unusable(cause),
+    }
+    ErrorKind {
+        0: Config, 1: InvalidRequest, 2: Incompatible, 3: Untrusted, 4: MalformedTicket,
+        5: ForeignTicket, 6: StaleTicket, 7: DigestMismatch, 8: SpentTicket, 9: Expired,
+        10: Withdrawn, 11: PeerLost, 12: Transport, 13: Device, 14: Overloaded, 15: Cancelled,
+        16: EngineStopped,
+    }
+    ReleaseCause {
+        0: Read, 1: GivenUp, 2: Sibling, 3: Expired, 4: Withdrawn, 5: PeerLost, 6: Deregistered,
+        7: Refused, 8: Shutdown,
+    }
+    GroupKind { 0: Full, 1: Window { tokens }, 2: State, }
+    Place { 0: Host, 1: Device, }
+}
+
+impl Format for Arc<Layout> {
+    fn put(&self, writer: &mut Writer<'_>) {
+        Layout::put(self, writer);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        Layout::take(reader).map(Arc::new)
+    }
+}
+
+impl Format for BlockTables {
+    fn put(&self, writer: &mut Writer<'_>) {
+        match writer.version {
+            Version::V1 => Vec::put(self, writer),
+            Version::V2 => v2::put_tables(self, writer),
+        }
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        match reader.version {
+            Version::V1 => Vec::take(reader),
+            Version::V2 => v2::take_tables(reader),
+        }
+        .map(Arc::new)
+    }
+}
+
+/// JSON names its fields, so a status can gain some, with defaults, in any version.
+impl Format for Status {
+    fn put(&self, writer: &mut Writer<'_>) {
+        serde_json::to_string(self).expect("a status has only strings as keys").put(writer);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        serde_json::from_str(&String::take(reader)?).map_err(Malformed::because)
+    }
+}
