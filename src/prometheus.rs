@@ -3,20 +3,17 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::sync::Arc;
 use std::time::Duration;
 
+use kvferry_engine::process::{self, Lobby, NotInherited};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::{Error, Role};
 
-/// Scrapes at once. Further ones wait in the kernel's backlog.
-const SCRAPES: usize = 32;
 /// For one scrape, so that a client that goes silent frees its place.
 const SCRAPE_TIME: Duration = Duration::from_secs(10);
 /// A request's line and headers.
@@ -64,6 +61,7 @@ pub(crate) fn serve(address: SocketAddr) -> Result<(), Error> {
     };
     if !exporter.addresses.contains(&address) {
         spawn(address, exporter.metrics.clone()).map_err(|cause| {
+            let cause = process::explain(&cause);
             Error::config(format!("`metrics_listen`: cannot serve on {address}: {cause}"))
         })?;
         exporter.addresses.insert(address);
@@ -85,10 +83,10 @@ fn install() -> Result<PrometheusHandle, Error> {
 fn spawn(address: SocketAddr, metrics: PrometheusHandle) -> io::Result<()> {
     let listener = std::net::TcpListener::bind(address)?;
     listener.set_nonblocking(true)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = process::runtime()?;
     let listener = {
         let _inside = runtime.enter();
-        TcpListener::from_std(listener)?
+        NotInherited::new(TcpListener::from_std(listener)?)
     };
     std::thread::Builder::new()
         .name("kvf-metrics".into())
@@ -106,19 +104,14 @@ async fn keep_up(metrics: PrometheusHandle) {
     }
 }
 
-async fn accept(listener: TcpListener, metrics: PrometheusHandle) {
-    let places = Arc::new(Semaphore::new(SCRAPES));
-    while let Ok(place) = places.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            // Most likely out of descriptors, which trying again at once would not mend.
-            sleep(Duration::from_millis(100)).await;
-            continue;
-        };
+async fn accept(listener: NotInherited<TcpListener>, metrics: PrometheusHandle) {
+    let mut lobby = Lobby::default();
+    let serve = |(stream, _)| {
         let metrics = metrics.clone();
-        tokio::spawn(async move {
-            let _ = timeout(SCRAPE_TIME, answer(stream, &metrics)).await;
-            drop(place);
-        });
+        async move { _ = timeout(SCRAPE_TIME, answer(stream, &metrics)).await }
+    };
+    loop {
+        lobby.receive(listener.accept().await, serve).await;
     }
 }
 

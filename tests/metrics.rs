@@ -42,6 +42,9 @@ fn a_hold_is_counted_once_while_it_lives_and_its_pull_is_timed() {
         engine.register(deployment.allocate(0, 4).unwrap()).unwrap();
     }
 
+    // They would each hold a place for ten seconds, and a scrape would wait for them in turn.
+    let _silent = [(); 300].map(|()| TcpStream::connect(("127.0.0.1", port)).unwrap());
+
     let (digest, tables) = (Digest::of(b"prompt"), vec![vec![1]]);
     let offer = Offer::new("request", 16, digest, tables.clone()).lease(10 * PATIENCE);
     let claim = consumer.claim("request", &scheduler.offer(offer).unwrap(), digest).unwrap();

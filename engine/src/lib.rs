@@ -15,6 +15,8 @@ pub mod memory;
 mod message;
 mod peer;
 pub mod plan;
+#[doc(hidden)]
+pub mod process;
 mod protocol;
 mod runtime;
 mod shared;

@@ -17,6 +17,7 @@ use crate::ids::{ClaimId, Digest, HoldId, Numbers, ProducerId, PullId};
 use crate::memory::{Cache, DeviceEvent};
 use crate::message::{HoldTerms, check_size};
 use crate::peer::Respondent;
+use crate::process::Lineage;
 use crate::protocol::{ledger, roster, session};
 use crate::runtime::Runtime;
 use crate::shared::Basics;
@@ -31,6 +32,8 @@ use crate::types::{
 ///
 /// Only the methods that say so block. The others check their arguments, queue the work and return;
 /// what they accept ends in exactly one [`Event`]. Dropping the engine shuts it down.
+///
+/// In a child of `fork` it counts as failed: calls give [`ErrorKind::EngineStopped`], or do nothing.
 pub struct Engine {
     pub(crate) runtime: Arc<Runtime>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -40,6 +43,8 @@ pub struct Engine {
     next_generation: Mutex<u64>,
     /// For claims and pulls alike.
     numbers: Numbers,
+    /// In a child of `fork`, any lock may be held for good, so no call goes further than this.
+    lineage: Lineage,
 }
 
 /// Starting and stopping.
@@ -51,7 +56,14 @@ impl Engine {
 
     pub(super) fn new(runtime: Arc<Runtime>, thread: JoinHandle<()>) -> Self {
         let (next_hold, next_generation, numbers) = Default::default();
-        Self { runtime, thread: Mutex::new(Some(thread)), next_hold, next_generation, numbers }
+        Self {
+            runtime,
+            thread: Mutex::new(Some(thread)),
+            next_hold,
+            next_generation,
+            numbers,
+            lineage: Lineage::here(),
+        }
     }
 
     /// Makes `cache` the one that this rank serves and pulls into. Blocks while transports pin it.
@@ -80,6 +92,7 @@ impl Engine {
     /// The engine has stopped; or a transport did not let go within `fence_timeout`. If it may
     /// still write the cache, the engine has then failed.
     pub fn deregister(&self) -> Result<(), Error> {
+        self.lineage.check()?;
         let _one_at_a_time = self.next_generation.lock();
         self.runtime.basics.health.check()?;
         if self.runtime.cache.get().is_err() {
@@ -92,13 +105,19 @@ impl Engine {
     /// Ends all work, and blocks until the engine's threads have stopped. The events of that work
     /// can still be taken.
     pub fn shutdown(&self) {
-        self.runtime.basics.health.shut_down();
+        let Some(runtime) = self.running() else { return };
+        runtime.basics.health.shut_down();
         if let Some(thread) = self.thread.lock().take() {
             let _ = thread.join();
         }
     }
 
+    fn running(&self) -> Option<&Runtime> {
+        (!self.lineage.is_forked()).then_some(&self.runtime)
+    }
+
     fn require(&self, able: fn(Role) -> bool, action: &str) -> Result<(), Error> {
+        self.lineage.check()?;
         self.runtime.basics.health.check()?;
         match self.runtime.role {
             role if able(role) => Ok(()),
@@ -121,6 +140,7 @@ impl Engine {
         &self,
         work: impl Future<Output = Result<T, Error>> + Send + 'static,
     ) -> Result<T, Error> {
+        self.lineage.check()?;
         let (sender, outcome) = std::sync::mpsc::channel();
         self.runtime.basics.spawn(async move { _ = sender.send(work.await) });
         outcome.recv().unwrap_or_else(|_| Err(stopped(&self.runtime)))
@@ -181,7 +201,8 @@ impl Engine {
 
     /// Takes back one of this engine's offers. Pulls that have not been confirmed fail.
     pub fn withdraw(&self, ticket: &Ticket) {
-        self.runtime.ledger.post(match self.runtime.role {
+        let Some(runtime) = self.running() else { return };
+        runtime.ledger.post(match runtime.role {
             Role::Solo => ledger::Input::Withdraw(ticket.hold(), ReleaseCause::Withdrawn).into(),
             _ => LedgerInput::Roster(roster::Input::Withdraw(ticket.hold())),
         });
@@ -196,8 +217,9 @@ impl Engine {
     /// As [`offers_wait_for`](Self::offers_wait_for), for a step that completes the KV of
     /// `requests`. Their offers then wait for this step, and not for those that are queued after it.
     pub fn step_completes(&self, requests: Vec<Arc<str>>, event: Arc<dyn DeviceEvent>) {
-        let event = self.runtime.janitor.adopt(event);
-        self.runtime.ledger.post(ledger::Input::WaitFor(requests, event).into());
+        let Some(runtime) = self.running() else { return };
+        let event = runtime.janitor.adopt(event);
+        runtime.ledger.post(ledger::Input::WaitFor(requests, event).into());
     }
 }
 
@@ -236,8 +258,9 @@ impl Engine {
     /// Ends a claim that will not be pulled, or whose pull has failed on some rank. On a claim that
     /// has ended it does nothing.
     pub fn release(&self, claim: &Claim) {
+        let Some(runtime) = self.running() else { return };
         let input = session::Input::Release(claim.clone());
-        self.runtime.plan_caches.post(claim.ticket.producer(), input);
+        runtime.plan_caches.post(claim.ticket.producer(), input);
     }
 
     /// Tells a ticket's producer that it is not needed. The hold ends once no claim keeps it.
@@ -245,6 +268,7 @@ impl Engine {
     /// # Errors
     /// The ticket is not authentic, or a limit is reached. No event follows in any case.
     pub fn give_up(&self, ticket: &Ticket) -> Result<(), Error> {
+        self.lineage.check()?;
         self.runtime.basics.health.check()?;
         let producer = self.admit(ticket)?;
         self.give(
@@ -285,8 +309,9 @@ impl Engine {
 
     /// Stops a pull. Its blocks may be written until its event, which may still be a success.
     pub fn cancel(&self, pull: PullId) {
-        if let Some(producer) = self.runtime.outlet.producer_of(pull) {
-            self.runtime.plan_caches.post(producer, session::Input::Cancel(pull));
+        let Some(runtime) = self.running() else { return };
+        if let Some(producer) = runtime.outlet.producer_of(pull) {
+            runtime.plan_caches.post(producer, session::Input::Cancel(pull));
         }
     }
 
@@ -319,32 +344,33 @@ impl Engine {
 impl Engine {
     /// The next event, if one is waiting.
     pub fn poll(&self) -> Option<Event> {
-        self.runtime.outlet.poll()
+        self.running()?.outlet.poll()
     }
 
     /// Blocks for the next event. `None` after `timeout`, or once the engine has stopped.
     pub fn wait(&self, timeout: Duration) -> Option<Event> {
-        self.runtime.outlet.wait(Instant::now() + timeout.min(LONGEST_DURATION))
+        self.running()?.outlet.wait(Instant::now() + timeout.min(LONGEST_DURATION))
     }
 
     /// The next event, or `None` once the engine has stopped. It works on any executor, and
     /// dropping the future loses no event.
     pub async fn next_event(&self) -> Option<Event> {
-        self.runtime.outlet.next().await
+        self.running()?.outlet.next().await
     }
 
     /// A descriptor that is readable while events are waiting, and for good once the engine
     /// [has stopped](Self::has_stopped). Sleep on it; do not read it.
     ///
     /// # Errors
-    /// The process has no descriptors left.
+    /// The process has no descriptors left, or is a child of `fork`.
     pub fn event_fd(&self) -> std::io::Result<BorrowedFd<'_>> {
+        self.lineage.check().map_err(std::io::Error::other)?;
         self.runtime.outlet.fd()
     }
 
     /// Whether it has shut down or failed, and ended its work. Events may be left to take.
     pub fn has_stopped(&self) -> bool {
-        self.runtime.outlet.is_finished()
+        self.running().is_none_or(|runtime| runtime.outlet.is_finished())
     }
 }
 
@@ -362,7 +388,8 @@ impl Engine {
 
     /// Why the engine has failed, if it has.
     pub fn failure(&self) -> Option<Error> {
-        self.runtime.basics.health.halt().filter(|halt| halt.failed).map(|halt| halt.error)
+        let failure = || self.runtime.basics.health.halt().filter(|halt| halt.failed);
+        self.lineage.check().err().or_else(|| Some(failure()?.error))
     }
 
     /// Its holds, pulls and peers. Blocks until its actors have answered.
@@ -385,14 +412,14 @@ impl Engine {
 
     /// Every counter of this engine. [`telemetry`](crate::telemetry) has their names.
     pub fn counters(&self) -> Vec<Sample> {
-        self.runtime.basics.telemetry.samples()
+        self.running().map_or_else(Vec::new, |runtime| runtime.basics.telemetry.samples())
     }
 
     /// Its live holds, and the oldest one's age in whole seconds. A rank leaves these to its
     /// scheduler.
     pub fn gauges(&self) -> Vec<Sample> {
         let Runtime { role, outlet, .. } = &*self.runtime;
-        if !role.schedules() {
+        if !role.schedules() || self.lineage.is_forked() {
             return Vec::new();
         }
         let age = outlet.oldest_hold().map_or(0, |since| since.elapsed().as_secs());
@@ -423,6 +450,10 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
+        if self.lineage.is_forked() {
+            // They stand for the parent's threads and sockets.
+            std::mem::forget((self.runtime.clone(), self.thread.get_mut().take()));
+        }
         self.shutdown();
     }
 }

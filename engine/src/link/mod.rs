@@ -6,6 +6,8 @@ mod pump;
 #[cfg(test)]
 mod recorded;
 pub(crate) mod secure;
+#[cfg(test)]
+mod tests;
 pub(crate) mod trust;
 
 use std::collections::HashMap;

@@ -2,10 +2,14 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
 use async_trait::async_trait;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
+
+use crate::process::NotInherited;
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -26,15 +30,17 @@ pub(crate) trait Listener: Send {
 
 pub(crate) struct Tcp;
 
+struct Socket(NotInherited<TcpStream>);
+
 fn without_delay(stream: TcpStream) -> io::Result<Box<dyn Stream>> {
     stream.set_nodelay(true)?;
-    Ok(Box::new(stream))
+    Ok(Box::new(Socket(NotInherited::new(stream))))
 }
 
 #[async_trait]
 impl Network for Tcp {
     async fn listen(&self, address: SocketAddr) -> io::Result<(Box<dyn Listener>, SocketAddr)> {
-        let listener = TcpListener::bind(address).await?;
+        let listener = NotInherited::new(TcpListener::bind(address).await?);
         let address = listener.local_addr()?;
         Ok((Box::new(listener), address))
     }
@@ -45,9 +51,37 @@ impl Network for Tcp {
 }
 
 #[async_trait]
-impl Listener for TcpListener {
+impl Listener for NotInherited<TcpListener> {
     async fn accept(&mut self) -> io::Result<(Box<dyn Stream>, SocketAddr)> {
         let (stream, peer) = TcpListener::accept(self).await?;
         Ok((without_delay(stream)?, peer))
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        task: &mut Context<'_>,
+        bytes: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0).poll_read(task, bytes)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        task: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut *self.0).poll_write(task, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0).poll_flush(task)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0).poll_shutdown(task)
     }
 }

@@ -170,7 +170,7 @@ impl Link {
     }
 }
 
-fn seal(
+pub(super) fn seal(
     cipher: &StatelessTransportState,
     nonce: u64,
     plain: &[u8],

@@ -15,6 +15,7 @@ use crate::ids::{Incarnation, ProducerId};
 use crate::link::Link;
 use crate::link::secure::Side;
 use crate::message::{Answer, Message, Query, Reply};
+use crate::process;
 
 const FIRST_REDIAL: Duration = Duration::from_millis(5);
 const SLOWEST_REDIAL: Duration = Duration::from_millis(250);
@@ -46,7 +47,11 @@ impl Peers {
         self.trust.permit("dialling", address)?;
         let opening = async {
             let stream = self.network.dial(address).await;
-            let stream = stream.map_err(|error| Error::new(ErrorKind::PeerLost, error))?;
+            let stream = stream.map_err(|error| {
+                let is_ours = process::is_shortage(&error);
+                let kind = if is_ours { ErrorKind::Overloaded } else { ErrorKind::PeerLost };
+                Error::new(kind, process::explain(&error))
+            })?;
             self.secure(stream, Side::Dialler).await
         };
         let explained = async {

@@ -1,12 +1,13 @@
 //! Answering engines that dial this one.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::sleep;
 
 use super::Peers;
 use super::services::Services;
@@ -17,13 +18,14 @@ use crate::link::Link;
 use crate::link::network::{Listener, Stream};
 use crate::link::secure::Side;
 use crate::message::{Message, Order, Query, Reply, Report, Request};
+use crate::process::Lobby;
 use crate::shared::grants::GrantTable;
 use crate::shared::transports::CacheSlot;
 use crate::telemetry::REFUSED_LINKS;
 use crate::types::Status;
 
-/// After a failed `accept`, typically for want of descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// Refusals for one reason are logged as warnings no more often, since a scanner makes many.
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 /// What a link brings that concerns this engine's holds.
 pub(crate) enum Heard {
@@ -56,36 +58,40 @@ pub(crate) struct Reception {
 impl Reception {
     pub async fn accept(self: Arc<Self>, mut listener: Box<dyn Listener>) {
         let basics = &self.peers.basics;
-        // Strangers have a budget of their own, so that they cannot take a peer's place.
-        let limit = basics.config.limits.peers.min(Semaphore::MAX_PERMITS / 2);
-        let (strangers, seats) =
-            (Arc::new(Semaphore::new(2 * limit)), Arc::new(Semaphore::new(limit)));
-        loop {
-            let accepted = tokio::select! {
-                _ = basics.health.halted() => return,
-                accepted = listener.accept() => accepted,
-            };
-            let Ok((stream, peer)) = accepted else {
-                sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
-            let Ok(stranger) = strangers.clone().try_acquire_owned() else {
-                self.count_refusal(ErrorKind::Overloaded);
-                continue;
-            };
-            let (reception, seats) = (self.clone(), seats.clone());
-            basics.spawn(async move {
+        let seats =
+            Arc::new(Semaphore::new(basics.config.limits.peers.min(Semaphore::MAX_PERMITS)));
+        let (mut lobby, warned_at) = (Lobby::default(), Arc::new(Mutex::new(HashMap::new())));
+        let greet = |(stream, peer)| {
+            let (reception, seats, warned_at) = (self.clone(), seats.clone(), warned_at.clone());
+            async move {
                 if let Err(error) = reception.greet(stream, peer, seats).await {
-                    tracing::warn!(%peer, %error, "refused a link");
-                    reception.count_refusal(error.kind());
+                    reception.report(peer, &error, &mut warned_at.lock());
                 }
-                drop(stranger);
-            });
+            }
+        };
+        let accepting = async {
+            loop {
+                lobby.receive(listener.accept().await, greet).await;
+            }
+        };
+        tokio::select! {
+            _ = basics.health.halted() => {}
+            () = accepting => {}
         }
     }
 
-    fn count_refusal(&self, reason: ErrorKind) {
-        self.peers.basics.telemetry.count(REFUSED_LINKS, &[("reason", reason.name())]);
+    fn report(&self, peer: SocketAddr, error: &Error, warned_at: &mut HashMap<ErrorKind, Instant>) {
+        // A health probe connects and hangs up, which is no refusal.
+        if error.kind() == ErrorKind::PeerLost {
+            return tracing::debug!(%peer, %error, "a connection ended before it was a link");
+        }
+        if warned_at.get(&error.kind()).is_some_and(|at| at.elapsed() < WARNING_INTERVAL) {
+            tracing::debug!(%peer, %error, "refused a link");
+        } else {
+            tracing::warn!(%peer, %error, "refused a link");
+            warned_at.insert(error.kind(), Instant::now());
+        }
+        self.peers.basics.telemetry.count(REFUSED_LINKS, &[("reason", error.kind().name())]);
     }
 
     async fn greet(

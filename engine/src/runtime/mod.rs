@@ -2,6 +2,7 @@
 
 mod stop;
 
+use std::cell::Cell;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -18,6 +19,7 @@ use crate::ids::Incarnation;
 use crate::link::network::Network;
 use crate::link::trust::Trust;
 use crate::peer::{Peers, Planner, Reads, Reception};
+use crate::process;
 use crate::shared::Basics;
 use crate::shared::events::DeviceEvents;
 use crate::shared::grants::GrantTable;
@@ -75,7 +77,11 @@ pub(crate) fn start(setup: Setup) -> Result<(Arc<Runtime>, JoinHandle<()>), Erro
     };
     let (started, outcome) = mpsc::channel();
     let body = move || {
-        System::new().block_on(async {
+        let executor = match process::runtime() {
+            Ok(executor) => Cell::new(Some(executor)),
+            Err(error) => return drop(started.send(Err(no_thread(&process::explain(&error))))),
+        };
+        System::with_tokio_rt(|| executor.take().expect("it is asked for once")).block_on(async {
             let opened = open(setup).await.map(Arc::new);
             let _ = started.send(opened.clone());
             if let Ok(runtime) = opened {
@@ -92,8 +98,9 @@ async fn open(setup: Setup) -> Result<Runtime, Error> {
     let Setup { config, role, incarnation, trust, network, transports, telemetry, health, .. } =
         setup;
     let Addresses { listen, advertise, scheduler } = setup.addresses;
-    let (listener, bound) = (network.listen(listen).await)
-        .map_err(|error| Error::config(format!("cannot listen on {listen}: {error}")))?;
+    let (listener, bound) = (network.listen(listen).await).map_err(|error| {
+        Error::config(format!("cannot listen on {listen}: {}", process::explain(&error)))
+    })?;
     let address = SocketAddr::new(advertise, bound.port());
 
     let basics = Arc::new(Basics { config, telemetry, health, control_thread: Arbiter::current() });

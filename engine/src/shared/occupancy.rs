@@ -4,6 +4,7 @@
 //! would be told that it has the offered bytes when it has another request's.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -66,9 +67,9 @@ impl Occupancy {
     /// Lasts until [`end_offer`](Self::end_offer). A repeat does nothing.
     pub fn offer(&self, hold: HoldId, tokens: u32, blocks: BlockTables) -> Result<(), Error> {
         let (request, mut offers) = (Request::Offer(tokens, blocks), self.offers.lock());
-        if !offers.contains_key(&hold) {
+        if let Entry::Vacant(place) = offers.entry(hold) {
             self.enter(&request)?;
-            offers.insert(hold, request);
+            place.insert(request);
         }
         Ok(())
     }

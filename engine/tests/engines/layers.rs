@@ -14,7 +14,7 @@ const ROWS: [&[&str]; 12] = [
     &["message", "staging"],
     &["types", "transport"],
     &["memory", "plan", "ticket"],
-    &["config", "layout"],
+    &["config", "layout", "process"],
     &["error", "ids", "telemetry", "transfer"],
 ];
 

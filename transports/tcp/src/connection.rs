@@ -65,7 +65,11 @@ impl TcpConnection {
 
         let address = SocketAddr::new(producer.host, port);
         // Not `Unusable`, which the engine is slow to try again: an outage may be brief.
-        let unreachable = |cause| {
+        let unreachable = |cause: io::Error| {
+            if kvferry_engine::process::is_shortage(&cause) {
+                let cause = kvferry_engine::process::explain(&cause);
+                return TransportError::failed(format!("cannot open a stream: {cause}"));
+            }
             TransportError::failed(format!(
                 "cannot open a stream to {address}: {cause}; if a firewall lies between, set \
                  `transport.tcp.ports` on the producer to ports that it lets through"

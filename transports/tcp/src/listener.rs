@@ -1,15 +1,16 @@
 //! The port at which streams arrive. It admits those that show a token, and reads nothing else.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use kvferry_engine::process::{Lobby, NotInherited};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::task::{AbortHandle, JoinHandle};
+use tokio::task::JoinHandle;
 
 use crate::options::Options;
 use crate::service::TcpService;
@@ -17,12 +18,7 @@ use crate::socket::{into_driven, set_congestion_control};
 use crate::wire::{Key, Token, invalid};
 
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Sockets that have yet to show a token. One more closes the oldest, so that silent ones cannot
-/// lock a real peer out.
-const MAX_STRANGERS: usize = 512;
 const BACKLOG: u32 = 1024;
-/// `accept` fails when descriptors run out, and would then fail again at once.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A stream that a service waits for.
 pub(crate) struct Invitation {
@@ -53,7 +49,7 @@ impl Listener {
         }
         let [first, last] = self.options.ports;
         let listener = (first..last).find_map(|port| self.bind(port).ok());
-        let listener = listener.map_or_else(|| self.bind(last), Ok)?;
+        let listener = NotInherited::new(listener.map_or_else(|| self.bind(last), Ok)?);
         let port = listener.local_addr()?.port();
         *open = Some((port, tokio::spawn(accept(listener, self.invitations.clone()))));
         Ok(port)
@@ -90,26 +86,18 @@ impl Drop for Listener {
     }
 }
 
-async fn accept(listener: TcpListener, invitations: Invitations) {
-    let mut strangers = VecDeque::<AbortHandle>::new();
-    loop {
-        let Ok((socket, peer)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_PAUSE).await;
-            continue;
-        };
-        strangers.retain(|stranger| !stranger.is_finished());
-        if strangers.len() == MAX_STRANGERS
-            && let Some(oldest) = strangers.pop_front()
-        {
-            oldest.abort();
-        }
+async fn accept(listener: NotInherited<TcpListener>, invitations: Invitations) {
+    let mut lobby = Lobby::default();
+    let greet = |(socket, peer): (TcpStream, SocketAddr)| {
         let admission = tokio::time::timeout(HANDSHAKE_TIMEOUT, admit(socket, invitations.clone()));
-        let stranger = tokio::spawn(async move {
+        async move {
             if let Err(cause) = admission.await.map_err(io::Error::from).flatten() {
                 tracing::debug!(%peer, %cause, "refused a tcp stream");
             }
-        });
-        strangers.push_back(stranger.abort_handle());
+        }
+    };
+    loop {
+        lobby.receive(listener.accept().await, greet).await;
     }
 }
 

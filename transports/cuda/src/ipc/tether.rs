@@ -14,6 +14,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use kvferry_engine::process::NotInherited;
 use kvferry_engine::transport::TransportError;
 use rustix::io::retry_on_intr;
 use rustix::net::{
@@ -70,7 +71,7 @@ impl Listener {
         if nonce != self.invitation.nonce {
             return Err(io::Error::other("another process answered in its place"));
         }
-        Ok(Tether(stream))
+        Ok(Tether(NotInherited::new(stream)))
     }
 }
 
@@ -81,7 +82,7 @@ impl Drop for Listener {
 }
 
 /// Either end.
-pub(super) struct Tether(UnixStream);
+pub(super) struct Tether(NotInherited<UnixStream>);
 
 impl Tether {
     pub async fn tie(folder: &Path, invitation: Invitation) -> Result<Self, TransportError> {
@@ -89,7 +90,7 @@ impl Tether {
             let stream = tokio::net::UnixStream::connect(invitation.path(folder)).await?;
             let stream = stream.into_std()?;
             send(&stream, &invitation.nonce, SendFlags::NOSIGNAL)?;
-            stream.set_nonblocking(false).map(|()| Self(stream))
+            stream.set_nonblocking(false).map(|()| Self(NotInherited::new(stream)))
         };
         tie.await.map_err(|error| {
             TransportError::Unusable(format!(
@@ -106,7 +107,7 @@ impl Tether {
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&descriptors));
         let byte = [IoSlice::new(&[0])];
-        retry_on_intr(|| sendmsg(&self.0, &byte, &mut control, SendFlags::NOSIGNAL))?;
+        retry_on_intr(|| sendmsg(&*self.0, &byte, &mut control, SendFlags::NOSIGNAL))?;
         Ok(())
     }
 
@@ -114,7 +115,7 @@ impl Tether {
         let (mut space, mut byte) = ([MaybeUninit::uninit(); ONE_DESCRIPTOR], [0]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let byte = &mut [IoSliceMut::new(&mut byte)];
-        retry_on_intr(|| recvmsg(&self.0, byte, &mut control, RecvFlags::CMSG_CLOEXEC))?;
+        retry_on_intr(|| recvmsg(&*self.0, byte, &mut control, RecvFlags::CMSG_CLOEXEC))?;
         let descriptor = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
             _ => None,
@@ -126,13 +127,6 @@ impl Tether {
     /// Sends no more, and blocks until the consumer has let go or died.
     pub fn wait_until_cut(mut self) {
         let _ = self.0.shutdown(Shutdown::Write);
-        let _ = io::copy(&mut self.0, &mut io::sink());
-    }
-}
-
-impl Drop for Tether {
-    /// Closing alone would not do, since a forked child may have the socket too.
-    fn drop(&mut self) {
-        let _ = self.0.shutdown(Shutdown::Both);
+        let _ = io::copy(&mut *self.0, &mut io::sink());
     }
 }
