@@ -162,5 +162,5 @@ def test_health_probes_log_nothing_and_a_scanner_one_warning():
         while not any("last" in line for line in logged):
             time.sleep(0.01)
         assert len(logged) == 2 and "not a kvferry engine" in logged[0], logged
-        assert engine.counter("kvferry_refused_links_total") == 10
+        assert engine.counter("kvferry_refused_links_total", reason="incompatible") == 10
     """)

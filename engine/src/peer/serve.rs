@@ -81,7 +81,8 @@ impl Reception {
     }
 
     fn report(&self, peer: SocketAddr, error: &Error, warned_at: &mut HashMap<ErrorKind, Instant>) {
-        // A health probe connects and hangs up, which is no refusal.
+        self.peers.basics.telemetry.count(REFUSED_LINKS, &[("reason", error.kind().name())]);
+        // A health probe connects and hangs up.
         if error.kind() == ErrorKind::PeerLost {
             return tracing::debug!(%peer, %error, "a connection ended before it was a link");
         }
@@ -91,7 +92,6 @@ impl Reception {
             tracing::warn!(%peer, %error, "refused a link");
             warned_at.insert(error.kind(), Instant::now());
         }
-        self.peers.basics.telemetry.count(REFUSED_LINKS, &[("reason", error.kind().name())]);
     }
 
     async fn greet(

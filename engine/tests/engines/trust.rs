@@ -167,7 +167,7 @@ fn rubbish_on_the_real_port_is_turned_away() {
     let start =
         || Engine::builder(rig.config.clone()).transports(rig.transports.clone()).start().unwrap();
     let engine = start();
-    for rubbish in [&b"GET / HTTP/1.1\r\n\r\n"[..], b"KVFY\x02\x09\0", b"KVFY\x01\x01\0\x03\0abc"] {
+    for rubbish in [&b"GET / HTTP/1.1\r\n\r\n"[..], b"KVFY\x03\x09\0", b"KVFY\x01\x01\0\x03\0abc"] {
         let mut socket = TcpStream::connect(engine.address()).unwrap();
         socket.write_all(rubbish).unwrap();
         let mut answer = Vec::new();
