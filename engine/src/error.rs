@@ -109,7 +109,7 @@ pub(crate) struct Printable<'a>(pub &'a str);
 
 impl fmt::Display for Printable<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|it| match it.is_control() {
+        self.0.chars().try_for_each(|it| match Error::escapes(it) {
             true => write!(f, "{}", it.escape_debug()),
             false => write!(f, "{it}"),
         })
@@ -136,6 +136,17 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
+
+    /// Whether a character is never printed raw: it could drive a terminal, break a line, or
+    /// reorder the text around it.
+    #[doc(hidden)]
+    pub fn escapes(character: char) -> bool {
+        character.is_control()
+            || matches!(
+                character,
+                '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{206f}'
+            )
+    }
 }
 
 #[cfg(test)]
@@ -145,5 +156,13 @@ mod tests {
     #[test]
     fn text_from_a_peer_cannot_start_a_line_or_drive_a_terminal() {
         assert_eq!(Error::invalid("é\n\x1b[2J").to_string(), r"é\n\u{1b}[2J");
+    }
+
+    #[test]
+    fn separators_and_direction_marks_are_escaped_and_letters_are_not() {
+        let marks = "\u{61c}\u{200e}\u{200f}\u{2028}\u{2029}\u{202a}\u{202e}\u{2066}\u{2069}";
+        assert_eq!(Error::invalid(marks).to_string(), marks.escape_unicode().to_string());
+        let letters = "שלום नमस्ते \"e\u{301}\"";
+        assert_eq!(Error::invalid(letters).to_string(), letters);
     }
 }

@@ -37,7 +37,13 @@ pub(super) trait Report: Serialize {
 
     /// Writes it for people, or as one line of JSON.
     fn print(&self, json: bool, out: &mut dyn Write) -> io::Result<()> {
-        if json { writeln!(out, "{}", serde_json::to_string(self)?) } else { self.describe(out) }
+        if !json {
+            return self.describe(out);
+        }
+        // JSON itself escapes only the first 32 characters. The others occur only in its strings.
+        let escape =
+            |c: char| if Error::escapes(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+        writeln!(out, "{}", serde_json::to_string(self)?.chars().map(escape).collect::<String>())
     }
 }
 
@@ -111,6 +117,6 @@ pub(super) fn printable(text: &(impl ToString + ?Sized)) -> String {
 
 /// As [`printable`], at full length.
 pub(super) fn escaped(text: &(impl ToString + ?Sized)) -> String {
-    let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
+    let escape = |c: char| if Error::escapes(c) { c.escape_debug().to_string() } else { c.into() };
     text.to_string().chars().map(escape).collect()
 }

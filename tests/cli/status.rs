@@ -40,6 +40,26 @@ fn status_says_why_blocks_are_held_and_escapes_what_clients_wrote() {
 }
 
 #[test]
+fn neither_form_of_status_prints_a_control_direction_or_separator_character() {
+    let marks = "\x07\x7f\u{85}\u{9b}\u{61c}\u{200f}\u{2028}\u{2029}\u{202e}\u{2067}";
+    let scheduler = Config::default().start(Role::Scheduler { ranks: 1 }).unwrap();
+    let hour = std::time::Duration::from_secs(3600);
+    for mark in marks.chars() {
+        let offer = Offer::new(format!("id{mark}"), 9, Digest::of(b"prompt"), vec![vec![0]]);
+        scheduler.offer(offer.lease(hour)).unwrap();
+    }
+    let address = scheduler.address().to_string();
+    let text = kvferry(&["status", &address]).succeeds();
+    let json = kvferry(&["status", &address, "--json"]).succeeds();
+    let parsed: serde_json::Value = serde_json::from_str(&json).unwrap();
+    for (index, mark) in marks.chars().enumerate() {
+        assert!(!text.contains(mark) && !json.contains(mark), "{mark:?} is raw");
+        assert_mentions(&text, &[&format!("id{}", mark.escape_unicode())]);
+        assert_eq!(parsed["holds"][index]["request"], format!("id{mark}"));
+    }
+}
+
+#[test]
 fn status_lists_a_pull_that_waits_with_its_stage() {
     let model = Model::load("qwen3-0.6b", None).unwrap();
     let cache = Deployment::new(&model, Arrangement::default()).unwrap().allocate(0, 4).unwrap();
