@@ -50,6 +50,14 @@ fn the_shape_of_vllm_gives_the_same_config() {
         },
     });
     assert_eq!(filled_in(vllm.to_string()), filled_in(STACK));
+
+    let offload = json!({
+        "kv_connector": "OffloadingConnector",
+        "kv_connector_extra_config": { "size": "4GiB", "stable_pool": true },
+    });
+    let config = filled_in(offload.to_string());
+    assert_eq!(config["stable_pool"], true);
+    assert_eq!(config["connectors"], json!([{ "kind": "OffloadingConnector", "size": "4GiB" }]));
 }
 
 #[test]
@@ -68,11 +76,16 @@ fn a_wrong_config_is_refused_with_the_file_the_cause_and_the_nearest_key() {
     for (text, parts) in [
         ("transprots = ['tcp']", &["transprots", "did you mean `transports`"][..]),
         ("metrics_lisen = ':1'", &["did you mean `metrics_listen`"]),
+        ("rol = 'consumer'", &["did you mean `role`"]),
         ("metrics_listen = '9400'", &["metrics_listen", "127.0.0.1:9400"]),
         ("transports = ['tpc']", &["tpc", "tcp"]),
         ("[transport.tcp]\nstraems = 2", &["did you mean `streams`"]),
         ("lease = '0s'", &["lease"]),
         ("lease = 30", &["lease"]),
+        ("limits.holds = 0", &["`limits.holds` is 0", "at least 1"]),
+        ("limits.pulls = 0", &["`limits.pulls` is 0", "at least 1"]),
+        ("limits.peers = 0", &["`limits.peers` is 0", "at least 1"]),
+        ("[transport.tcp]\nstreams = 'four'", &["streams", "expected a whole number"]),
         ("listen = '0.0.0.0:5600'", &["secret"]),
         ("[[connectors]]\nkind = 'offload'\nsize = '4 gallons'", &["gallons"]),
         ("lease = '1s'\nlisten = ", &["TOML", "line 2"]),

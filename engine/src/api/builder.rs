@@ -85,8 +85,7 @@ impl EngineBuilder {
 
     fn resolve(&self) -> Result<(Trust, Addresses), Error> {
         let Self { config, role, .. } = self;
-        config.check_durations()?;
-        config.staging.check()?;
+        config.check()?;
         transports::chosen(config, &self.transports)?;
         if role.ranks() > RANKS || role.rank() >= role.ranks() {
             let message =

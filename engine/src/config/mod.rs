@@ -101,7 +101,22 @@ impl Default for EngineConfig {
 }
 
 impl EngineConfig {
-    pub(crate) fn check_durations(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.check_durations()?;
+        self.check_limits()?;
+        self.staging.check()
+    }
+
+    /// An engine can work without early messages or restarts, so those two may be 0.
+    fn check_limits(&self) -> Result<(), Error> {
+        let Limits { holds, pulls, peers, early_messages: _, restarts: _ } = self.limits;
+        let limits = [("holds", holds), ("pulls", pulls), ("peers", peers)];
+        limits.into_iter().find(|(_, limit)| *limit == 0).map_or(Ok(()), |(key, _)| {
+            Err(Error::config(format!("`limits.{key}` is 0; it must be at least 1")))
+        })
+    }
+
+    fn check_durations(&self) -> Result<(), Error> {
         [
             ("lease", self.lease),
             ("max_lease", self.max_lease),
