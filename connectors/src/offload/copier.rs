@@ -25,14 +25,14 @@ pub(super) struct Packed {
 #[derive(Clone, PartialEq, Eq)]
 pub(super) enum Task {
     Load(RequestId),
-    /// All that one step gives a lane, so that many small saves make one copy.
+    /// All that one step gives a queue, so that many small saves make one copy.
     Saves(Vec<SaveId>),
 }
 
 /// Each has a thread, so that a load does not queue behind saves that wait for a forward pass, nor
-/// a fence behind saves that nobody waits for.
+/// a barrier behind saves that nobody waits for.
 #[derive(Clone, Copy)]
-pub(super) enum Lane {
+pub(super) enum Queue {
     Loads,
     FleetingSaves,
     Saves,
@@ -51,7 +51,7 @@ pub(super) type Done = (Task, Result<u64, Error>);
 
 /// Its queues need no limit of their own: a job is of blocks that the host or the budget has lent.
 pub(super) struct Copier {
-    lanes: Vec<Sender<Job>>,
+    queues: Vec<Sender<Job>>,
     threads: Vec<JoinHandle<()>>,
     done: Receiver<Done>,
 }
@@ -59,22 +59,22 @@ pub(super) struct Copier {
 impl Copier {
     pub fn start() -> Result<Self, Error> {
         let (report, done) = channel();
-        let mut copier = Self { lanes: Vec::new(), threads: Vec::new(), done };
+        let mut copier = Self { queues: Vec::new(), threads: Vec::new(), done };
         for name in ["kvferry-load", "kvferry-fleeting", "kvferry-save"] {
-            let (lane, jobs) = channel::<Job>();
+            let (queue, jobs) = channel::<Job>();
             let report = report.clone();
             let work = move || drop(jobs.into_iter().try_for_each(|job| report.send(job.run())));
             let thread = thread::Builder::new().name(name.into()).spawn(work).map_err(|cause| {
                 Error::new(ErrorKind::Overloaded, format!("cannot start a thread: {cause}"))
             })?;
-            copier.lanes.push(lane);
+            copier.queues.push(queue);
             copier.threads.push(thread);
         }
         Ok(copier)
     }
 
-    pub fn submit(&self, lane: Lane, job: Job) {
-        self.lanes[lane as usize].send(job).expect("a lane's thread catches every panic");
+    pub fn submit(&self, queue: Queue, job: Job) {
+        self.queues[queue as usize].send(job).expect("a queue's thread catches every panic");
     }
 
     pub fn poll(&self) -> Option<Done> {
@@ -83,13 +83,13 @@ impl Copier {
 
     /// The next job to end, of which there must be one.
     pub fn wait(&self) -> Done {
-        self.done.recv().expect("a lane's thread catches every panic")
+        self.done.recv().expect("a queue's thread catches every panic")
     }
 }
 
 impl Drop for Copier {
     fn drop(&mut self) {
-        self.lanes.clear();
+        self.queues.clear();
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }

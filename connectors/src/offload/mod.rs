@@ -101,7 +101,7 @@ struct Step {
     loads: Vec<(RequestId, Result<Vec<Move>, Error>)>,
     saves: Vec<Save>,
     /// Earlier saves out of blocks that this step may overwrite.
-    fences: Vec<SaveId>,
+    barriers: Vec<SaveId>,
     /// Requests whose blocks are held until their saves have ended.
     finished: Vec<RequestId>,
 }
@@ -111,7 +111,7 @@ struct Save {
     id: SaveId,
     request: RequestId,
     moves: Vec<Move>,
-    /// Whether the blocks go while the request runs, so that a fence may soon wait for them.
+    /// Whether the blocks go while the request runs, so that a barrier may soon wait for them.
     fleeting: bool,
 }
 

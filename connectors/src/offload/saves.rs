@@ -26,7 +26,8 @@ struct Pending {
     written: bool,
 }
 
-struct Fence {
+/// Makes a step wait for a save out of blocks that it may overwrite.
+struct Barrier {
     save: SaveId,
     /// Whether the blocks are back in the host's pool.
     freed: bool,
@@ -41,9 +42,9 @@ pub(super) struct Saves {
     /// The pending saves out of blocks that each request still has.
     by_request: HashMap<RequestId, Vec<(SaveId, Stay)>>,
     unsent: Vec<Save>,
-    fences: Vec<Fence>,
+    barriers: Vec<Barrier>,
     /// For the step after the one being built.
-    next_fences: Vec<Fence>,
+    next_barriers: Vec<Barrier>,
 }
 
 impl Saves {
@@ -52,7 +53,7 @@ impl Saves {
         Self { ranks, zeroes_before_step, ..Self::default() }
     }
 
-    /// Starts a save for each kind of stay, so that a fence waits for no more than it must.
+    /// Starts a save for each kind of stay, so that a barrier waits for no more than it must.
     pub fn issue(&mut self, request: &RequestId, mut blocks: Vec<(Stay, Move)>) {
         blocks.sort_by_key(|&(stay, _)| stay);
         for alike in blocks.chunk_by(|a, b| mem::discriminant(&a.0) == mem::discriminant(&b.0)) {
@@ -78,24 +79,24 @@ impl Saves {
         for (save, stay) in self.by_request.get_mut(request).into_iter().flatten() {
             if *stay <= Stay::UntilToken(end) {
                 let freed = mem::replace(stay, Stay::Whole) != Stay::OneStep;
-                self.next_fences.push(Fence { save: *save, freed });
+                self.next_barriers.push(Barrier { save: *save, freed });
             }
         }
     }
 
     pub fn preempted(&mut self, request: &str) {
         let saves = self.by_request.remove(request).into_iter().flatten();
-        self.fences.extend(saves.map(|(save, _)| Fence { save, freed: true }));
+        self.barriers.extend(saves.map(|(save, _)| Barrier { save, freed: true }));
     }
 
     pub fn fill_step(&mut self, step: &mut Step, store: &mut Store) {
-        for Fence { save, freed } in
-            mem::replace(&mut self.fences, mem::take(&mut self.next_fences))
+        for Barrier { save, freed } in
+            mem::replace(&mut self.barriers, mem::take(&mut self.next_barriers))
         {
             let Some(pending) = self.pending.get_mut(&save) else { continue };
-            step.fences.push(save);
+            step.barriers.push(save);
             if freed && self.zeroes_before_step {
-                // The fence comes too late: the ranks may be copying zeros.
+                // The barrier comes too late: the ranks may be copying zeros.
                 pending.written = false;
                 pending.slots.iter().for_each(|&slot| store.forget(slot));
             }

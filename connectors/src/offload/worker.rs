@@ -9,7 +9,7 @@ use kvferry_engine::memory::{Cache, DeviceEvent, Region};
 use kvferry_engine::plan::Packing;
 use kvferry_engine::{Error, ErrorKind, telemetry};
 
-use super::copier::{Copier, Done, Job, Lane, Packed, Task};
+use super::copier::{Copier, Done, Job, Packed, Queue, Task};
 use super::slabs::Slabs;
 use super::{Move, OffloadConnector, Report, Save, SaveId, Step};
 use crate::stats::{Meter, metric};
@@ -90,7 +90,7 @@ impl OffloadWorker {
         Ok(())
     }
 
-    /// Does now whatever would make a first copy slow, since a fence may wait for any save.
+    /// Does now whatever would make a first copy slow, since a barrier may wait for any save.
     fn prepare(&mut self, cache: &Cache) -> Result<Arc<Slabs>, Error> {
         let device = cache.regions().iter().find_map(Region::device);
         if let Some(Err(error)) = device.map(|device| device.prepare()) {
@@ -129,7 +129,7 @@ impl OffloadWorker {
 
     fn submit(
         &mut self,
-        lane: Lane,
+        queue: Queue,
         task: Task,
         moves: Vec<Move>,
         after: Option<Arc<dyn DeviceEvent>>,
@@ -139,7 +139,7 @@ impl OffloadWorker {
             return self.ended((task, Err(error)));
         };
         self.running_jobs += 1;
-        self.copier.submit(lane, Job { task, packed, moves, slab_bytes: self.slab_bytes, after });
+        self.copier.submit(queue, Job { task, packed, moves, slab_bytes: self.slab_bytes, after });
     }
 
     fn ended(&mut self, (task, result): Done) {
@@ -174,7 +174,7 @@ impl OffloadWorker {
     }
 
     /// Returns once the save reads the cache no more.
-    fn fence(&mut self, id: SaveId) {
+    fn wait_for_save(&mut self, id: SaveId) {
         if let Some(index) = self.unstarted_saves.iter().position(|save| save.id == id) {
             self.unstarted_saves.remove(index);
             let error = Error::new(ErrorKind::Cancelled, "its blocks were taken back");
@@ -214,7 +214,7 @@ impl WorkerSide for OffloadWorker {
     }
 
     fn begin_step(&mut self, metadata: &Message) -> Result<(), Error> {
-        let Step { slab_bytes, loads, saves, fences, finished } = metadata.decode()?;
+        let Step { slab_bytes, loads, saves, barriers, finished } = metadata.decode()?;
         self.slab_bytes = self.slab_bytes.max(slab_bytes);
         for Save { id, request, .. } in &saves {
             self.saves.insert(*id, request.clone());
@@ -223,14 +223,14 @@ impl WorkerSide for OffloadWorker {
         self.unstarted_loads.extend(loads);
         self.unstarted_saves.extend(saves);
         self.held.extend(finished);
-        fences.into_iter().for_each(|id| self.fence(id));
+        barriers.into_iter().for_each(|id| self.wait_for_save(id));
         Ok(())
     }
 
     fn start_loads(&mut self, after: Option<Arc<dyn DeviceEvent>>) {
         for (request, moves) in mem::take(&mut self.unstarted_loads) {
             match moves {
-                Ok(moves) => self.submit(Lane::Loads, Task::Load(request), moves, after.clone()),
+                Ok(moves) => self.submit(Queue::Loads, Task::Load(request), moves, after.clone()),
                 Err(error) => self.ended((Task::Load(request), Err(error))),
             }
         }
@@ -239,11 +239,11 @@ impl WorkerSide for OffloadWorker {
     fn start_saves(&mut self, after: Option<Arc<dyn DeviceEvent>>) {
         let (fleeting, lasting): (Vec<_>, Vec<_>) =
             self.unstarted_saves.drain(..).partition(|save| save.fleeting);
-        for (lane, saves) in [(Lane::FleetingSaves, fleeting), (Lane::Saves, lasting)] {
+        for (queue, saves) in [(Queue::FleetingSaves, fleeting), (Queue::Saves, lasting)] {
             if !saves.is_empty() {
                 let task = Task::Saves(saves.iter().map(|save| save.id).collect());
                 let moves = saves.into_iter().flat_map(|save| save.moves).collect();
-                self.submit(lane, task, moves, after.clone());
+                self.submit(queue, task, moves, after.clone());
             }
         }
     }

@@ -110,7 +110,7 @@ fn a_recurrent_hit_ends_where_a_state_was_kept_and_before_the_last_token() {
 }
 
 #[test]
-fn a_host_that_zeroes_blocks_before_the_fence_gets_none_of_them_back() {
+fn a_host_that_zeroes_blocks_before_the_barrier_gets_none_of_them_back() {
     let mut setup = Setup::hybrid(2);
     setup.instance.zeroes_before_step = true;
     (setup.chunk_tokens, setup.device_lag) = (64, Duration::from_millis(50));
