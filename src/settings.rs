@@ -4,7 +4,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::allocator::Guard;
 use crate::connectors::{
@@ -13,9 +13,6 @@ use crate::connectors::{
 };
 use crate::transport::TransportRegistry;
 use crate::{Engine, EngineConfig, Error, Role, config, input, prometheus, transports};
-
-/// Where vLLM's `--kv-transfer-config` keeps a connector's own settings.
-const VLLM_EXTRA: &str = "kv_connector_extra_config";
 
 /// An instance's settings, which its scheduler and its ranks share.
 ///
@@ -54,15 +51,6 @@ struct OwnKeys {
 
 impl OwnKeys {
     const NAMES: [&str; 2] = ["metrics_listen", "stable_pool"];
-
-    /// Takes them out of a config of either shape.
-    fn take(config: &mut Value) -> Result<Self, Error> {
-        let table = if config.get(VLLM_EXTRA).is_some() { &mut config[VLLM_EXTRA] } else { config };
-        let Some(table) = table.as_object_mut() else { return Ok(Self::default()) };
-        let own: Map<_, _> =
-            Self::NAMES.iter().filter_map(|key| table.remove_entry(*key)).collect();
-        config::from_value(&own.into())
-    }
 }
 
 impl Config {
@@ -87,13 +75,11 @@ impl Config {
     /// # Errors
     /// Names the key that is wrong, and for an unknown one suggests the nearest.
     pub fn from_value(value: &Value) -> Result<Self, Error> {
-        if value.get("kv_connector").is_none() {
-            refuse_unknown_keys(value)?;
-        }
         let mut value = value.clone();
         input::restore_integers(&mut value);
-        let OwnKeys { metrics_listen, stable_pool } = OwnKeys::take(&mut value)?;
-        let StackConfig { mut engine, role, connectors, .. } = StackConfig::from_value(&value)?;
+        let (stack, own) = StackConfig::from_value_beside(&value, &OwnKeys::NAMES)?;
+        let OwnKeys { metrics_listen, stable_pool } = config::from_value(&own.into())?;
+        let StackConfig { mut engine, role, connectors, .. } = stack;
         engine.transports.iter_mut().for_each(|name| *name = name.trim().to_lowercase());
         Ok(Self { role, metrics_listen, stable_pool, engine, connectors })
     }
@@ -195,20 +181,6 @@ fn look_for_secrets_in(folder: &Path, connectors: &mut [ConnectorConfig]) {
         }
         look_for_secrets_in(folder, &mut connector.connectors);
     }
-}
-
-/// The engine would refuse these too, but could suggest only its own keys.
-fn refuse_unknown_keys(value: &Value) -> Result<(), Error> {
-    let defaults = serde_json::to_value(Config::default()).map_err(Error::config)?;
-    let known: Vec<_> = keys(&defaults).collect();
-    match keys(value).find(|key| !known.contains(key)) {
-        Some(key) => Err(Error::config(config::unknown("key", key, &known))),
-        None => Ok(()),
-    }
-}
-
-fn keys(table: &Value) -> impl Iterator<Item = &str> {
-    table.as_object().into_iter().flat_map(Map::keys).map(String::as_str)
 }
 
 fn serve_metrics(listen: Option<&str>, role: Role) -> Result<(), Error> {

@@ -100,7 +100,7 @@ impl BuildContext<'_> {
     /// # Errors
     /// Names the child, and its unknown kind or wrong option.
     pub fn build_children(&self) -> Result<Vec<Box<dyn Connector>>, Error> {
-        let engine = &engine_with(self.engine, self.config.options.clone())?;
+        let engine = &engine_with(self.engine, self.config.options.clone(), &[])?;
         let context = BuildContext { name: String::new(), engine, ..*self };
         self.config.connectors.iter().map(|child| context.build(child)).collect()
     }
@@ -145,7 +145,7 @@ impl BuildContext<'_> {
 
 fn transfer(context: &BuildContext<'_>) -> Built {
     context.refuse_children()?;
-    let engine = engine_with(context.engine, context.config.options.clone())?;
+    let engine = engine_with(context.engine, context.config.options.clone(), &[])?;
     engine.transports.iter().try_for_each(|name| context.transports.get(name).map(drop))?;
     let connector = TransferConnector::new(engine, context.transports.clone(), context.role);
     Ok(Box::new(connector.named(&context.name)))

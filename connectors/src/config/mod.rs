@@ -1,6 +1,6 @@
 //! A stack's settings, in kvferry's own shape or in that of vLLM's `--kv-transfer-config`.
 
-use std::time::Duration;
+mod vllm;
 
 use kvferry_engine::config::{from_value, unknown};
 use kvferry_engine::{EngineConfig, Error};
@@ -51,30 +51,34 @@ impl StackConfig {
     /// # Errors
     /// Names the wrong key or value. Kinds and their options are checked when the stack is built.
     pub fn from_value(value: &Value) -> Result<Self, Error> {
-        let mut keys = table(value, "the config")?;
-        if !keys.contains_key("kv_connector") {
-            let role = take_role(&mut keys, "role")?.unwrap_or_default();
-            let connectors = take_children(&mut keys, 0)?;
-            return Ok(Self {
-                engine: engine_with(&EngineConfig::default(), keys)?,
-                role,
-                connectors,
-            });
-        }
-        let mut root = ConnectorConfig::read(value, 0)?;
-        let role = root.role.take().unwrap_or_default();
-        let is_whole_stack = match canonical(&root.kind).as_str() {
-            "kvferry" => true,
-            "multi" => !root.connectors.is_empty(),
-            "transfer" => root.connectors.is_empty(),
-            _ => false,
-        };
-        if !is_whole_stack {
-            return Ok(Self { engine: EngineConfig::default(), role, connectors: vec![root] });
-        }
-        let engine = engine_with(&EngineConfig::default(), root.options)?;
-        Ok(Self { engine, role, connectors: root.connectors })
+        Self::from_value_beside(value, &[]).map(|(stack, _)| stack)
     }
+
+    /// As [`from_value`](Self::from_value), for a config that may also have the caller's
+    /// `other_keys`, which it returns.
+    #[doc(hidden)]
+    pub fn from_value_beside(value: &Value, other_keys: &[&str]) -> Result<(Self, Params), Error> {
+        let mut keys = table(value, "the config")?;
+        let mut suggestions = other_keys.to_vec();
+        let Top { role, connectors, mut keys } = if vllm::has_its_shape(&keys) {
+            vllm::top(ConnectorConfig::read(value, 0)?, other_keys)
+        } else {
+            suggestions.push("role");
+            let role = take_role(&mut keys, "role")?.unwrap_or_default();
+            Top { role, connectors: take_children(&mut keys, 0)?, keys }
+        };
+        let others = take_all(&mut keys, other_keys);
+        let engine = engine_with(&EngineConfig::default(), keys, &suggestions)?;
+        Ok((Self { engine, role, connectors }, others))
+    }
+}
+
+/// The top level of a config, whichever shape it had.
+struct Top {
+    role: TransferRole,
+    connectors: Vec<ConnectorConfig>,
+    /// The engine's and the caller's.
+    keys: Params,
 }
 
 impl ConnectorConfig {
@@ -98,10 +102,8 @@ impl ConnectorConfig {
 
     fn read(value: &Value, depth: usize) -> Result<Self, Error> {
         let mut keys = table(value, "a connector")?;
-        let (kind, role, mut options) = if let Some(kind) = take(&mut keys, "kv_connector")? {
-            // The other keys beside it are vLLM's own business.
-            let options = take(&mut keys, "kv_connector_extra_config")?.unwrap_or_default();
-            (kind, take_role(&mut keys, "kv_role")?, options)
+        let (kind, role, mut options) = if let Some(entry) = vllm::take_connector(&mut keys)? {
+            entry
         } else if let Some(kind) = take(&mut keys, "kind")? {
             (kind, take_role(&mut keys, "role")?, keys)
         } else {
@@ -134,21 +136,24 @@ pub(crate) fn canonical(kind: &str) -> String {
     }
 }
 
-/// `base`, with each of `keys` in place of its own.
-pub(crate) fn engine_with(base: &EngineConfig, mut keys: Params) -> Result<EngineConfig, Error> {
-    let lease = take::<f64>(&mut keys, "kv_lease_duration")?.map(|seconds| {
-        Duration::try_from_secs_f64(seconds)
-            .map_err(|_| Error::config(format!("`kv_lease_duration`: {seconds} is not seconds")))
-    });
+/// `base`, with each of `keys` in place of its own. The keys `beside` were taken out before, and
+/// may be what an unknown one was meant to be.
+pub(crate) fn engine_with(
+    base: &EngineConfig,
+    mut keys: Params,
+    beside: &[&str],
+) -> Result<EngineConfig, Error> {
+    let lease = vllm::take_lease(&mut keys)?;
     let mut merged = table(&serde_json::to_value(base).map_err(Error::config)?, "the config")?;
-    let known: Vec<_> = merged.keys().map(String::as_str).chain(["connectors"]).collect();
-    if let Some(key) = keys.keys().find(|key| !known.contains(&key.as_str())) {
+    if let Some(key) = keys.keys().find(|key| !merged.contains_key(*key)) {
+        let mut known: Vec<_> = merged.keys().map(String::as_str).chain(["connectors"]).collect();
+        known.extend(beside);
         return Err(Error::config(unknown("key", key, &known)));
     }
     merged.extend(keys);
     let mut engine: EngineConfig = from_value(&merged.into())?;
     engine.secret.clone_from(&base.secret);
-    engine.lease = lease.transpose()?.unwrap_or(engine.lease);
+    engine.lease = lease.unwrap_or(engine.lease);
     Ok(engine)
 }
 
@@ -161,6 +166,10 @@ fn table(value: &Value, what: &str) -> Result<Params, Error> {
 fn take<T: de::DeserializeOwned>(keys: &mut Params, key: &str) -> Result<Option<T>, Error> {
     let value = keys.remove(key).unwrap_or_default();
     from_value(&value).map_err(|error| Error::config(format!("`{key}`: {error}")))
+}
+
+fn take_all(keys: &mut Params, names: &[&str]) -> Params {
+    names.iter().filter_map(|name| keys.remove_entry(*name)).collect()
 }
 
 fn take_role(keys: &mut Params, key: &str) -> Result<Option<TransferRole>, Error> {
