@@ -1,6 +1,7 @@
 """Hands the engine's log records to `logging`, under the name `kvferry`."""
 
 import atexit
+import contextlib
 import logging
 import os
 import threading
@@ -28,7 +29,17 @@ def forward() -> None:
 def _run(records: Logs) -> None:
     for level, module, text in records:
         if logger.isEnabledFor(level):
-            logger.handle(logger.makeRecord(logger.name, level, module, 0, text, (), None))
+            _handle(level, module, text)
+
+
+def _handle(level: int, module: str, text: str) -> None:
+    """This thread has no caller to raise to, so it reports a failure as `logging` does."""
+    try:
+        logger.handle(logger.makeRecord(logger.name, level, module, 0, text, (), None))
+    except BaseException:
+        record = logging.LogRecord(logger.name, level, module, 0, text, (), None)
+        with contextlib.suppress(Exception):  # Standard error may be closed too.
+            logging.Handler().handleError(record)
 
 
 def _flush(thread: threading.Thread) -> None:

@@ -1,5 +1,7 @@
 """What the tests have in common."""
 
+import time
+
 import numpy as np
 
 import kvferry
@@ -14,6 +16,13 @@ def random(*shape):
 
 def cache_of(array, **options):
     return kvferry.Cache("m", [kvferry.Group([kvferry.Attention("kv", array)], 16)], **options)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def outcome(engine):

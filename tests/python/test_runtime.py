@@ -14,7 +14,7 @@ import weakref
 from pathlib import Path
 
 import pytest
-from handoffs import DIGEST, PATIENCE_SECONDS, cache_of, pull, random
+from handoffs import DIGEST, PATIENCE_SECONDS, cache_of, eventually, pull, random
 
 import kvferry
 
@@ -108,6 +108,24 @@ def test_a_clients_request_id_cannot_forge_a_line_of_the_log(start, caplog):
     while "forged" not in caplog.text and time.monotonic() < deadline:
         time.sleep(0.01)
     assert r"r\nERROR forged" in caplog.text
+
+
+@pytest.mark.parametrize("failure", [OSError, SystemExit])
+def test_logging_goes_on_after_a_handler_has_raised(start, caplog, capsys, monkeypatch, failure):
+    def emit(record):
+        if "first" in record.getMessage():
+            raise failure("the disk is full")
+
+    handler = logging.Handler()
+    handler.emit = emit
+    monkeypatch.setattr(logging.getLogger("kvferry"), "handlers", [handler])
+    caplog.set_level(logging.WARNING, "kvferry")
+    engine = start(cache_of(random(4, 2, 16, 4)))
+    for request in "first", "second":
+        engine.offer(request, 16, DIGEST, [[1]], lease=0.01)
+        assert engine.wait(PATIENCE_SECONDS).cause == "expired"
+    eventually(lambda: "second" in caplog.text)
+    assert "the disk is full" in capsys.readouterr().err
 
 
 def test_importing_loads_no_framework_and_no_driver():
