@@ -4,6 +4,7 @@ mod check;
 mod grid;
 mod overlap;
 mod tables;
+pub mod views;
 
 use std::ops::Range;
 
