@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from kvferry import _logs, _native
+from kvferry import _config, _logs, _native
 from kvferry._events import Event
 
 
@@ -32,7 +32,7 @@ class Engine(_native.Engine):
         if isinstance(config, str | os.PathLike):
             source: str | Path = Path(config)
         else:
-            source = json.dumps(dict(config or {}), default=os.fspath)
+            source = json.dumps(_config.plain(dict(config or {})))
         _logs.forward()
         return super().__new__(cls, source, role, rank, ranks, secret)
 
@@ -55,20 +55,22 @@ class Engine(_native.Engine):
 
         Cancelling the wait loses no event.
         """
+        while not self.has_stopped():
+            if (event := self.poll()) is not None:
+                return event
+            await self._readable()
+        return self.poll()
+
+    async def _readable(self) -> None:
         import asyncio  # Slow to import, and most hosts never get here.
 
         loop = asyncio.get_running_loop()
         readable = asyncio.Event()
         # A loop keeps one reader for each descriptor, and several tasks may wait.
         descriptor = os.dup(self.fileno())
-        loop.add_reader(descriptor, readable.set)
         try:
-            while not self.has_stopped():
-                if (event := self.poll()) is not None:
-                    return event
-                readable.clear()
-                await readable.wait()
-            return self.poll()
+            loop.add_reader(descriptor, readable.set)
+            await readable.wait()
         finally:
             loop.remove_reader(descriptor)
             os.close(descriptor)

@@ -37,8 +37,8 @@ class Cache:
         model: str,
         groups: Sequence[Group],
         *,
-        tp_rank: int = 0,
-        tp_size: int = 1,
+        tp_rank: int | None = None,
+        tp_size: int | None = None,
         elastic: bool = False,
     ) -> Self: ...
     @property

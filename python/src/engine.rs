@@ -1,13 +1,19 @@
 //! The engine, and what its calls take and return.
 
+use std::collections::VecDeque;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use kvferry::config::Secret;
-use kvferry::layout::{BlockId, Wanted};
-use kvferry::{Config, Digest, Error, Offer, Pull, Role};
+use kvferry::layout::Wanted;
+use kvferry::{Config, Digest, Error, Event, Offer, Pull, Role};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods, PyString, PyType};
 use serde::Serialize;
@@ -16,9 +22,8 @@ use crate::cache::Cache;
 use crate::errors::{exception, raise};
 use crate::events::to_event;
 use crate::memory::CudaEvent;
-
-/// How long a wait goes without looking for Ctrl-C.
-const SIGNAL_INTERVAL: Duration = Duration::from_millis(200);
+use crate::numbers::{argument, block_table, setting};
+use crate::waiting::{SIGNAL_INTERVAL, interruptibly, unparker};
 
 /// A 32-byte digest of `data`, for offers and claims.
 #[pyfunction]
@@ -151,12 +156,26 @@ impl Claim {
 #[derive(FromPyObject)]
 struct WantedSpec<'py> {
     tokens: Bound<'py, PyRange>,
-    blocks: Vec<BlockId>,
+    blocks: Bound<'py, PyAny>,
 }
 
 /// The base of `kvferry.Engine`, which documents it.
 #[pyclass(frozen, subclass, module = "kvferry._native")]
-pub struct Engine(kvferry::Engine);
+pub struct Engine {
+    engine: Arc<kvferry::Engine>,
+    role: Role,
+    /// Events that were taken from the engine just as a signal's handler raised.
+    undelivered: Mutex<VecDeque<Event>>,
+}
+
+impl Engine {
+    /// A handler that ran on the way back to the caller would drop the event, so those that are due
+    /// run here, where it can be kept for the next call.
+    fn deliver<'py>(&self, py: Python<'py>, event: Event) -> PyResult<Bound<'py, PyAny>> {
+        let object = to_event(py, event.clone()).and_then(|it| py.check_signals().map(|()| it));
+        object.inspect_err(|_| self.undelivered.lock().push_front(event))
+    }
+}
 
 #[pymethods]
 impl Engine {
@@ -165,10 +184,11 @@ impl Engine {
         py: Python<'_>,
         config: &Bound<'_, PyAny>,
         role: &str,
-        rank: u32,
-        ranks: u32,
+        rank: i64,
+        ranks: i64,
         secret: Option<&[u8]>,
     ) -> PyResult<Self> {
+        let (rank, ranks) = (setting("rank", rank)?, setting("ranks", ranks)?);
         let role = match (role, rank, ranks) {
             ("solo", 0, 1) => Role::Solo,
             ("scheduler", 0, ranks) => Role::Scheduler { ranks },
@@ -186,28 +206,31 @@ impl Engine {
         };
         let mut config = config.map_err(raise)?;
         config.engine.secret = secret.map(Secret::new);
-        py.detach(|| config.start(role)).map(Self).map_err(raise)
+        let engine = Arc::new(py.detach(|| config.start(role)).map_err(raise)?);
+        Ok(Self { engine, role, undelivered: Mutex::default() })
     }
 
     /// The `HOST:PORT` at which peers reach it.
     #[getter]
     fn address(&self) -> String {
-        self.0.address().to_string()
+        self.engine.address().to_string()
     }
 
     /// Each transport's `name`, whether it is `usable`, and the `reason`.
     fn transports<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        to_python(py, &self.0.transports())
+        to_python(py, &self.engine.transports())
     }
 
     /// Takes this rank's cache, and keeps its arrays alive until `deregister`.
     fn register(&self, py: Python<'_>, cache: &Cache) -> PyResult<()> {
-        py.detach(|| self.0.register(cache.0.clone())).map_err(raise)
+        cache.check_defaults(self.role).map_err(raise)?;
+        py.detach(|| self.engine.register(cache.memory.clone())).map_err(raise)
     }
 
     /// Ends the holds, cancels the pulls, and returns once nothing touches the cache.
     fn deregister(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.deregister()).map_err(raise)
+        let engine = self.engine.clone();
+        interruptibly(py, move || engine.deregister())?.map_err(raise)
     }
 
     /// Holds a request's blocks, one table per group, until `Released`.
@@ -216,14 +239,16 @@ impl Engine {
     fn offer(
         &self,
         request: &str,
-        tokens: u32,
+        tokens: i64,
         digest: &[u8],
-        blocks: Vec<Vec<BlockId>>,
+        blocks: Vec<Bound<'_, PyAny>>,
         family: Option<&[u8]>,
         lease: Option<f64>,
         after: Option<&CudaEvent>,
     ) -> PyResult<Ticket> {
-        let mut offer = Offer::new(request, tokens, to_digest(digest)?, blocks);
+        let blocks = blocks.iter().map(block_table).collect::<PyResult<_>>()?;
+        let mut offer =
+            Offer::new(request, argument("tokens", tokens)?, to_digest(digest)?, blocks);
         if let Some(family) = family {
             offer = offer.family(to_digest(family)?);
         }
@@ -233,32 +258,32 @@ impl Engine {
         if let Some(event) = after {
             offer = offer.after(event.shared());
         }
-        self.0.offer(offer).map(Ticket).map_err(raise)
+        self.engine.offer(offer).map(Ticket).map_err(raise)
     }
 
     /// Takes an offer back. Its readers fail.
     fn withdraw(&self, ticket: &Ticket) {
-        self.0.withdraw(&ticket.0);
+        self.engine.withdraw(&ticket.0);
     }
 
     /// On a rank: offers that arrive from now on are read only after `event`.
     fn offers_wait_for(&self, event: &CudaEvent) {
-        self.0.offers_wait_for(event.shared());
+        self.engine.offers_wait_for(event.shared());
     }
 
     /// Keeps a ticket's hold alive until every rank has pulled. `digest` must be the offer's.
     fn claim(&self, request: &str, ticket: &Ticket, digest: &[u8]) -> PyResult<Claim> {
-        self.0.claim(request, &ticket.0, to_digest(digest)?).map(Claim).map_err(raise)
+        self.engine.claim(request, &ticket.0, to_digest(digest)?).map(Claim).map_err(raise)
     }
 
     /// Ends a claim that will not be pulled.
     fn release(&self, claim: &Claim) {
-        self.0.release(&claim.0);
+        self.engine.release(&claim.0);
     }
 
     /// Tells the producer that nobody will claim this ticket.
     fn give_up(&self, ticket: &Ticket) -> PyResult<()> {
-        self.0.give_up(&ticket.0).map_err(raise)
+        self.engine.give_up(&ticket.0).map_err(raise)
     }
 
     /// Starts loading this rank's share of a claim, and returns the pull's id.
@@ -271,7 +296,7 @@ impl Engine {
     ) -> PyResult<u64> {
         let wanted = wanted.into_iter().map(|WantedSpec { tokens, blocks }| {
             match (tokens.start()?.try_into(), tokens.stop()?.try_into(), tokens.step()?) {
-                (Ok(start), Ok(end), 1) => Ok(Wanted::new(start..end, blocks)),
+                (Ok(start), Ok(end), 1) => Ok(Wanted::new(start..end, block_table(&blocks)?)),
                 _ => Err(raise(Error::invalid(format!("{tokens} is not a stretch of tokens")))),
             }
         });
@@ -279,17 +304,18 @@ impl Engine {
         if let Some(event) = after {
             pull = pull.after(event.shared());
         }
-        self.0.pull(pull).map(u64::from).map_err(raise)
+        self.engine.pull(pull).map(u64::from).map_err(raise)
     }
 
     /// Stops a pull. Its blocks are safe to reuse once its event has come.
     fn cancel(&self, pull: u64) {
-        self.0.cancel(pull.into());
+        self.engine.cancel(pull.into());
     }
 
     /// The next event, if there is one now.
     fn poll<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        self.0.poll().map(|event| to_event(py, event)).transpose()
+        let undelivered = self.undelivered.lock().pop_front();
+        undelivered.or_else(|| self.engine.poll()).map(|event| self.deliver(py, event)).transpose()
     }
 
     /// The next event, or `None` after `timeout` seconds or once the engine has stopped.
@@ -302,44 +328,48 @@ impl Engine {
         let timeout = timeout
             .filter(|seconds| *seconds != f64::INFINITY)
             .map_or(Ok(Duration::MAX), |seconds| to_duration("timeout", seconds))?;
-        let started = Instant::now();
+        let (started, waker) = (Instant::now(), unparker());
         loop {
-            let slice = timeout.saturating_sub(started.elapsed()).min(SIGNAL_INTERVAL);
-
-            if let Some(event) = py.detach(|| self.0.wait(slice)) {
-                return to_event(py, event).map(Some);
-            }
-            if self.0.has_stopped() || started.elapsed() >= timeout {
+            py.check_signals()?;
+            let left = timeout.saturating_sub(started.elapsed());
+            if left.is_zero() || self.engine.has_stopped() || !self.undelivered.lock().is_empty() {
                 return self.poll(py);
             }
-            py.check_signals()?;
+            // The future is not polled after the sleep, so the event that ends the sleep stays in
+            // the engine, and its descriptor readable, until the signals have been handled.
+            let mut next = pin!(self.engine.next_event());
+            if let Poll::Ready(event) = next.as_mut().poll(&mut Context::from_waker(&waker)) {
+                return event.map(|event| self.deliver(py, event)).transpose();
+            }
+            py.detach(|| thread::park_timeout(left.min(SIGNAL_INTERVAL)));
         }
     }
 
     /// Whether it has shut down or failed, and ended its work. Events may be left to take.
     fn has_stopped(&self) -> bool {
-        self.0.has_stopped()
+        self.engine.has_stopped()
     }
 
     /// A descriptor for `select` and its like: readable while events wait, and once it has stopped.
     fn fileno(&self) -> PyResult<i32> {
-        Ok(self.0.event_fd()?.as_raw_fd())
+        Ok(self.engine.event_fd()?.as_raw_fd())
     }
 
     /// Its holds, pulls and peers.
     fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        to_python(py, &py.detach(|| self.0.status()).map_err(raise)?)
+        to_python(py, &py.detach(|| self.engine.status()).map_err(raise)?)
     }
 
     /// The status, ranks and layouts of the instance at `HOST:PORT`.
-    fn inspect<'py>(&self, py: Python<'py>, address: &str) -> PyResult<Bound<'py, PyAny>> {
-        to_python(py, &py.detach(|| self.0.inspect(address)).map_err(raise)?)
+    fn inspect<'py>(&self, py: Python<'py>, address: String) -> PyResult<Bound<'py, PyAny>> {
+        let engine = self.engine.clone();
+        to_python(py, &interruptibly(py, move || engine.inspect(&address))?.map_err(raise)?)
     }
 
     /// Every counter's name, labels and value.
     #[expect(clippy::type_complexity, reason = "Python's tuples")]
     fn _counters(&self) -> Vec<(&'static str, Vec<(&'static str, String)>, u64)> {
-        self.0
+        self.engine
             .counters()
             .into_iter()
             .map(|sample| (sample.name, sample.labels, sample.value))
@@ -348,17 +378,18 @@ impl Engine {
 
     /// Why the engine cannot go on, if so.
     fn failure<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        self.0.failure().map(|error| exception(py, &error)).transpose()
+        self.engine.failure().map(|error| exception(py, &error)).transpose()
     }
 
     /// Ends all its work and lets go of the cache. Events that are left can still be taken.
-    fn shutdown(&self, py: Python<'_>) {
-        py.detach(|| self.0.shutdown());
+    fn shutdown(&self, py: Python<'_>) -> PyResult<()> {
+        let engine = self.engine.clone();
+        interruptibly(py, move || engine.shutdown())
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        Python::try_attach(|py| self.shutdown(py));
+        Python::try_attach(|py| py.detach(|| self.engine.shutdown()));
     }
 }

@@ -8,8 +8,9 @@ mod errors;
 mod events;
 mod logs;
 mod memory;
-mod parts;
+mod numbers;
 mod stack;
+mod waiting;
 
 use pyo3::prelude::*;
 

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use kvferry::Error;
 use kvferry::cuda::Device;
+use kvferry::layout::views::View;
 use kvferry::memory::{DeviceEvent, Region};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
 use crate::errors::raise;
-use crate::parts::View;
 
 /// A writable array, and the object that keeps its memory where it is.
 pub struct Array {
@@ -47,12 +47,10 @@ impl Array {
         };
         let item_bytes: u64 = tensor.call_method0("element_size")?.extract()?;
         let strides: Vec<u64> = tensor.call_method0("stride")?.extract()?;
-        let view = View {
-            dtype: tensor.getattr("dtype")?.to_string().replace("torch.", ""),
-            item_bytes,
-            shape: tensor.getattr("shape")?.extract()?,
-            strides: strides.iter().map(|items| items.saturating_mul(item_bytes)).collect(),
-        };
+        let strides = strides.iter().map(|items| items.saturating_mul(item_bytes));
+        let shape: Vec<u64> = tensor.getattr("shape")?.extract()?;
+        let dtype = tensor.getattr("dtype")?.to_string().replace("torch.", "");
+        let view = View::new(dtype, item_bytes, shape.into_iter().zip(strides));
         let start: u64 = tensor.call_method0("data_ptr")?.extract()?;
         let addresses = start..start.saturating_add(view.extent_bytes());
 
@@ -78,14 +76,11 @@ impl Array {
             return Err(refuse("holds pointers; it must hold numbers"));
         }
         let strides = buffer.strides().iter().map(|&bytes| u64::try_from(bytes));
-        let view = View {
-            dtype: object.getattr_opt("dtype")?.map_or(format.into(), |dtype| dtype.to_string()),
-            item_bytes: buffer.item_size() as u64,
-            shape: buffer.shape().iter().map(|&len| len as u64).collect(),
-            strides: strides
-                .collect::<Result<_, _>>()
-                .map_err(|_| refuse("has a negative stride"))?,
-        };
+        let strides: Vec<_> =
+            strides.collect::<Result<_, _>>().map_err(|_| refuse("has a negative stride"))?;
+        let shape = buffer.shape().iter().map(|&len| len as u64);
+        let dtype = object.getattr_opt("dtype")?.map_or(format.into(), |dtype| dtype.to_string());
+        let view = View::new(dtype, buffer.item_size() as u64, shape.zip(strides));
         let start = buffer.buf_ptr().expose_provenance() as u64;
         let addresses = start..start.saturating_add(view.extent_bytes());
         Ok(Self { view, addresses, device: None, owner: owner.into_any().unbind() })

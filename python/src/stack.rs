@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 
 use kvferry::connectors::{
-    self, Allocation, Blocks, Completion, Connector, ConnectorConfig, Finish, GroupShape, Instance,
-    Message, Outcome, Params, Progress, Stat,
+    self, Allocation, Blocks, Completion, Connector, ConnectorConfig, Finish, Instance, Message,
+    Outcome, Params, Progress, Stat,
 };
 use kvferry::layout::BlockId;
 use kvferry::{Config, Digest, Error, ErrorKind};
@@ -34,12 +34,7 @@ struct InstanceSpec<'py> {
 
 impl InstanceSpec<'_> {
     fn build(&self) -> PyResult<Instance> {
-        let shape = |group: &GroupSpec| {
-            let mut shape = GroupShape::new(group.kind()?, group.tokens_per_block);
-            shape.null_block = group.null_block;
-            Ok(shape)
-        };
-        let groups = self.groups.iter().map(shape).collect::<PyResult<_>>()?;
+        let groups = self.groups.iter().map(GroupSpec::shape).collect::<PyResult<_>>()?;
         let mut instance = Instance::new(self.ranks, groups);
         instance.hash_tokens = self.hash_tokens;
         instance.withhold_tokens = self.withhold_tokens;
@@ -344,7 +339,7 @@ pub struct WorkerSide(Side<Box<dyn connectors::WorkerSide>>);
 impl WorkerSide {
     fn register(&mut self, py: Python<'_>, cache: &Cache) -> PyResult<Vec<u8>> {
         let side = self.0.get()?;
-        Ok(py.detach(|| side.register(cache.0.clone())).map_err(raise)?.as_bytes().into())
+        Ok(py.detach(|| side.register(cache.memory.clone())).map_err(raise)?.as_bytes().into())
     }
 
     fn deregister(&mut self, py: Python<'_>) -> PyResult<()> {

@@ -1,6 +1,8 @@
 """Wrong input raises the exception of its kind, and says what is wrong."""
 
 import pickle
+from datetime import timedelta
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -38,6 +40,11 @@ def test_an_array_that_cannot_be_a_cache_is_refused(array, complaint):
         (Group([Attention("a", KV)], 16, recurrent=True), "cannot be recurrent"),
         (Group([Attention("a", KV)], 0), "blocks of 0"),
         (Group([Attention("a", KV, replicas=2)], 16), "2 replicas"),
+        (Group([Attention("a", KV, replicas=-1)], 16), "replicas is -1"),
+        (Group([Attention("a", KV, tokens_per_cell=-1)], 16), "tokens_per_cell is -1"),
+        (Group([Attention("a", KV)], -16), "tokens_per_block is -16"),
+        (Group([Attention("a", KV)], 16, window=-1), "window is -1"),
+        (Group([Attention("a", KV)], 16, null_block=-1), "null_block is -1"),
         (Group([Attention("a", KV), Attention("b", KV)], 16), "`b`"),
     ],
 )
@@ -54,11 +61,40 @@ def test_a_group_that_makes_no_sense_is_refused(group, complaint):
         ({"config": "absent.toml"}, r"absent\.toml"),
         ({"role": "captain"}, "captain"),
         ({"ranks": 2}, "solo"),
+        ({"role": "rank", "rank": -1}, "rank is -1"),
+        ({"config": {"limits": {"peers": 0}}}, r"`limits\.peers` is 0"),
+        ({"config": {"limits": {"peers": np.int8(-1)}}}, r"`limits\.peers`.*0 or more"),
+        ({"config": {"limits": {"holds": float("inf")}}}, r"`limits\.holds` is inf"),
+        ({"config": {"lease": timedelta(seconds=-1)}}, "`lease`.*negative"),
+        ({"config": {"transports": ["tcp", b"shm"]}}, r"`transports\[1\]`.*bytes"),
     ],
 )
 def test_a_wrong_config_is_refused(arguments, complaint):
     with pytest.raises(kvferry.ConfigError, match=complaint):
         kvferry.Engine(**arguments)
+
+
+def test_a_config_that_contains_itself_is_refused():
+    config = {}
+    config["limits"] = config
+    with pytest.raises(kvferry.ConfigError, match="deeper"):
+        kvferry.Engine(config)
+
+
+def test_a_config_can_hold_timedeltas_and_numpys_values(start):
+    config = {
+        "lease": timedelta(milliseconds=10),
+        "idle_timeout": timedelta(days=30),
+        "limits": MappingProxyType({"holds": np.int64(1)}),
+        "allow_fallback": np.False_,
+        "transports": np.array(["tcp"]),
+    }
+    engine = start(cache_of(KV), config)
+    engine.offer("r", 16, DIGEST, [[1]])
+    with pytest.raises(kvferry.OverloadedError):
+        engine.offer("r", 16, DIGEST, [[2]])
+    assert engine.wait(10).cause == "expired"
+    assert [each["name"] for each in engine.transports()] == ["tcp"]
 
 
 def test_a_config_can_be_a_file(start, tmp_path):
@@ -73,6 +109,22 @@ def test_text_that_is_no_ticket_is_malformed(text):
         kvferry.Ticket(text)
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n", " "])
+def test_a_ticket_is_read_with_the_end_of_its_line(start, ending):
+    ticket = start(cache_of(KV)).offer("r", 16, DIGEST, [[1]])
+    assert kvferry.Ticket(f"{ticket}{ending}") == ticket
+
+
+@pytest.mark.parametrize("table", [[1, -1], [1, 2**32], [1, 2**64], np.array([1, -1])], ids=str)
+def test_a_block_id_that_no_cache_has_is_named(start, table):
+    engine = start(cache_of(KV))
+    claim = engine.claim("r", engine.offer("r", 32, DIGEST, [[2, 3]]), DIGEST)
+    with pytest.raises(kvferry.InvalidRequestError, match=f"a block id is {table[1]};"):
+        engine.offer("r", 32, DIGEST, [table])
+    with pytest.raises(kvferry.InvalidRequestError, match=f"a block id is {table[1]};"):
+        engine.pull(claim, [kvferry.Wanted(range(32), table)])
+
+
 def test_wrong_calls_are_refused_and_the_engine_goes_on(start):
     engine = start(cache_of(KV))
     ticket = engine.offer("r", 16, DIGEST, [[1]])
@@ -80,6 +132,7 @@ def test_wrong_calls_are_refused_and_the_engine_goes_on(start):
     for call in [
         lambda: engine.offer("r", 16, b"short", [[1]]),
         lambda: engine.offer("r", 16, DIGEST, [[4]]),
+        lambda: engine.offer("r", -1, DIGEST, [[1]]),
         lambda: engine.offer("r", 16, DIGEST, [[1]], lease=float("nan")),
         lambda: engine.pull(claim, [kvferry.Wanted(range(0, 16, 2), [1])]),
         lambda: engine.pull(claim, [kvferry.Wanted(range(17), [1, 2])]),

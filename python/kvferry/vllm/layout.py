@@ -31,14 +31,47 @@ _PLAIN_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 class Mamba(Layer):
     """A layer's states, packed one after another into pages `[blocks, 1, 1, bytes]`."""
 
-    kind = "mamba"
+    kind = "packed"
 
     mixer: str
+    """The name of vLLM's back end for the layer."""
     states: list[tuple[str, int, tuple[int, ...]]]
     """Each state's element type, element size and shape."""
     alignment_bytes: int
     conv_channels_first: bool
     one_group: bool
+    """Whether Mamba2's B and C have one group, which every rank then holds whole."""
+
+    @property
+    def projections(self) -> list[tuple[str, int, bool]] | None:
+        """What lies side by side in this rank's conv state, or `None` if it is not understood.
+
+        Each has a label, its channels, and whether every rank holds all of them.
+        """
+        axis = 0 if self.conv_channels_first else 1
+        match self.mixer, [tuple(shape) for _, _, shape in self.states]:
+            case "LINEAR", [(_, _, _)]:
+                return []
+            case "SHORT_CONV", [(_, _) as conv]:
+                return [("conv", conv[axis], False)]
+            case "MAMBA2" | "GDN_ATTN", [(_, _) as conv, (heads, head_size, _)]:
+                values = heads * head_size
+                half, odd = divmod(conv[axis] - values, 2)
+                if half < 0 or odd:
+                    return None
+                if self.mixer == "GDN_ATTN":
+                    return [
+                        ("conv.q", half, False),
+                        ("conv.k", half, False),
+                        ("conv.v", values, False),
+                    ]
+                shared = self.one_group
+                return [
+                    ("conv.x", values, False),
+                    ("conv.b", half, shared),
+                    ("conv.c", half, shared),
+                ]
+        return None
 
 
 class Instance:

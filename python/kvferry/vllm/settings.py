@@ -9,6 +9,7 @@ from vllm.config import KVTransferConfig, VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.platforms import current_platform
 
+from kvferry._config import plain
 from kvferry._errors import of_kind
 from kvferry._native import Stack
 
@@ -39,7 +40,7 @@ class Settings:
 
     def __init__(self, config: KVTransferConfig) -> None:
         self._role, self._engine_id = config.kv_role, config.engine_id
-        self._options = dict(config.kv_connector_extra_config)
+        self._options = plain(config.kv_connector_extra_config)
         for name, (harmless, advice) in _NIXL_OPTIONS.items():
             if (value := self._options.pop(name, harmless)) != harmless:
                 raise config_error(f"`{name}` is {json.dumps(value)}, but {advice}")
