@@ -49,7 +49,7 @@ impl Stat {
 pub mod metric {
     /// Tokens of loads that succeeded on every rank.
     pub const LOADED_TOKENS: &str = "kvferry_connector_loaded_tokens_total";
-    /// Loads that the connector took part in and that failed.
+    /// Loads that the connector took part in and that failed, by `reason`.
     pub const FAILED_LOADS: &str = "kvferry_connector_failed_loads_total";
     /// Bytes that a rank loaded.
     pub const LOADED_BYTES: &str = "kvferry_connector_loaded_bytes_total";
@@ -113,7 +113,10 @@ impl Meter {
     pub fn count_load(&mut self, tokens: u32, outcome: &Outcome) {
         match outcome {
             Outcome::Loaded => self.add(metric::LOADED_TOKENS, tokens.into()),
-            _ => self.add(metric::FAILED_LOADS, 1),
+            Outcome::LoadFailed(error) => {
+                self.count(metric::FAILED_LOADS, ("reason", error.kind().name()));
+            }
+            Outcome::Saved => {}
         }
     }
 

@@ -21,6 +21,13 @@ use crate::memory::CudaEvent;
 
 type Tables = Vec<Vec<BlockId>>;
 
+/// A worker side's report, and why each of its failed loads failed: vLLM itself carries only ids.
+type Report = (Message, Vec<(String, Error)>);
+
+fn encode(report: &Report) -> PyResult<Vec<u8>> {
+    Ok(Message::encode(report).map_err(raise)?.as_bytes().into())
+}
+
 /// A `kvferry.vllm.layout.Instance`.
 #[derive(FromPyObject)]
 struct InstanceSpec<'py> {
@@ -75,7 +82,7 @@ impl Stack {
     fn scheduler(&self, py: Python<'_>, instance: InstanceSpec<'_>) -> PyResult<SchedulerSide> {
         let instance = instance.build()?;
         let side = py.detach(|| self.connector.scheduler(&instance)).map_err(raise)?;
-        Ok(SchedulerSide(Side::new(side)))
+        Ok(SchedulerSide { side: Side::new(side), failures: HashMap::new() })
     }
 
     fn worker(
@@ -215,7 +222,11 @@ impl connectors::Request for Request<'_> {
 
 /// See `kvferry::connectors::SchedulerSide`.
 #[pyclass(module = "kvferry._native")]
-pub struct SchedulerSide(Side<Box<dyn connectors::SchedulerSide>>);
+pub struct SchedulerSide {
+    side: Side<Box<dyn connectors::SchedulerSide>>,
+    /// The first error of each load that has yet to end on its other ranks.
+    failures: HashMap<String, Error>,
+}
 
 #[pymethods]
 impl SchedulerSide {
@@ -235,12 +246,12 @@ impl SchedulerSide {
             let text = ticket.cast::<PyString>().map(|text| text.to_string_lossy());
             params.insert(connectors::TICKET_KEY.into(), text.unwrap_or_default().into());
         }
-        let side = self.0.get()?;
+        let side = self.side.get()?;
         Request::lend(request, |request| side.arrived(request, &params).withhold_tokens)
     }
 
     fn lookup(&mut self, request: Bound<'_, PyAny>, have: Vec<u32>) -> PyResult<Option<u32>> {
-        let side = self.0.get()?;
+        let side = self.side.get()?;
         Request::lend(request, |request| side.lookup(request, &have).map(|supply| supply.tokens))
     }
 
@@ -251,13 +262,13 @@ impl SchedulerSide {
         tables: Tables,
         tokens: u32,
     ) -> PyResult<HashMap<String, u32>> {
-        let (side, allocation) = (self.0.get()?, Allocation::new(&tables, tokens));
+        let (side, allocation) = (self.side.get()?, Allocation::new(&tables, tokens));
         let sources = Request::lend(request, |request| side.allocated(request, allocation))?;
         Ok(sources.into_iter().map(|source| (source.connector, source.tokens)).collect())
     }
 
     fn preempted(&mut self, request: &str) -> PyResult<()> {
-        self.0.get().map(|side| side.preempted(request))
+        self.side.get().map(|side| side.preempted(request))
     }
 
     /// `tables` is called with the request's id, and only if they are needed.
@@ -268,7 +279,7 @@ impl SchedulerSide {
         end: u32,
         tables: Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        let side = self.0.get()?;
+        let side = self.side.get()?;
         Request::lend(request, |request| {
             let fetch = || request.ask(|_| tables.call1((&request.id,))?.extract());
             side.computed(request, Progress::new(start..end, &fetch));
@@ -284,7 +295,7 @@ impl SchedulerSide {
         settled_tokens: u32,
         in_flight_tokens: u32,
     ) -> PyResult<(bool, Bound<'py, PyAny>)> {
-        let (py, side) = (request.py(), self.0.get()?);
+        let (py, side) = (request.py(), self.side.get()?);
         let finish = tables.as_ref().map_or(Finish::aborted(), |tables| {
             Finish::ran_to_end(tables, settled_tokens).in_flight(in_flight_tokens)
         });
@@ -297,34 +308,43 @@ impl SchedulerSide {
     }
 
     fn build_step(&mut self) -> PyResult<Vec<u8>> {
-        Ok(self.0.get()?.build_step().map_err(raise)?.as_bytes().into())
+        Ok(self.side.get()?.build_step().map_err(raise)?.as_bytes().into())
     }
 
     fn absorb(&mut self, report: &[u8]) -> PyResult<()> {
-        self.0.get()?.absorb(&Message::from(report.to_vec())).map_err(raise)
+        let (report, failures): Report = Message::from(report.to_vec()).decode().map_err(raise)?;
+        for (request, error) in failures {
+            self.failures.entry(request).or_insert(error);
+        }
+        self.side.get()?.absorb(&report).map_err(raise)
     }
 
     fn loaded(&mut self, request: &str, failed: bool) -> PyResult<()> {
-        let failure = || Error::new(ErrorKind::Transport, "a rank failed; its log has the cause");
-        let outcome = if failed { Outcome::LoadFailed(failure()) } else { Outcome::Loaded };
-        self.0.get().map(|side| side.completed(&Completion::new(request, outcome)))
+        let outcome = match (failed, self.failures.remove(request)) {
+            (false, _) => Outcome::Loaded,
+            (true, Some(error)) => Outcome::LoadFailed(error),
+            (true, None) => {
+                Outcome::LoadFailed(Error::new(ErrorKind::Transport, "no rank reported a cause"))
+            }
+        };
+        self.side.get().map(|side| side.completed(&Completion::new(request, outcome)))
     }
 
     fn saved(&mut self, request: &str) -> PyResult<()> {
-        self.0.get().map(|side| side.completed(&Completion::new(request, Outcome::Saved)))
+        self.side.get().map(|side| side.completed(&Completion::new(request, Outcome::Saved)))
     }
 
     fn reset(&mut self) -> PyResult<()> {
-        self.0.get().map(|side| side.reset())
+        self.side.get().map(|side| side.reset())
     }
 
     fn stat_changes(&mut self) -> PyResult<HashMap<String, i64>> {
-        let stats = self.0.get()?.stats();
-        Ok(self.0.changes(stats))
+        let stats = self.side.get()?.stats();
+        Ok(self.side.changes(stats))
     }
 
     fn shutdown(&mut self, py: Python<'_>) {
-        self.0.shutdown(py);
+        self.side.shutdown(py);
     }
 }
 
@@ -339,7 +359,7 @@ pub struct WorkerSide(Side<Box<dyn connectors::WorkerSide>>);
 impl WorkerSide {
     fn register(&mut self, py: Python<'_>, cache: &Cache) -> PyResult<Vec<u8>> {
         let side = self.0.get()?;
-        Ok(py.detach(|| side.register(cache.memory.clone())).map_err(raise)?.as_bytes().into())
+        encode(&(py.detach(|| side.register(cache.memory.clone())).map_err(raise)?, Vec::new()))
     }
 
     fn deregister(&mut self, py: Python<'_>) -> PyResult<()> {
@@ -362,15 +382,16 @@ impl WorkerSide {
 
     fn poll(&mut self) -> PyResult<Polled> {
         let output = self.0.get()?.poll().map_err(raise)?;
-        let (mut loaded, mut failed, mut saved) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut loaded, mut failures, mut saved) = (Vec::new(), Vec::new(), Vec::new());
         for Completion { request, outcome, .. } in output.completions {
             match outcome {
                 Outcome::Loaded => loaded.push(request.to_string()),
-                Outcome::LoadFailed(_) => failed.push(request.to_string()),
+                Outcome::LoadFailed(error) => failures.push((request.to_string(), error)),
                 Outcome::Saved => saved.push(request.to_string()),
             }
         }
-        Ok((loaded, failed, saved, output.report.as_bytes().into()))
+        let failed = failures.iter().map(|(request, _)| request.clone()).collect();
+        Ok((loaded, failed, saved, encode(&(output.report, failures))?))
     }
 
     fn stat_changes(&mut self) -> PyResult<HashMap<String, i64>> {

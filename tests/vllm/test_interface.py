@@ -181,6 +181,16 @@ def test_a_failed_load_follows_the_policy(start, policy, end):
     assert decode.stat("kvferry_connector_failed_loads_total") == 1
 
 
+def test_a_failed_load_is_counted_under_the_cause_that_its_ranks_met(start):
+    prefill = start("kv_producer", options={"model_name": "another"})
+    decode, prompt = start("kv_consumer", tp=2), new_prompt(40)
+    request, step = schedule_load(decode, prompt, prefill.prefill(prompt))
+    decode.step(step)
+    drain(decode)
+    assert request.status == RequestStatus.FINISHED_ERROR
+    assert decode.stat("kvferry_connector_failed_loads_total", "reason=incompatible") == 1
+
+
 def test_sleep_ends_holds_and_waking_serves_again(start):
     prefill, decode = start("kv_producer"), start("kv_consumer")
     hand_over(prefill, decode, new_prompt(40))

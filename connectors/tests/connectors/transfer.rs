@@ -180,6 +180,8 @@ fn a_load_that_fails_on_one_rank_is_recomputed_and_its_ticket_not_offered_again(
     assert_eq!(served.computed_tokens, 40);
     let counts = [metric::FAILED_LOADS, metric::LOADED_TOKENS];
     assert_eq!(counts.map(|name| pair.decode.stat("transfer", name)), [1, 0]);
+    let failed = pair.decode.stats().into_iter().find(|stat| stat.name == metric::FAILED_LOADS);
+    assert_eq!(failed.unwrap().labels, [("reason".into(), "transport".into())]);
     pair.settle();
 }
 
