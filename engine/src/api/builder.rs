@@ -88,8 +88,9 @@ impl EngineBuilder {
         config.check()?;
         transports::chosen(config, &self.transports)?;
         if role.ranks() > RANKS || role.rank() >= role.ranks() {
+            let role = role.in_words();
             let message =
-                format!("{role:?} is impossible: an instance has 1 to {RANKS} ranks, from 0");
+                format!("{role} is impossible: an instance has 1 to {RANKS} ranks, from 0");
             return Err(Error::config(message));
         }
 

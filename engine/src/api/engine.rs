@@ -121,7 +121,10 @@ impl Engine {
         self.runtime.basics.health.check()?;
         match self.runtime.role {
             role if able(role) => Ok(()),
-            role => Err(Error::invalid(format!("an engine in the role {role:?} cannot {action}"))),
+            role => Err(Error::invalid(format!(
+                "in its role as {}, this engine cannot {action}",
+                role.in_words()
+            ))),
         }
     }
 
@@ -288,7 +291,8 @@ impl Engine {
         self.require(Role::has_memory, "pull")?;
         let (Claim { ticket, readers, request, .. }, role) = (&pull.claim, self.runtime.role);
         if *readers != role.ranks() {
-            let message = format!("the claim is for {readers} ranks, and this engine is {role:?}");
+            let role = role.in_words();
+            let message = format!("the claim is for {readers} ranks, and this engine is {role}");
             return Err(Error::invalid(message));
         }
         if role == Role::Solo && pull.claim.id.instance != self.runtime.incarnation {

@@ -127,6 +127,14 @@ pub enum Role {
 }
 
 impl Role {
+    pub(crate) fn in_words(self) -> String {
+        match self {
+            Self::Solo => "a solo engine".into(),
+            Self::Scheduler { ranks } => format!("a scheduler of {ranks} ranks"),
+            Self::Rank { rank, ranks } => format!("rank {rank} of {ranks}"),
+        }
+    }
+
     pub(crate) fn rank(self) -> u32 {
         if let Self::Rank { rank, .. } = self { rank } else { 0 }
     }
