@@ -1,6 +1,13 @@
 //! The strided form in which transports are told what to copy.
 
+mod chunks;
+
 use serde::{Deserialize, Serialize};
+
+pub use self::chunks::{ChunkSize, Chunks};
+
+/// Pages whose bounds are checked between two yields, which takes some tens of microseconds.
+const PAGES_CHECKED_AT_ONCE: usize = 16 << 10;
 
 /// A byte in a region.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,46 +132,24 @@ impl Batch {
         })
     }
 
-    /// Cuts along the slowest axis that leaves pieces of at most `max_bytes`.
-    fn split(&self, max_bytes: u64, pieces: &mut Vec<Self>) {
-        let shape = self.shape;
-        let fitting = |each: u64| (max_bytes / each).max(1);
-        if self.bytes() <= max_bytes {
-            pieces.extend((self.bytes() > 0).then(|| self.clone()));
-        } else if self.bases.len() > 1 {
-            let each = shape.bytes().saturating_mul(self.pages.len() as u64);
-            for bases in self.bases.chunks(fitting(each) as usize) {
-                Self { bases: bases.into(), pages: self.pages.clone(), shape }
-                    .split(max_bytes, pieces);
+    /// Checks one end of `pages`, which are some of the batch's.
+    fn check(
+        &self,
+        pages: &[Ends<u64>],
+        region_lens: &[u64],
+        base_of: impl Fn(&Ends<Location>) -> Location,
+        offset_of: impl Fn(&Ends<u64>) -> u64,
+    ) -> Result<(), OutOfBounds> {
+        let Some(last_page) = pages.iter().map(&offset_of).max() else { return Ok(()) };
+        let reach = last_page.saturating_add(offset_of(&self.shape.extent()));
+        for Location { region, offset } in self.bases.iter().map(base_of) {
+            let len = region_lens.get(region as usize).copied();
+            let end = offset.saturating_add(reach);
+            if len.is_none_or(|len| end > len) || end == u64::MAX {
+                return Err(OutOfBounds { region, end, len: len.unwrap_or(0) });
             }
-        } else if self.pages.len() > 1 {
-            for pages in self.pages.chunks(fitting(shape.bytes()) as usize) {
-                Self { bases: self.bases.clone(), pages: pages.into(), shape }
-                    .split(max_bytes, pieces);
-            }
-        } else {
-            self.split_page(max_bytes, pieces);
         }
-    }
-
-    fn split_page(&self, max_bytes: u64, pieces: &mut Vec<Self>) {
-        let (shape, page) = (self.shape, self.pages[0]);
-        let bytes = Axis { count: shape.run_bytes, stride: Ends { source: 1, target: 1 } };
-        let (axis, resize): (Axis, fn(&mut Shape, u64)) = match shape {
-            Shape { outer, .. } if outer.count > 1 => (outer, |shape, n| shape.outer.count = n),
-            Shape { inner, .. } if inner.count > 1 => (inner, |shape, n| shape.inner.count = n),
-            _ => (bytes, |shape, n| shape.run_bytes = n),
-        };
-        let step = (max_bytes / (shape.bytes() / axis.count)).max(1);
-        for first in (0..axis.count).step_by(step as usize) {
-            let start = Ends {
-                source: page.source + first * axis.stride.source,
-                target: page.target + first * axis.stride.target,
-            };
-            let mut piece = Self { bases: self.bases.clone(), pages: vec![start], shape };
-            resize(&mut piece.shape, step.min(axis.count - first));
-            piece.split(max_bytes, pieces);
-        }
+        Ok(())
     }
 }
 
@@ -226,23 +211,10 @@ impl Transfer {
     }
 
     /// The same bytes in the same order, as transfers of at most `max_bytes` each.
+    ///
+    /// Together they may list every page once for each base. [`Chunks`] makes one at a time.
     pub fn chunks(&self, max_bytes: u64) -> Vec<Self> {
-        let max_bytes = max_bytes.max(1);
-        let mut pieces = Vec::new();
-        self.batches.iter().for_each(|batch| batch.split(max_bytes, &mut pieces));
-        let (mut chunks, mut room) = (Vec::<Self>::new(), 0);
-        for piece in pieces {
-            let bytes = piece.bytes();
-            match chunks.last_mut() {
-                Some(chunk) if bytes <= room => chunk.batches.push(piece),
-                _ => {
-                    chunks.push(Self { batches: vec![piece] });
-                    room = max_bytes;
-                }
-            }
-            room -= bytes;
-        }
-        chunks
+        Chunks::of(self, ChunkSize { bytes: max_bytes, ..ChunkSize::ANY }).collect()
     }
 
     /// Checks that every byte read lies in regions of these lengths.
@@ -250,7 +222,9 @@ impl Transfer {
     /// # Errors
     /// Names the first region that is overrun or missing.
     pub fn check_source(&self, region_lens: &[u64]) -> Result<(), OutOfBounds> {
-        self.check(region_lens, |base| base.source, |offset| offset.source)
+        self.batches.iter().try_for_each(|batch| {
+            batch.check(&batch.pages, region_lens, |it| it.source, |it| it.source)
+        })
     }
 
     /// Checks that every byte written lies in regions of these lengths.
@@ -258,24 +232,30 @@ impl Transfer {
     /// # Errors
     /// Names the first region that is overrun or missing.
     pub fn check_target(&self, region_lens: &[u64]) -> Result<(), OutOfBounds> {
-        self.check(region_lens, |base| base.target, |offset| offset.target)
+        self.batches.iter().try_for_each(|batch| {
+            batch.check(&batch.pages, region_lens, |it| it.target, |it| it.target)
+        })
     }
 
-    fn check(
+    /// Checks both ends, and lets the thread's other tasks run now and then if there are many pages.
+    ///
+    /// # Errors
+    /// Names a region that is overrun or missing.
+    pub async fn check_bounds(
         &self,
-        region_lens: &[u64],
-        base_of: fn(&Ends<Location>) -> Location,
-        offset_of: fn(&Ends<u64>) -> u64,
+        source_lens: &[u64],
+        target_lens: &[u64],
     ) -> Result<(), OutOfBounds> {
+        let mut checked = 0;
         for batch in &self.batches {
-            let Some(last_page) = batch.pages.iter().map(offset_of).max() else { continue };
-            let reach = last_page.saturating_add(offset_of(&batch.shape.extent()));
-            for Location { region, offset } in batch.bases.iter().map(base_of) {
-                let len = region_lens.get(region as usize).copied();
-                let end = offset.saturating_add(reach);
-                if len.is_none_or(|len| end > len) || end == u64::MAX {
-                    return Err(OutOfBounds { region, end, len: len.unwrap_or(0) });
+            for pages in batch.pages.chunks(PAGES_CHECKED_AT_ONCE) {
+                if checked >= PAGES_CHECKED_AT_ONCE {
+                    tokio::task::yield_now().await;
+                    checked = 0;
                 }
+                batch.check(pages, source_lens, |it| it.source, |it| it.source)?;
+                batch.check(pages, target_lens, |it| it.target, |it| it.target)?;
+                checked += pages.len();
             }
         }
         Ok(())
@@ -284,6 +264,8 @@ impl Transfer {
 
 #[cfg(test)]
 mod tests {
+    use std::task::{Context, Poll, Waker};
+
     use super::*;
 
     fn sample() -> Transfer {
@@ -314,6 +296,45 @@ mod tests {
             let chunks = whole.chunks(max_bytes);
             assert!(chunks.iter().all(|chunk| (1..=max_bytes).contains(&chunk.bytes())));
             assert_eq!(chunks.iter().flat_map(byte_pairs).collect::<Vec<_>>(), byte_pairs(&whole));
+        }
+    }
+
+    #[test]
+    fn chunks_keep_within_every_limit_and_can_be_passed_over() {
+        let mut whole = sample();
+        let empty = Batch { pages: Vec::new(), ..whole.batches[0].clone() };
+        [2, 1, 0].into_iter().for_each(|index| whole.batches.insert(index, empty.clone()));
+        for bytes in [0, 3, 5, 21, 70, 130, u64::MAX] {
+            for (runs, pages) in (0..80).flat_map(|runs| [0, 2, 3, 5, 99].map(|it| (runs, it))) {
+                let size = ChunkSize { bytes, runs, pages };
+                let (mut passing, mut copied) = (Chunks::of(&whole, size), Vec::new());
+                for chunk in Chunks::of(&whole, size) {
+                    assert_eq!(size.fewest_chunks(&chunk), 1, "{size:?}");
+                    assert!(!passing.is_done() && passing.pass() == Some(chunk.bytes()));
+                    copied.extend(byte_pairs(&chunk));
+                }
+                assert!(passing.is_done() && passing.pass().is_none());
+                assert_eq!(copied, byte_pairs(&whole), "{size:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn checking_many_pages_yields_and_misses_none() {
+        let polls_and_outcome = |transfer: &Transfer| {
+            let mut check = std::pin::pin!(transfer.check_bounds(&[642; 3], &[9000]));
+            let context = &mut Context::from_waker(Waker::noop());
+            (1..9).find_map(|polls| match check.as_mut().poll(context) {
+                Poll::Ready(outcome) => Some((polls, outcome.is_ok())),
+                Poll::Pending => None,
+            })
+        };
+        let mut transfer = sample();
+        assert_eq!(polls_and_outcome(&transfer), Some((1, true)));
+        for (source, target, fits) in [(0, 0, true), (642, 0, false), (0, 9000, false)] {
+            transfer.batches[1].pages = vec![Ends::default(); 2 * PAGES_CHECKED_AT_ONCE];
+            transfer.batches[1].pages.push(Ends { source, target });
+            assert_eq!(polls_and_outcome(&transfer), Some((3, fits)));
         }
     }
 
