@@ -14,9 +14,13 @@ pub(super) fn fuse(batch: Batch, fused: &mut Vec<Batch>) {
     let run = Ends { source: shape.run_bytes, target: shape.run_bytes };
     let longer = |times: usize| Shape { run_bytes: shape.run_bytes * times as u64, ..shape };
 
-    let (bases, chained_bases) = chains(bases, |base| base.plus(run));
-    for (times, bases) in chained_bases {
-        fuse(Batch { bases, pages: pages.clone(), shape: longer(times) }, fused);
+    let (bases, mut chained_bases) = chains(bases, |base| base.plus(run));
+    while let Some((times, chained)) = chained_bases.pop_first() {
+        // The list of pages is as long as the request, so its last user takes it.
+        if bases.is_empty() && chained_bases.is_empty() {
+            return fuse(Batch { bases: chained, pages, shape: longer(times) }, fused);
+        }
+        fuse(Batch { bases: chained, pages: pages.clone(), shape: longer(times) }, fused);
     }
     if bases.is_empty() {
         return;
@@ -36,17 +40,24 @@ pub(super) fn fuse(batch: Batch, fused: &mut Vec<Batch>) {
 /// Splits `starts` into those that stand alone and, by length, the heads of chains in which each
 /// is the `next` of the one before.
 fn chains<T: Copy + PartialEq>(
-    starts: Vec<T>,
+    mut starts: Vec<T>,
     next: impl Fn(T) -> T,
 ) -> (Vec<T>, BTreeMap<usize, Vec<T>>) {
-    let (mut alone, mut chained) = (Vec::with_capacity(starts.len()), BTreeMap::<_, Vec<_>>::new());
-    for chain in starts.chunk_by(|before, after| next(*before) == *after) {
-        match chain.len() {
-            1 => alone.push(chain[0]),
-            len => chained.entry(len).or_default().push(chain[0]),
+    let (mut alone, mut seen, mut chained) = (0, 0, BTreeMap::<_, Vec<_>>::new());
+    while let Some(chain) = starts[seen..].chunk_by(|before, after| next(*before) == *after).next()
+    {
+        let (head, len) = (chain[0], chain.len());
+        if len == 1 {
+            starts[alone] = head;
+            alone += 1;
+        } else {
+            chained.entry(len).or_default().push(head);
         }
+        seen += len;
     }
-    (alone, chained)
+    starts.truncate(alone);
+    starts.shrink_to_fit();
+    (starts, chained)
 }
 
 /// The same runs with as few axes as will do. A lone axis is the inner one.

@@ -3,6 +3,7 @@
 //! A [`Plan`] is built once per producer, and says which rank supplies each of this rank's heads.
 //! With a request's block tables it gives a [`Transfer`].
 
+mod block_set;
 mod bundle;
 mod cover;
 mod fuse;

@@ -5,7 +5,7 @@ use super::cover::{Piece, View};
 use super::fuse::fuse;
 use crate::error::Error;
 use crate::layout::{BlockId, Group, Layout, repeated};
-use crate::transfer::{Axis, Batch, Ends, Location, Shape, Transfer};
+use crate::transfer::{Axis, Batch, Ends, Location, Run, Shape, Transfer};
 
 /// Copies whole blocks of one group to and from slots that hold their payload and no padding.
 ///
@@ -100,7 +100,12 @@ impl Packing {
         Ok(())
     }
 
-    pub(super) fn blocks_to_slots(&self, pairs: &[(BlockId, u64)]) -> Transfer {
+    /// The runs of block 0, each with the bytes from there to the same run of the next block.
+    pub(super) fn runs(&self) -> impl Iterator<Item = (Run, u64)> {
+        self.first_block.iter().flat_map(|(batch, stride)| batch.runs().map(|run| (run, *stride)))
+    }
+
+    fn blocks_to_slots(&self, pairs: &[(BlockId, u64)]) -> Transfer {
         let mut batches = Vec::new();
         for (batch, block_stride) in &self.first_block {
             let pages_of = |&(block, slot): &(BlockId, u64)| {

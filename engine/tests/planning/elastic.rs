@@ -1,40 +1,16 @@
 //! An allocator that shows 187,000 blocks and backs 512 of them.
 #![allow(unsafe_code)]
 
-use std::alloc::{self, GlobalAlloc, System};
-use std::cell::Cell;
-
 use kvferry_engine::layout::{BlockId, Wanted};
 use kvferry_engine::memory::{self, Cache, Region};
 use kvferry_engine::plan::{HeldBytes, Plan};
 
+use crate::allocations::allocated;
 use crate::fixture::{Rank, Side, TOKEN_MAJOR, Tensor};
 use crate::oracle::read;
 
 const VIRTUAL_BLOCKS: u32 = 187_000;
 const USED_BLOCKS: u32 = 512;
-
-thread_local!(static ALLOCATED_BYTES: Cell<usize> = const { Cell::new(0) });
-
-/// Adds up what each thread allocates, freed since or not.
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: the system allocator does the work, and the counter itself never allocates.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: alloc::Layout) -> *mut u8 {
-        ALLOCATED_BYTES.set(ALLOCATED_BYTES.get() + layout.size());
-        // SAFETY: the caller's contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: alloc::Layout) {
-        // SAFETY: the caller's contract.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 #[test]
 fn checking_and_planning_cost_the_same_for_any_size_of_pool() {
@@ -42,10 +18,11 @@ fn checking_and_planning_cost_the_same_for_any_size_of_pool() {
     let allocated = [USED_BLOCKS, VIRTUAL_BLOCKS].map(|pool| {
         let side = |tp| Side::new(&model, tp).order(TOKEN_MAJOR).pool(pool);
         let (local, remote) = (side(1).rank(0), side(8).layouts());
-        let before = ALLOCATED_BYTES.get();
-        local.layout.check(&local.region_lens).unwrap();
-        Plan::new(&local.layout, 0, 1, &remote).unwrap();
-        ALLOCATED_BYTES.get() - before
+        let work = || {
+            local.layout.check(&local.region_lens).unwrap();
+            Plan::new(&local.layout, 0, 1, &remote).unwrap();
+        };
+        allocated(work).1
     });
     assert_eq!(allocated[0], allocated[1]);
     assert!(allocated[1] < 1_000_000, "{allocated:?}");

@@ -1,5 +1,6 @@
 //! Layouts and plans, checked against an oracle that shares no code with the planner.
 
+mod allocations;
 mod elastic;
 mod engines;
 mod fixture;
@@ -11,4 +12,5 @@ mod positions;
 mod random;
 mod refusals;
 mod runs;
+mod scale;
 mod validation;
