@@ -17,11 +17,15 @@ use super::stage::Stage;
 use crate::config::limits::SHORTEST_PING_INTERVAL;
 use crate::config::staging::WINDOW_CHUNKS;
 use crate::memory;
-use crate::transfer::{Ends, Transfer};
+use crate::transfer::{ChunkSize, Chunks, Ends, Transfer};
 use crate::transport::{Connection, GrantId, Read, TransportError, async_trait};
 
 /// Times that a chunk is gathered before the connection counts as too slow for the producer.
 const ATTEMPTS: usize = 3;
+/// The control threads encode and decode a chunk's pages, and a cancel waits for a copy of its runs.
+/// Pieces of 256 bytes still fill a slot of the default size.
+pub(super) const CHUNK_PAGES: u64 = 8 << 10;
+const CHUNK_RUNS: u64 = 64 << 10;
 
 /// A place in the connection's window, kept until the chunk has left both ends' slots.
 type Turn = Arc<OwnedSemaphorePermit>;
@@ -185,7 +189,8 @@ async fn scatter(
 #[async_trait]
 impl Connection for StagedConnection {
     async fn read(&self, read: Read) -> Result<(), TransportError> {
-        stream::iter(read.transfer().chunks(self.chunk_bytes))
+        let size = ChunkSize { bytes: self.chunk_bytes, runs: CHUNK_RUNS, pages: CHUNK_PAGES };
+        stream::iter(Chunks::new(read.clone(), Read::transfer, size))
             .map(Ok)
             .try_for_each_concurrent(WINDOW_CHUNKS, |chunk| self.read_chunk(&read, chunk))
             .await

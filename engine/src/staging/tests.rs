@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
+use super::connection::{CHUNK_PAGES, StagedConnection};
 use super::packing::{End, between_slots, packed};
 use super::protocol::{Request, decode, encode};
 use super::service::{Gatherer, StagedService};
@@ -14,7 +15,7 @@ use super::*;
 use crate::config::ByteSize;
 use crate::memory::copy;
 use crate::transfer::{Axis, Batch, Ends, Shape, Transfer};
-use crate::transport::{Board, Grant, GrantId, Grants, Service};
+use crate::transport::{Board, Connection, Grant, GrantId, Grants, Read, Service};
 
 const SLOT_BYTES: u64 = 4096;
 const OPEN: GrantId = GrantId(1);
@@ -189,6 +190,40 @@ fn a_loan_that_is_freed_while_it_waits_keeps_no_slot() {
         assert!(gathered.is_err());
         assert_eq!(lasted, (false, true));
         assert_eq!(consumer.gather(2).await, Ok(0));
+    });
+}
+
+/// Moves nothing, and notes how many runs each read has.
+#[derive(Default)]
+struct Counter(parking_lot::Mutex<Vec<u64>>);
+
+#[async_trait]
+impl Connection for Counter {
+    async fn read(&self, read: Read) -> Result<(), TransportError> {
+        self.0.lock().push(read.transfer().run_count());
+        Ok(())
+    }
+
+    fn path(&self) -> Option<String> {
+        None
+    }
+}
+
+#[test]
+fn tiny_pages_are_cut_by_their_number_although_they_fit_in_one_slot() {
+    block_on(async {
+        let cache = [Region::allocate(3 * CHUNK_PAGES).unwrap()];
+        let copier = Arc::new(JobPool::new(Workers::default(), "staging", 1));
+        let options = StagingConfig { slots: 1, ..StagingConfig::default() };
+        let stage = Arc::new(Stage::on_host(&cache, &options, &copier).unwrap());
+        let counter = Arc::new(Counter::default());
+        let mut transfer = run(0, 1);
+        transfer.batches[0].pages =
+            (0..=2 * CHUNK_PAGES).map(|at| Ends { source: at, target: at }).collect();
+        let (read, _fence) = Read::new(OPEN, transfer);
+        let staged = StagedConnection::over(counter.clone(), None, Some(stage), true);
+        assert_eq!(staged.read(read).await, Ok(()));
+        assert_eq!(*counter.0.lock(), [CHUNK_PAGES, CHUNK_PAGES, 1]);
     });
 }
 

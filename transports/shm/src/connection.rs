@@ -52,7 +52,7 @@ impl ShmConnection {
 impl Connection for ShmConnection {
     async fn read(&self, read: Read) -> Result<(), TransportError> {
         let peer = self.link.peer.lock().clone().ok_or_else(exited)?;
-        peer.check_bounds(read.transfer())?;
+        peer.check_bounds(read.transfer()).await?;
         self.link.pool.copy(peer, read).await
     }
 

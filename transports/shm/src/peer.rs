@@ -124,9 +124,9 @@ impl Peer {
         }
     }
 
-    pub fn check_bounds(&self, transfer: &Transfer) -> Result<(), TransportError> {
-        transfer.check_source(&self.source_lens).map_err(TransportError::failed)?;
-        transfer.check_target(&self.target_lens).map_err(TransportError::failed)
+    pub async fn check_bounds(&self, transfer: &Transfer) -> Result<(), TransportError> {
+        let checked = transfer.check_bounds(&self.source_lens, &self.target_lens).await;
+        checked.map_err(TransportError::failed)
     }
 
     pub fn copy(
@@ -135,7 +135,8 @@ impl Peer {
         stores: Stores,
         gather: &mut Gather,
     ) -> Result<(), TransportError> {
-        self.check_bounds(&piece)?;
+        piece.check_source(&self.source_lens).map_err(TransportError::failed)?;
+        piece.check_target(&self.target_lens).map_err(TransportError::failed)?;
         piece.batches.iter_mut().for_each(follow_source);
         let mut reading = gather.start(self.pid, stores);
         let copied = piece.batches.iter().try_for_each(|batch| {

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use kvferry_engine::transfer::Transfer;
+use kvferry_engine::transfer::{ChunkSize, Chunks, Transfer};
 use kvferry_engine::transport::{Read, TransportError, Workers};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
@@ -14,10 +14,11 @@ use crate::local::Stores;
 use crate::peer::Peer;
 use crate::remote::Gather;
 
-/// One turn: some tens of microseconds, which is also how long a cancel takes.
-const PIECE_BYTES: u64 = 256 << 10;
-/// The control thread cuts a read only this fine, and leaves the rest to the pool's threads.
-const FIRST_CUT: u64 = 32;
+/// One turn, which is also how long a cancel takes. The kernel pins each page of a transfer by
+/// itself, so a few hundred tiny ones take as long as the bytes do.
+const PIECE: ChunkSize = ChunkSize { bytes: 256 << 10, runs: 4096, pages: 256 };
+/// A read of up to this many pieces is cut so that each thread gets as many.
+const EVEN_PIECES: u64 = 32;
 
 type Verdict = Result<(), TransportError>;
 
@@ -76,8 +77,14 @@ impl Job {
 }
 
 enum Task {
-    /// Pieces of a read, last first.
-    Copy(Arc<Job>, Vec<Transfer>),
+    Copy(Arc<Job>, Chunks<Arc<Job>>),
+    Close(Arc<Peer>),
+}
+
+/// What a thread does outside the lock.
+enum Turn {
+    /// With no piece, it only lets go of a read that is no longer wanted.
+    Copy(Arc<Job>, Option<Transfer>),
     Close(Arc<Peer>),
 }
 
@@ -104,31 +111,29 @@ impl Queue {
     }
 
     /// The next task; of a read that is still wanted, one piece.
-    fn next(&self) -> Option<Task> {
+    fn next(&self) -> Option<Turn> {
         let mut state = self.state.lock();
         self.changed.wait_while(&mut state, |state| state.tasks.is_empty() && !state.is_stopping);
         match state.tasks.pop_front()? {
             Task::Copy(job, mut pieces) if job.is_wanted() => {
-                // Cutting costs under a thousandth of copying, so it can be done under the lock.
-                if let Some(long) = pieces.pop_if(|piece| piece.bytes() > PIECE_BYTES) {
-                    pieces.extend(long.chunks(PIECE_BYTES).into_iter().rev());
-                }
-                let piece = pieces.pop().into_iter().collect();
-                if !pieces.is_empty() {
+                // Cutting costs far less than copying, so it can be done under the lock.
+                let piece = pieces.next();
+                if !pieces.is_done() {
                     state.tasks.push_back(Task::Copy(job.clone(), pieces));
                 }
-                Some(Task::Copy(job, piece))
+                Some(Turn::Copy(job, piece))
             }
-            Task::Copy(job, _) => Some(Task::Copy(job, Vec::new())),
-            close => Some(close),
+            Task::Copy(job, _) => Some(Turn::Copy(job, None)),
+            Task::Close(peer) => Some(Turn::Close(peer)),
         }
     }
 
     fn work(&self, gather: &mut Gather) {
-        while let Some(task) = self.next() {
-            match task {
-                Task::Copy(job, pieces) => pieces.into_iter().for_each(|p| job.copy(p, gather)),
-                Task::Close(peer) => drop(peer),
+        while let Some(turn) = self.next() {
+            match turn {
+                Turn::Copy(job, Some(piece)) => job.copy(piece, gather),
+                Turn::Copy(job, None) => drop(job),
+                Turn::Close(peer) => drop(peer),
             }
         }
     }
@@ -165,11 +170,12 @@ impl Pool {
     /// Copies `read`, whose bounds were checked. Dropping the future stops the copy.
     pub async fn copy(&self, peer: Arc<Peer>, read: Read) -> Verdict {
         let bytes = read.transfer().bytes();
-        let threads = bytes.div_ceil(PIECE_BYTES).clamp(1, self.size as u64);
-        // As many pieces for each thread, so that none finishes a short read alone.
-        let count = bytes.div_ceil(PIECE_BYTES).clamp(1, FIRST_CUT).next_multiple_of(threads);
-        let mut pieces = read.transfer().chunks(bytes.div_ceil(count).max(1));
-        pieces.reverse();
+        let count = PIECE.fewest_chunks(read.transfer()).max(1);
+        let threads = count.min(self.size as u64);
+        let mut size = PIECE;
+        if count <= EVEN_PIECES {
+            size.bytes = bytes.div_ceil(count.next_multiple_of(threads));
+        }
         let (sender, verdict) = oneshot::channel();
         let outcome = Outcome {
             missing_bytes: bytes.into(),
@@ -178,6 +184,7 @@ impl Pool {
             verdict: Some(sender),
         };
         let job = Arc::new(Job { read, peer, stores: Stores::for_read_of(bytes), outcome });
+        let pieces = Chunks::new(job.clone(), |job| job.read.transfer(), size);
         self.queue.push(Task::Copy(job, pieces), threads as usize);
         verdict.await.map_err(TransportError::failed)?
     }

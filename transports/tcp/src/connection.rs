@@ -1,6 +1,5 @@
 //! The consumer's end of a connection: opens the streams, and shares each read out among them.
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -8,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use kvferry_engine::transfer::{Ends, Transfer};
+use kvferry_engine::transfer::Ends;
 use kvferry_engine::transport::{Connection, Producer, Read, TransportError, async_trait};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -17,15 +16,16 @@ use crate::job::Job;
 use crate::listener::HANDSHAKE_TIMEOUT;
 use crate::payload::Memory;
 use crate::pool::Handle;
-use crate::receiver::{Order, Receiver, Share};
+use crate::receiver::{Order, Receiver};
+use crate::share::Share;
 use crate::socket::{break_if_unanswered, into_driven};
-use crate::wire::{CHUNK_BYTES, Hello, Key, Token, VERSION, Welcome, invalid};
+use crate::wire::{CHUNK, Hello, Key, Token, VERSION, Welcome, invalid};
 
-/// Streams kept for reads of at most one chunk, which so never queue behind a long read's bytes
-/// in the kernel's buffers.
+/// Streams kept for reads of at most one chunk's bytes, which so never queue behind a long
+/// read's bytes in the kernel's buffers.
 const EXPRESS_STREAMS: usize = 2;
-/// Less than this is not worth waking another thread for.
-const MIN_SHARE_BYTES: u64 = 256 << 10;
+/// A read whose pieces are so small that it has more chunks than this is a long one too.
+const EXPRESS_CHUNKS: u64 = 8;
 
 pub(crate) struct TcpConnection {
     bulk: Vec<Lane>,
@@ -117,37 +117,22 @@ async fn dial(
 #[async_trait]
 impl Connection for TcpConnection {
     async fn read(&self, read: Read) -> Result<(), TransportError> {
-        read.transfer().check_source(&self.region_lens.source).map_err(TransportError::failed)?;
-        read.transfer().check_target(&self.region_lens.target).map_err(TransportError::failed)?;
-        let lanes = if read.transfer().bytes() <= CHUNK_BYTES { &self.express } else { &self.bulk };
-        let shares = share_out(read.transfer(), lanes.len());
+        let (transfer, Ends { source, target }) = (read.transfer(), &self.region_lens);
+        transfer.check_bounds(source, target).await.map_err(TransportError::failed)?;
+        let is_short =
+            transfer.bytes() <= CHUNK.bytes && CHUNK.fewest_chunks(transfer) <= EXPRESS_CHUNKS;
+        let lanes = if is_short { &self.express } else { &self.bulk };
         let mut guard = AbandonOnDrop { lanes, abandoned: Arc::default() };
         let (job, verdict) = Job::new(read, guard.abandoned.clone());
 
         let first = self.reads.fetch_add(1, Ordering::Relaxed) % lanes.len();
-        for (lane, chunks) in lanes.iter().cycle().skip(first).zip(shares) {
-            if !chunks.is_empty() {
-                lane.order(Order::Read(Share { job: job.clone(), chunks }))?;
-            }
+        for (share, lane) in Share::deal(job, lanes.len()).zip(lanes.iter().cycle().skip(first)) {
+            lane.order(Order::Read(share))?;
         }
-        drop(job);
         verdict.await.map_err(|_| closed())??;
         guard.lanes = &[];
         Ok(())
     }
-}
-
-/// Cuts `transfer` into chunks, and deals them into `count` shares of about equal size.
-fn share_out(transfer: &Transfer, count: usize) -> Vec<VecDeque<Transfer>> {
-    let even_bytes = transfer.bytes().div_ceil(count as u64).max(MIN_SHARE_BYTES);
-    let mut shares = vec![(0, VecDeque::new()); count];
-    for chunk in transfer.chunks(even_bytes.div_ceil(even_bytes.div_ceil(CHUNK_BYTES))) {
-        if let Some((bytes, chunks)) = shares.iter_mut().min_by_key(|(bytes, _)| *bytes) {
-            *bytes += chunk.bytes();
-            chunks.push_back(chunk);
-        }
-    }
-    shares.into_iter().map(|(_, chunks)| chunks).collect()
 }
 
 /// Makes the streams let go of a read that failed or was cancelled.

@@ -16,6 +16,7 @@ mod receiver;
 mod recorded;
 mod sender;
 mod service;
+mod share;
 mod socket;
 mod vectored;
 mod wire;

@@ -4,18 +4,20 @@ use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::sync::{Arc, mpsc};
 
-use kvferry_engine::transfer::Transfer;
 use kvferry_engine::transport::TransportError;
 use mio::net::TcpStream;
 
 use crate::job::Job;
 use crate::payload::{End, Memory, Payload};
 use crate::pool::Stream;
+use crate::share::Share;
 use crate::vectored::Scratch;
 use crate::wire::{REQUEST_BYTES, Request, Status, invalid};
 
 /// Unanswered requests, however small, so that a new read has few to wait behind.
 const MAX_ASKED: usize = 256;
+/// The least that a page takes of the window, which so bounds the lists that are kept for answers.
+const PAGE_CREDIT_BYTES: u64 = 256;
 
 pub(crate) enum Order {
     Read(Share),
@@ -23,16 +25,11 @@ pub(crate) enum Order {
     Sweep,
 }
 
-/// The chunks of one read that fall to one stream.
-pub(crate) struct Share {
-    pub job: Arc<Job>,
-    pub chunks: VecDeque<Transfer>,
-}
-
 /// A chunk that the producer will send, whether or not it is still wanted.
 struct Asked {
     wanted: Option<(Arc<Job>, Payload)>,
     bytes: u64,
+    credit_bytes: i64,
     /// One more than `bytes` once the status has come too.
     received: u64,
 }
@@ -85,21 +82,22 @@ impl Receiver {
 
     fn ask(&mut self) {
         let Some(mut share) = self.waiting.pop_front() else { return };
-        let Some(chunk) = share.chunks.pop_front() else { return };
+        let Some(chunk) = share.next_chunk() else { return };
+        let Some(frame) = Request::encode(share.job.read.grant(), &chunk) else {
+            return share.job.fail(TransportError::failed("a chunk does not fit in a request"));
+        };
+        let pages: u64 = chunk.batches.iter().map(|batch| batch.pages.len() as u64).sum();
         let bytes = chunk.bytes();
-        if let Some(frame) = Request::encode(share.job.read.grant(), &chunk) {
-            let payload = match Payload::new(self.memory.clone(), chunk, End::Target) {
-                Ok(payload) => payload,
-                Err(cause) => return share.job.fail(TransportError::failed(cause)),
-            };
-            self.unsent.extend(frame);
-            self.credit_bytes -= bytes as i64;
-            let wanted = Some((share.job.clone(), payload));
-            self.asked.push_back(Asked { wanted, bytes, received: 0 });
-        } else {
-            share.chunks.extend(chunk.chunks(bytes / 2));
-        }
-        if !share.chunks.is_empty() {
+        let credit_bytes = bytes.max(pages * PAGE_CREDIT_BYTES) as i64;
+        let payload = match Payload::new(self.memory.clone(), chunk, End::Target) {
+            Ok(payload) => payload,
+            Err(cause) => return share.job.fail(TransportError::failed(cause)),
+        };
+        self.unsent.extend(frame);
+        self.credit_bytes -= credit_bytes;
+        let wanted = Some((share.job.clone(), payload));
+        self.asked.push_back(Asked { wanted, bytes, credit_bytes, received: 0 });
+        if !share.is_done() {
             self.waiting.push_back(share);
         }
     }
@@ -150,7 +148,7 @@ impl Receiver {
             }
         }
         if is_complete && let Some(asked) = self.asked.pop_front() {
-            self.credit_bytes += asked.bytes as i64;
+            self.credit_bytes += asked.credit_bytes;
         }
         Ok(())
     }

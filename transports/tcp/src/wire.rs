@@ -6,7 +6,7 @@
 
 use std::io;
 
-use kvferry_engine::transfer::Transfer;
+use kvferry_engine::transfer::{ChunkSize, Transfer};
 use kvferry_engine::transport::GrantId;
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,11 @@ pub(crate) const VERSION: u32 = 1;
 pub(crate) const MAX_STREAMS: usize = 128;
 /// Payload of one request. It bounds the work, and the padding, that a peer can ask for at once.
 pub(crate) const CHUNK_BYTES: u64 = 4 << 20;
-/// One encoded request. A chunk of tiny pages is cut further until it fits.
+/// What a consumer asks for at once. Tiny pieces keep a thread from its other streams for well under
+/// a millisecond, and the request fits even if each page is a batch of the longest encoding.
+pub(crate) const CHUNK: ChunkSize =
+    ChunkSize { bytes: CHUNK_BYTES, runs: 16 << 10, pages: 2 << 10 };
+/// One encoded request.
 pub(crate) const REQUEST_BYTES: usize = 256 << 10;
 const LENGTH_BYTES: usize = size_of::<u32>();
 
@@ -106,4 +110,22 @@ impl Status {
 
 pub(crate) fn invalid(message: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, message.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use kvferry_engine::transfer::{Axis, Batch, Ends, Location, Shape};
+
+    use super::*;
+
+    #[test]
+    fn the_longest_encoding_of_a_chunk_fits_in_a_request() {
+        let at = Location { region: u32::MAX, offset: u64::MAX };
+        let far = Ends { source: u64::MAX, target: u64::MAX };
+        let axis = Axis { count: u64::MAX, stride: far };
+        let shape = Shape { outer: axis, inner: axis, run_bytes: u64::MAX };
+        let batch = Batch { bases: vec![Ends { source: at, target: at }], pages: vec![far], shape };
+        let chunk = Transfer { batches: vec![batch; CHUNK.pages as usize] };
+        assert!(Request::encode(GrantId(u64::MAX), &chunk).is_some());
+    }
 }

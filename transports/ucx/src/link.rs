@@ -135,7 +135,7 @@ impl Link {
             let _ = reply.send(outcome);
             return;
         }
-        let steps: Box<dyn Iterator<Item = Step>> = Box::new(steps(transfer, self.direct));
+        let steps: Box<dyn Iterator<Item = Step>> = Box::new(steps(read.clone(), self.direct));
         self.admitted += 1;
         self.jobs.insert(self.admitted, Job { steps: steps.peekable(), read, bytes_left, reply });
         self.turns.push_back(self.admitted);
@@ -266,9 +266,9 @@ impl Link {
         job.read.advance(bytes);
         job.bytes_left -= bytes;
         if job.bytes_left == 0
-            && let Some(Job { read, reply, .. }) = self.jobs.remove(&id)
+            && let Some(Job { read, steps, reply, .. }) = self.jobs.remove(&id)
         {
-            drop(read);
+            drop((read, steps));
             let _ = reply.send(Ok(()));
         }
     }

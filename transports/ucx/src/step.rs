@@ -1,11 +1,18 @@
 //! Cuts a transfer into steps, each of which is one burst of gets.
 
-use kvferry_engine::transfer::{Axis, Batch, Ends, Location, Run, Shape, Transfer};
+use kvferry_engine::transfer::{
+    Axis, Batch, ChunkSize, Chunks, Ends, Location, Run, Shape, Transfer,
+};
+use kvferry_engine::transport::Read;
 
 /// What one step moves, and so the size of a staging slot.
 pub(crate) const STEP_BYTES: u64 = 1 << 20;
 /// Gets in one step.
 const STEP_GETS: u64 = 512;
+/// Runs in one step, which the thread may have to scatter before it does anything else.
+const STEP_RUNS: u64 = 32 << 10;
+/// How much of a transfer's list of pages is copied at a time, to be cut into steps.
+const PAGES_AHEAD: ChunkSize = ChunkSize { pages: 8 * STEP_GETS, ..ChunkSize::ANY };
 /// Below this size, a get costs more than copying its bytes a second time.
 const SMALL_RUN_BYTES: u64 = 4096;
 /// How many times its payload a page of small runs may span, and still be fetched whole.
@@ -19,9 +26,9 @@ pub(crate) struct Step {
     pub payload_bytes: u64,
 }
 
-/// The steps of a transfer that is in bounds. Unless `direct`, no get writes the caller's blocks.
-pub(crate) fn steps(transfer: &Transfer, direct: bool) -> impl Iterator<Item = Step> + use<> {
-    let batches = transfer.batches.clone().into_iter().filter(|batch| batch.bytes() > 0);
+/// The steps of a read that is in bounds. Unless `direct`, no get writes the caller's blocks.
+pub(crate) fn steps(read: Read, direct: bool) -> impl Iterator<Item = Step> {
+    let batches = Chunks::new(read, Read::transfer, PAGES_AHEAD).flat_map(|chunk| chunk.batches);
     batches.flat_map(pieces).map(move |piece| {
         if is_dense(&piece.shape) && page_count(&piece) * piece.shape.extent().source <= STEP_BYTES
         {
@@ -56,8 +63,9 @@ fn pieces(mut batch: Batch) -> impl Iterator<Item = Batch> {
     } else {
         (shape.run_bytes, 1)
     };
-    let max_bytes = (STEP_BYTES / spread).min(bytes_per_get.saturating_mul(STEP_GETS));
-    Transfer { batches: vec![batch] }.chunks(max_bytes).into_iter().flat_map(|chunk| chunk.batches)
+    let bytes = (STEP_BYTES / spread).min(bytes_per_get.saturating_mul(STEP_GETS));
+    let size = ChunkSize { bytes, runs: STEP_RUNS, ..ChunkSize::ANY };
+    Chunks::new(Transfer { batches: vec![batch] }, |it| it, size).flat_map(|chunk| chunk.batches)
 }
 
 /// One get for each page, gaps included.
@@ -117,6 +125,7 @@ fn merged(runs: impl Iterator<Item = Run>) -> Vec<Run> {
 #[cfg(test)]
 mod tests {
     use kvferry_engine::memory::{Region, copy};
+    use kvferry_engine::transport::GrantId;
 
     use super::*;
 
@@ -163,7 +172,7 @@ mod tests {
 
         let slot = [Region::allocate(STEP_BYTES).unwrap()];
         let (mut count, mut payload_bytes) = (0, 0);
-        for step in steps(&transfer, direct) {
+        for step in steps(Read::new(GrantId(0), transfer.clone()).0, direct) {
             assert!(direct || step.scatter.is_some());
             let get = |run: &Run| Batch {
                 bases: vec![Ends { source: run.source, target: run.target }],
@@ -179,6 +188,16 @@ mod tests {
         assert_eq!(payload_bytes, transfer.bytes());
         assert!(target.iter().map(contents).eq(expected.iter().map(contents)), "{shape:?}");
         count
+    }
+
+    #[test]
+    fn a_long_list_of_pages_is_fetched_in_order_in_bounded_steps() {
+        let mut transfer = paged(Shape::contiguous(4));
+        let pages = (0..2 * PAGES_AHEAD.pages + 1).map(|n| Ends { source: 9 * n, target: 5 * n });
+        transfer.batches[0].pages = pages.collect();
+        let steps: Vec<_> = steps(Read::new(GrantId(0), transfer.clone()).0, true).collect();
+        assert!(steps.iter().all(|step| step.gets.len() as u64 <= STEP_GETS));
+        assert!(steps.into_iter().flat_map(|step| step.gets).eq(transfer.runs()));
     }
 
     #[test]

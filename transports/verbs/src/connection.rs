@@ -55,10 +55,9 @@ impl VerbsConnection {
 #[async_trait]
 impl Connection for VerbsConnection {
     async fn read(&self, read: Read) -> Result<(), TransportError> {
-        let transfer = read.transfer();
-        transfer
-            .check_source(&self.source_lens)
-            .and_then(|()| transfer.check_target(&self.local.region_lens))
+        read.transfer()
+            .check_bounds(&self.source_lens, &self.local.region_lens)
+            .await
             .map_err(|error| TransportError::Failed(error.to_string()))?;
         let mut second_chance = true;
         loop {

@@ -217,7 +217,7 @@ impl Link {
     }
 
     fn admit(&mut self, job: Job) {
-        let (cursor, job) = (Cursor::new(job.read.transfer()), Arc::new(job));
+        let (cursor, job) = (Cursor::new(job.read.clone()), Arc::new(job));
         if cursor.is_done() { job.release() } else { self.turns.push_back((job, cursor)) }
     }
 

@@ -4,13 +4,16 @@
 //! Runs that follow each other at the source therefore share a request. So do small runs with a
 //! short gap between them: the gap is read too, and scattered into a sink.
 
-use kvferry_engine::transfer::{Batch, Location, Run, Shape, Transfer};
+use kvferry_engine::transfer::{Batch, ChunkSize, Chunks, Location, Run, Shape};
+use kvferry_engine::transport::Read;
 use serde::{Deserialize, Serialize};
 
 use crate::sys::Segment;
 
 /// From this size on, a card is limited by its wire and not by its request rate.
 const SMALL_RUN_BYTES: u64 = 4096;
+/// How much of a transfer's list of pages a cursor copies at a time.
+const CURSOR_PAGES: ChunkSize = ChunkSize { pages: 4096, ..ChunkSize::ANY };
 
 /// Pinned memory, as a card names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,8 +64,8 @@ pub(crate) struct Cursor {
 
 impl Cursor {
     /// The transfer must be in bounds at both ends.
-    pub fn new(transfer: &Transfer) -> Self {
-        let batches = transfer.batches.clone().into_iter().filter(|batch| batch.bytes() > 0);
+    pub fn new(read: Read) -> Self {
+        let batches = Chunks::new(read, Read::transfer, CURSOR_PAGES).flat_map(|it| it.batches);
         let mut rest = Box::new(batches.flat_map(runs_in_source_order));
         Self { next: rest.next(), rest }
     }
@@ -163,7 +166,8 @@ fn locate(regions: &[Keyed], at: Location) -> Keyed {
 
 #[cfg(test)]
 mod tests {
-    use kvferry_engine::transfer::{Axis, Ends};
+    use kvferry_engine::transfer::{Axis, Ends, Transfer};
+    use kvferry_engine::transport::GrantId;
 
     use super::*;
 
@@ -177,7 +181,8 @@ mod tests {
     }
 
     fn chains(packer: &Packer, transfer: &Transfer, max_requests: usize) -> Vec<Chain> {
-        let (mut cursor, mut chains) = (Cursor::new(transfer), Vec::new());
+        let (read, _fence) = Read::new(GrantId(0), transfer.clone());
+        let (mut cursor, mut chains) = (Cursor::new(read), Vec::new());
         while !cursor.is_done() {
             let mut chain = Chain::default();
             packer.fill(&mut chain, &mut cursor, max_requests);
@@ -210,6 +215,15 @@ mod tests {
         assert_eq!(cost(&card, Axis::ONCE, axis(8, 9000, 8192), 8192), (8, 8), "large");
         let no_gaps = packer(0, 30, 1 << 20);
         assert_eq!(cost(&no_gaps, Axis::ONCE, axis(60, 1024, 256), 256), (60, 60));
+    }
+
+    #[test]
+    fn a_cursor_walks_more_pages_than_it_keeps_in_their_order() {
+        let pages = (0..2 * CURSOR_PAGES.pages + 1).map(|n| Ends { source: 9 * n, target: 5 * n });
+        let (bases, shape) = (vec![Ends::default(); 2], Shape::contiguous(4));
+        let transfer = Transfer { batches: vec![Batch { bases, pages: pages.collect(), shape }] };
+        let Cursor { next, rest } = Cursor::new(Read::new(GrantId(0), transfer.clone()).0);
+        assert!(next.into_iter().chain(rest).eq(transfer.runs()));
     }
 
     fn random_batch(rng: &mut fastrand::Rng) -> Batch {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use kvferry_engine::memory::{self, Region};
-use kvferry_engine::transfer::{Ends, Transfer};
+use kvferry_engine::transfer::{Chunks, Ends, Transfer};
 use kvferry_engine::transport::{Connection, JobPool, Read, TransportError, async_trait};
 
-use crate::kernel::LAUNCH_BYTES;
+use crate::kernel::LAUNCH;
 
 /// One runs while the host prepares the next. A cancelled read waits for these, and no more.
 pub(super) const LAUNCHES_IN_FLIGHT: usize = 2;
@@ -46,10 +46,9 @@ impl IpcConnection {
 #[async_trait]
 impl Connection for IpcConnection {
     async fn read(&self, read: Read) -> Result<(), TransportError> {
-        let transfer = read.transfer();
-        transfer.check_source(&self.lens.source).map_err(TransportError::failed)?;
-        transfer.check_target(&self.lens.target).map_err(TransportError::failed)?;
-        stream::iter(transfer.chunks(LAUNCH_BYTES))
+        let Ends { source, target } = &self.lens;
+        read.transfer().check_bounds(source, target).await.map_err(TransportError::failed)?;
+        stream::iter(Chunks::new(read.clone(), Read::transfer, LAUNCH))
             .map(Ok)
             .try_for_each_concurrent(LAUNCHES_IN_FLIGHT, |chunk| self.copy(read.clone(), chunk))
             .await

@@ -7,10 +7,8 @@ mod launch;
 mod queue;
 mod self_test;
 
-use std::borrow::Cow;
-
 use kvferry_engine::memory::{DeviceCopy, MemoryError, Region};
-use kvferry_engine::transfer::{Batch, Ends, Location, Transfer};
+use kvferry_engine::transfer::{Batch, ChunkSize, Chunks, Ends, Location, Transfer};
 use parking_lot::{Condvar, Mutex};
 
 use self::function::Function;
@@ -25,7 +23,8 @@ const OLDEST_DRIVER: u32 = 12_000;
 const OLDEST_GPU: (u32, u32) = (7, 5);
 
 /// Nothing can cancel a launch, so this bounds the wait for one: under 3 ms at 25 GB/s.
-pub(crate) const LAUNCH_BYTES: u64 = 64 << 20;
+/// Tiny pieces are bounded by their number, and so is the list of pages that a launch is given.
+pub(crate) const LAUNCH: ChunkSize = ChunkSize { bytes: 64 << 20, runs: 1 << 19, pages: 1 << 16 };
 /// Copies that run at once. Further threads wait.
 const QUEUES: usize = 8;
 
@@ -132,15 +131,9 @@ impl Kernel {
         regions: Regions<'_>,
         by_kernel: impl Fn(&Batch) -> bool,
     ) -> Result<(), CudaError> {
-        let chunks = match transfer.bytes() {
-            ..=LAUNCH_BYTES => Cow::Borrowed(std::slice::from_ref(transfer)),
-            _ => Cow::Owned(transfer.chunks(LAUNCH_BYTES)),
-        };
-        let batches = chunks.iter().flat_map(|chunk| &chunk.batches).filter(|it| it.bytes() > 0);
-        let is_short = transfer.bytes() < self.tuning.spin_below_bytes;
-        let copy = |queue: &mut Queue| {
+        let start = |queue: &mut Queue, chunk: &Transfer| {
             let mut large = Transfer::default();
-            for batch in batches {
+            for batch in chunk.batches.iter().filter(|it| it.bytes() > 0) {
                 match by_kernel(batch).then(|| addresses(device, batch, regions)).flatten() {
                     // SAFETY: the batch is in bounds of regions that the kernel reaches.
                     Some(bases) => unsafe { self.push(queue, &bases, batch) }?,
@@ -149,10 +142,17 @@ impl Kernel {
             }
             let copies = DeviceCopy::list(&large, regions.source, regions.target);
             // SAFETY: as above. The regions are borrowed until the stream is idle.
-            unsafe {
-                device.copier.start(&copies, queue.stream.0)?;
-                queue.run(&self.function, if is_short { Wait::Spin } else { Wait::Sleep })
+            unsafe { device.copier.start(&copies, queue.stream.0) }
+        };
+        let is_short = transfer.bytes() < self.tuning.spin_below_bytes;
+        let copy = |queue: &mut Queue| {
+            if LAUNCH.fewest_chunks(transfer) <= 1 {
+                start(queue, transfer)?;
+            } else {
+                Chunks::of(transfer, LAUNCH).try_for_each(|chunk| start(queue, &chunk))?;
             }
+            // SAFETY: the context is current, and `start` has pushed only what the kernel reaches.
+            unsafe { queue.run(&self.function, if is_short { Wait::Spin } else { Wait::Sleep }) }
         };
         self.with_queue(|queue| device.context.run(|| copy(queue).inspect_err(|_| queue.abandon())))
     }
