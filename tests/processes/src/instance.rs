@@ -37,7 +37,8 @@ impl Setup {
         let mut config = EngineConfig::default();
         config.transports = transports.iter().map(|name| name.to_string()).collect();
         config.transport.insert("shm".into(), serde_json::json!({ "allow_ptrace": true }));
-        let geometry = Geometry { layers: 2, heads: 2, cell_bytes: 1024, blocks: 256 };
+        let geometry =
+            Geometry { layers: 2, heads: 2, cell_bytes: 1024, block_tokens: 16, blocks: 256 };
         Self {
             program: program.as_ref().into(),
             config,

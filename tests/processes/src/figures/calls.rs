@@ -11,7 +11,8 @@ use super::{Row, median, time};
 use crate::Setup;
 use crate::host::{self, Geometry};
 
-const LLAMA_70B: Geometry = Geometry { layers: 80, heads: 8, cell_bytes: 512, blocks: 0 };
+const LLAMA_70B: Geometry =
+    Geometry { layers: 80, heads: 8, cell_bytes: 512, block_tokens: 16, blocks: 0 };
 
 pub(super) fn serving_thread(setup: &Setup, chat: Times) -> [Row; 3] {
     const POLLS: u32 = 1000;
@@ -55,12 +56,15 @@ pub(super) fn many_pieces(setup: &Setup) -> [Row; 3] {
             .goal("under 1 ms", took < Duration::from_millis(1))
     };
     // nixl#1514: 80 layers, whose keys and values lie apart, of 118 blocks.
-    let layered =
-        Pair::start(setup, Geometry { layers: 160, heads: 1, cell_bytes: 256, blocks: 256 });
+    let layered = Pair::start(
+        setup,
+        Geometry { layers: 160, heads: 1, cell_bytes: 256, block_tokens: 16, blocks: 256 },
+    );
     let layered = call("18,880 pieces in 118 blocks", layered.repeat(118, 21).pull_call);
 
     // nixl#176, at its worst: every piece is a block of its own, which has to be named.
-    let geometry = Geometry { layers: 1, heads: 8, cell_bytes: 512, blocks: 15_000 };
+    let geometry =
+        Geometry { layers: 1, heads: 8, cell_bytes: 512, block_tokens: 16, blocks: 15_000 };
     let pair = Pair::start(setup, geometry);
     let scattered = pair.repeat(geometry.blocks as usize, 7).pull_call;
     let before = socket_bytes(&pair);

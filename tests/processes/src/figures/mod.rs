@@ -5,6 +5,7 @@
 
 mod calls;
 mod pair;
+mod scale;
 mod sharing;
 mod standing;
 
@@ -18,7 +19,8 @@ use crate::host::{Geometry, Memory};
 const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
 
 /// Qwen2.5-7B in fp8, with room for a gibibyte and a few small requests.
-const QWEN: Geometry = Geometry { layers: 28, heads: 4, cell_bytes: 256, blocks: 2400 };
+const QWEN: Geometry =
+    Geometry { layers: 28, heads: 4, cell_bytes: 256, block_tokens: 16, blocks: 2400 };
 const SHORT_BLOCKS: usize = 4;
 const CHAT_BLOCKS: usize = 128;
 
@@ -45,6 +47,7 @@ fn measure(setup: &Setup) -> Vec<Row> {
     drop(pair);
     rows.extend(calls::first_contact(setup, chat.elapsed));
     rows.extend(calls::many_pieces(setup));
+    rows.extend(scale::long_tables(setup));
     rows.extend(standing::idle_peers(setup));
     rows.extend(standing::many_holds(setup));
     rows

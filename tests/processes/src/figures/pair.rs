@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_engine::layout::BlockId;
-use kvferry_engine::{Claim, Ticket};
+use kvferry_engine::{Claim, ErrorKind, Ticket};
 
 use super::median;
 use crate::host::{Geometry, Load, Order, Page, Reply, Source};
@@ -88,7 +88,10 @@ impl Pair {
 
     /// Offers any blocks for `targets`, and waits until they are kept for a claim.
     pub fn prepare(&self, targets: &[BlockId]) -> Claimed {
-        let offered = self.offer(&shuffled(&self.producer)[..targets.len()], targets);
+        self.claim(self.offer(&shuffled(&self.producer)[..targets.len()], targets))
+    }
+
+    pub fn claim(&self, offered: Offered) -> Claimed {
         let (claim, news) = self.consumer.claim(&offered.ticket).unwrap();
         await_reply!(news, Reply::Kept => ()).unwrap();
         Claimed(offered, claim)
@@ -108,6 +111,12 @@ impl Pair {
         let pull_call = await_reply!(call, Reply::Issued(took) => took).unwrap();
         let times = Times { offer_call: offered.offer_call, pull_call, elapsed: Duration::ZERO };
         Issued { call, times }
+    }
+
+    /// Waits for the pull's event, and says whether the cancel came in time.
+    pub fn cancel(&self, Issued { call, .. }: Issued) -> bool {
+        self.order(&Order::Cancel(call.number));
+        matches!(call.next().unwrap(), Reply::Failed(error) if error.kind() == ErrorKind::Cancelled)
     }
 
     /// The medians of pulls of `blocks`, one at a time. The last one is checked.

@@ -6,7 +6,7 @@ use kvferry_engine::{Digest, Engine, Event, Offer, ReleaseCause, Role, Ticket};
 
 use super::pair::{Pair, start};
 use super::{CHAT_BLOCKS, QWEN, Row, median, time};
-use crate::host::{self, BLOCK_TOKENS, Geometry};
+use crate::host::{self, Geometry};
 use crate::{Member, PATIENCE, Setup, Usage};
 
 const PEERS: usize = 64;
@@ -93,6 +93,7 @@ fn memory_per_hold(setup: &Setup) -> Row {
 }
 
 fn offer(engine: &Engine) -> Ticket {
-    let (tokens, blocks) = (CHAT_BLOCKS as u32 * BLOCK_TOKENS, (0..CHAT_BLOCKS as u32).collect());
+    let (tokens, blocks) =
+        (CHAT_BLOCKS as u32 * QWEN.block_tokens, (0..CHAT_BLOCKS as u32).collect());
     engine.offer(Offer::new("request", tokens, Digest::of(b"prompt"), vec![blocks])).unwrap()
 }

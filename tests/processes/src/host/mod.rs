@@ -15,7 +15,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 pub use self::orders::{Load, Order, Reply, Source, Spec};
 pub(crate) use self::pool::Pool;
-pub use self::pool::{BLOCK_TOKENS, Geometry, Memory, Page};
+pub use self::pool::{Geometry, Memory, Page};
 
 /// The tag of a block whose pull has ended.
 const RESTING: u64 = u64::MAX;
@@ -34,7 +34,9 @@ pub fn run(spec: &Spec) {
 
     let (engine, pool) = start(spec);
     let (holds, pulls, resting) = Default::default();
-    let host = Mutex::new(Host { engine: &engine, role: spec.role, pool, holds, pulls, resting });
+    let (role, block_tokens) = (spec.role, spec.geometry.block_tokens);
+    let host =
+        Mutex::new(Host { engine: &engine, role, block_tokens, pool, holds, pulls, resting });
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while let Some(event) = engine.wait(Duration::MAX) {
@@ -73,6 +75,7 @@ pub(crate) fn start(spec: &Spec) -> (Engine, Option<Pool>) {
 struct Host<'a> {
     engine: &'a Engine,
     role: Role,
+    block_tokens: u32,
     pool: Option<Pool>,
     /// The calls whose offer has not ended.
     holds: HashSet<u64>,
@@ -123,7 +126,7 @@ impl Host<'_> {
 
     fn offer(&mut self, call: u64, blocks: Vec<BlockId>, lease: Duration) -> Reply {
         // Every request has the same digest, so that only its hold tells one ticket from another.
-        let (tokens, digest) = (tokens_in(blocks.len()), Digest::of(b"prompt"));
+        let (tokens, digest) = (self.tokens_in(blocks.len()), Digest::of(b"prompt"));
         let offer = Offer::new(call.to_string(), tokens, digest, vec![blocks]).lease(lease);
         self.holds.insert(call);
         let called = Instant::now();
@@ -136,7 +139,7 @@ impl Host<'_> {
 
     fn pull(&mut self, call: u64, Load { source, pages, cached, watched }: Load) -> Reply {
         let blocks = pages.iter().map(|page| page.0).collect();
-        let wanted = vec![Wanted::new(tokens_in(cached)..tokens_in(pages.len()), blocks)];
+        let wanted = vec![Wanted::new(self.tokens_in(cached)..self.tokens_in(pages.len()), blocks)];
         let watched = if watched { pages[cached..].to_vec() } else { Vec::new() };
         watched.iter().for_each(|page| self.wake(page.0));
 
@@ -213,10 +216,10 @@ impl Host<'_> {
     fn pool(&self) -> &Pool {
         self.pool.as_ref().expect("a scheduler has no blocks")
     }
-}
 
-fn tokens_in(blocks: usize) -> u32 {
-    blocks as u32 * BLOCK_TOKENS
+    fn tokens_in(&self, blocks: usize) -> u32 {
+        blocks as u32 * self.block_tokens
+    }
 }
 
 fn say(call: u64, reply: &Reply) {

@@ -8,8 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::fixed;
 
-/// Tokens in a block.
-pub const BLOCK_TOKENS: u32 = 16;
 /// A head's bytes are a window on noise, which starts at one of this many places. That makes filling
 /// and checking as fast as copying, even without optimisation.
 const NOISE_STARTS: usize = 1 << 18;
@@ -23,6 +21,8 @@ pub struct Geometry {
     pub heads: u32,
     /// Bytes for one token of one head.
     pub cell_bytes: u32,
+    /// Tokens in a block.
+    pub block_tokens: u32,
     /// Blocks in the pool.
     pub blocks: u32,
 }
@@ -34,7 +34,7 @@ impl Geometry {
     }
 
     fn head_bytes(self) -> u64 {
-        u64::from(self.cell_bytes * BLOCK_TOKENS)
+        u64::from(self.cell_bytes * self.block_tokens)
     }
 }
 
@@ -69,7 +69,7 @@ impl Pool {
         let cell = Span::whole(geometry.cell_bytes);
         let part = |layer| Part::new(format!("{layer}"), "u8", heads, cell, strides).at(layer, 0);
         let parts = (0..geometry.layers).map(part).collect();
-        let group = Group::new(GroupKind::Full, BLOCK_TOKENS, geometry.blocks, parts);
+        let group = Group::new(GroupKind::Full, geometry.block_tokens, geometry.blocks, parts);
 
         let bytes = block * u64::from(geometry.blocks);
         let region = |layer| match memory {
