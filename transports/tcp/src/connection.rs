@@ -28,19 +28,19 @@ const EXPRESS_STREAMS: usize = 2;
 const EXPRESS_CHUNKS: u64 = 8;
 
 pub(crate) struct TcpConnection {
-    bulk: Vec<Lane>,
-    express: Vec<Lane>,
+    bulk: Vec<StreamHandle>,
+    express: Vec<StreamHandle>,
     /// Rotates the stream that gets a read's first chunk.
     reads: AtomicUsize,
     region_lens: Ends<Vec<u64>>,
 }
 
-struct Lane {
+struct StreamHandle {
     orders: mpsc::Sender<Order>,
     handle: Handle,
 }
 
-impl Lane {
+impl StreamHandle {
     fn order(&self, order: Order) -> Result<(), TransportError> {
         self.orders.send(order).map_err(|_| closed())?;
         self.handle.wake();
@@ -81,16 +81,16 @@ impl TcpConnection {
         let sockets = tokio::time::timeout(HANDSHAKE_TIMEOUT, dials).await;
         let sockets = sockets.map_err(io::Error::from).flatten().map_err(unreachable)?;
 
-        let lane = |(socket, seat)| {
+        let drive = |(socket, seat)| {
             let (orders, inbox) = mpsc::channel();
             let receiver = Receiver::new(socket, memory.clone(), inbox, shared.options.window.0);
-            Ok(Lane {
+            Ok(StreamHandle {
                 orders,
                 handle: shared.pool.drive(seat, receiver).map_err(TransportError::failed)?,
             })
         };
         let seated = sockets.into_iter().zip(shared.pool.reserve(streams)..);
-        let mut bulk = seated.map(lane).collect::<Result<Vec<_>, TransportError>>()?;
+        let mut bulk = seated.map(drive).collect::<Result<Vec<_>, TransportError>>()?;
         let express = bulk.split_off(bulk_streams);
         let source = producer.regions.iter().map(|region| region.len).collect();
         let region_lens = Ends { source, target: memory.lens.clone() };
@@ -121,32 +121,34 @@ impl Connection for TcpConnection {
         transfer.check_bounds(source, target).await.map_err(TransportError::failed)?;
         let is_short =
             transfer.bytes() <= CHUNK.bytes && CHUNK.fewest_chunks(transfer) <= EXPRESS_CHUNKS;
-        let lanes = if is_short { &self.express } else { &self.bulk };
-        let mut guard = AbandonOnDrop { lanes, abandoned: Arc::default() };
+        let streams = if is_short { &self.express } else { &self.bulk };
+        let mut guard = AbandonOnDrop { streams, abandoned: Arc::default() };
         let (job, verdict) = Job::new(read, guard.abandoned.clone());
 
-        let first = self.reads.fetch_add(1, Ordering::Relaxed) % lanes.len();
-        for (share, lane) in Share::deal(job, lanes.len()).zip(lanes.iter().cycle().skip(first)) {
-            lane.order(Order::Read(share))?;
+        let first = self.reads.fetch_add(1, Ordering::Relaxed) % streams.len();
+        for (share, stream) in
+            Share::deal(job, streams.len()).zip(streams.iter().cycle().skip(first))
+        {
+            stream.order(Order::Read(share))?;
         }
         verdict.await.map_err(|_| closed())??;
-        guard.lanes = &[];
+        guard.streams = &[];
         Ok(())
     }
 }
 
 /// Makes the streams let go of a read that failed or was cancelled.
 struct AbandonOnDrop<'a> {
-    lanes: &'a [Lane],
+    streams: &'a [StreamHandle],
     abandoned: Arc<AtomicBool>,
 }
 
 impl Drop for AbandonOnDrop<'_> {
     fn drop(&mut self) {
         self.abandoned.store(true, Ordering::Release);
-        for lane in self.lanes {
+        for stream in self.streams {
             // A stream that has closed holds nothing.
-            let _ = lane.order(Order::Sweep);
+            let _ = stream.order(Order::Sweep);
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::options::Options;
 use crate::pack::Keyed;
 use crate::port::Port;
 use crate::service::VerbsService;
-use crate::sys::{Access, Depth, Domain, Library, Pinned, Queues, Route, memlock_hint};
+use crate::sys::{Access, Depth, Domain, Library, PeerPath, Pinned, Queues, memlock_hint};
 use crate::wire::Address;
 
 pub(crate) struct VerbsEndpoint(pub Driver);
@@ -123,7 +123,7 @@ impl Registered {
         }
         let same_subnet = gid.address.octets()[..8] == peer.gid.octets()[..8];
         let global = info.ethernet || info.needs_grh || peer.needs_grh || !same_subnet;
-        let route = Route {
+        let path = PeerPath {
             port: *number,
             pkey_index: *pkey_index,
             lid: peer.lid,
@@ -136,7 +136,7 @@ impl Registered {
             responder_reads: peer.responder_reads,
             first_packet,
         };
-        queues.connect(&route, &peer.queue_pairs, access).map_err(|cause| {
+        queues.connect(&path, &peer.queue_pairs, access).map_err(|cause| {
             TransportError::Failed(format!(
                 "{} has no route to {}: {cause}; check `device` and `gid_index` on both sides",
                 self.port.describe(),

@@ -123,7 +123,7 @@ struct Posted {
 
 /// What one queue pair has, in the order in which it completes.
 #[derive(Default)]
-struct Lane {
+struct SendQueue {
     chains: VecDeque<Posted>,
     requests: usize,
 }
@@ -131,7 +131,7 @@ struct Lane {
 pub(crate) struct Link {
     channel: AsyncFd<OwnedFd>,
     queues: Queues,
-    lanes: Vec<Lane>,
+    send_queues: Vec<SendQueue>,
     jobs: mpsc::UnboundedReceiver<Job>,
     turns: VecDeque<(Arc<Job>, Cursor)>,
     packer: Packer,
@@ -154,7 +154,7 @@ impl Link {
         let handle = LinkHandle { jobs: sender, fault: Arc::default() };
         let link = Self {
             channel: queues.channel()?,
-            lanes: queues.numbers().iter().map(|_| Lane::default()).collect(),
+            send_queues: queues.numbers().iter().map(|_| SendQueue::default()).collect(),
             queues,
             jobs,
             turns: VecDeque::new(),
@@ -226,7 +226,7 @@ impl Link {
         let stuck = |chain: &Posted| now - chain.at > CANCEL_GRACE && chain.job.is_abandoned();
         // A thread that was held up finds old chains that have long completed.
         while self.reap()? {}
-        let fence = self.lanes.iter().flat_map(|lane| &lane.chains).any(stuck);
+        let fence = self.send_queues.iter().flat_map(|queue| &queue.chains).any(stuck);
         if fence { Err(Fault::Fenced) } else { Ok(()) }
     }
 
@@ -235,9 +235,9 @@ impl Link {
         let depth = self.queues.depth().requests;
         let (max_requests, mut posted) = (depth.min(Chain::MAX_REQUESTS), false);
         while self.posted_bytes < self.window_bytes
-            && let Some((pair, lane)) =
-                self.lanes.iter_mut().enumerate().min_by_key(|(_, lane)| lane.requests)
-            && lane.requests + max_requests <= depth
+            && let Some((pair, queue)) =
+                self.send_queues.iter_mut().enumerate().min_by_key(|(_, queue)| queue.requests)
+            && queue.requests + max_requests <= depth
             && let Some((job, mut cursor)) = self.turns.pop_front()
         {
             if job.is_abandoned() {
@@ -250,8 +250,8 @@ impl Link {
             let Chain { payload_bytes, wire_bytes, ref requests, .. } = self.chain;
             let requests = requests.len();
             // Recorded first, since part of a chain that is refused may be under way.
-            lane.chains.push_back(Posted { job, at: now, requests, payload_bytes, wire_bytes });
-            lane.requests += requests;
+            queue.chains.push_back(Posted { job, at: now, requests, payload_bytes, wire_bytes });
+            queue.requests += requests;
             self.posted_bytes += wire_bytes;
             self.queues.post(pair, &mut self.chain)?;
             posted = true;
@@ -270,9 +270,11 @@ impl Link {
                 // Before any read is given back, so that it finds out why.
                 let _ = self.fault.set(fault(cause));
             }
-            let lane = &mut self.lanes[completion.pair];
-            let Some(chain) = lane.chains.pop_front_if(|_| completion.ends_chain) else { continue };
-            lane.requests -= chain.requests;
+            let queue = &mut self.send_queues[completion.pair];
+            let Some(chain) = queue.chains.pop_front_if(|_| completion.ends_chain) else {
+                continue;
+            };
+            queue.requests -= chain.requests;
             self.posted_bytes -= chain.wire_bytes;
             if completion.succeeded()
                 && let Err(fault) = chain.job.credit(chain.payload_bytes, self.gpu.as_deref())
@@ -307,7 +309,7 @@ impl Drop for Link {
         {
             tracing::error!(%cause, "the card can be neither drained nor stopped");
             // It may still write, so these reads are never given back.
-            std::mem::forget(std::mem::take(&mut self.lanes));
+            std::mem::forget(std::mem::take(&mut self.send_queues));
         }
     }
 }

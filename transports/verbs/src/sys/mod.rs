@@ -18,7 +18,7 @@ pub(crate) use bindings::ibv_sge as Segment;
 pub(crate) use device::{Device, Gid, GidKind, NO_RC, PortInfo};
 use libloading::os::unix as dl;
 pub(crate) use memory::{Access, Domain, Pinned, memlock_hint, numa_node};
-pub(crate) use queues::{Completion, Depth, Queues, Route};
+pub(crate) use queues::{Completion, Depth, PeerPath, Queues};
 
 /// The loaded library.
 #[derive(Clone)]

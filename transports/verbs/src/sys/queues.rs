@@ -31,7 +31,7 @@ impl Depth {
 }
 
 /// How to reach a peer's port.
-pub(crate) struct Route {
+pub(crate) struct PeerPath {
     pub port: u8,
     pub pkey_index: u16,
     pub lid: u16,
@@ -153,21 +153,21 @@ impl Queues {
     }
 
     /// Joins each queue pair to the peer's of the same index. On RoCE this waits for ARP.
-    pub fn connect(&self, route: &Route, numbers: &[u32], access: Access) -> io::Result<()> {
+    pub fn connect(&self, path: &PeerPath, numbers: &[u32], access: Access) -> io::Result<()> {
         let limits = &self.domain().device;
         let mut attributes = ibv_qp_attr {
-            port_num: route.port,
-            pkey_index: route.pkey_index,
+            port_num: path.port,
+            pkey_index: path.pkey_index,
             qp_access_flags: if access == Access::RemoteRead { IBV_ACCESS_REMOTE_READ } else { 0 },
-            ah_attr: address_vector(route),
-            path_mtu: (route.mtu_bytes / 128).ilog2(),
-            rq_psn: route.first_packet,
-            sq_psn: route.first_packet,
+            ah_attr: address_vector(path),
+            path_mtu: (path.mtu_bytes / 128).ilog2(),
+            rq_psn: path.first_packet,
+            sq_psn: path.first_packet,
             max_dest_rd_atomic: limits.responder_reads(),
-            max_rd_atomic: limits.attributes.max_qp_init_rd_atom.min(route.responder_reads.into())
+            max_rd_atomic: limits.attributes.max_qp_init_rd_atom.min(path.responder_reads.into())
                 as u8,
-            timeout: route.ack_timeout_exponent,
-            retry_cnt: route.retries,
+            timeout: path.ack_timeout_exponent,
+            retry_cnt: path.retries,
             ..Default::default()
         };
         let initial = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
@@ -304,21 +304,21 @@ impl Drop for Queues {
     }
 }
 
-fn address_vector(route: &Route) -> ibv_ah_attr {
-    let grh = route.global.map(|(sgid_index, peer)| ibv_global_route {
+fn address_vector(path: &PeerPath) -> ibv_ah_attr {
+    let grh = path.global.map(|(sgid_index, peer)| ibv_global_route {
         dgid: ibv_gid { raw: peer.octets() },
         // With no label, the kernel derives one from the queue pairs, which spreads them over paths.
         flow_label: 0,
         sgid_index,
         hop_limit: u8::MAX,
-        traffic_class: route.traffic_class,
+        traffic_class: path.traffic_class,
     });
     ibv_ah_attr {
         is_global: grh.is_some().into(),
         grh: grh.unwrap_or_default(),
-        dlid: route.lid,
-        sl: route.service_level,
-        port_num: route.port,
+        dlid: path.lid,
+        sl: path.service_level,
+        port_num: path.port,
         ..Default::default()
     }
 }
