@@ -1,9 +1,11 @@
 //! Control links in memory, which a test can freeze or cut.
 
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::task::Poll;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
@@ -94,16 +96,17 @@ async fn relay(
 ) {
     let cuts = weather.borrow().cuts;
     let mut copying = std::pin::pin!(copy_bidirectional(&mut near, &mut far));
-    loop {
-        let now = *weather.borrow_and_update();
-        if now.cuts != cuts {
-            return;
-        }
+    let present = weather.clone();
+    while weather.borrow_and_update().cuts == cuts {
+        // Under the weather's lock, so that no byte passes once `freeze` has returned.
+        let copy = poll_fn(|task| match present.borrow() {
+            now if now.frozen => Poll::Pending,
+            _now => copying.as_mut().poll(task),
+        });
         tokio::select! {
             biased;
             Ok(()) = weather.changed() => {}
-            _ = &mut copying, if !now.frozen => return,
-            else => return,
+            _ = copy => return,
         }
     }
 }
