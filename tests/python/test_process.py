@@ -38,7 +38,7 @@ def connect(engine):
     return socket.create_connection((host, int(port)))
 
 def limit_descriptors(count):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (count, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, count))
 
 def leave_descriptors(spare):
     taken = []
