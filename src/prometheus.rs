@@ -106,7 +106,7 @@ async fn keep_up(metrics: PrometheusHandle) {
 
 async fn accept(listener: NotInherited<TcpListener>, metrics: PrometheusHandle) {
     let mut lobby = Lobby::default();
-    let serve = |(stream, _)| {
+    let serve = |(stream, _), _| {
         let metrics = metrics.clone();
         async move { _ = timeout(SCRAPE_TIME, answer(stream, &metrics)).await }
     };

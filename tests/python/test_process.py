@@ -95,12 +95,16 @@ def test_a_forked_child_keeps_none_of_the_parents_ports_or_links():
         producer, consumer = start(), start()
         assert isinstance(hand_over(producer, consumer), kvferry.Pulled)
         address, (reading, writing) = producer.address, os.pipe()
+        limit_descriptors(128)
+        taken = leave_descriptors(0)
         if (child := os.fork()) == 0:
             os.write(writing, b".")
             signal.alarm(100)
             signal.pause()
         try:
             os.read(reading, 1)
+            for descriptor in taken:
+                os.close(descriptor)
             producer.shutdown()
             start(config={"listen": address})
         finally:

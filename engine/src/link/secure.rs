@@ -12,6 +12,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use super::network::Stream;
 use super::trust::Trust;
 use crate::error::{Error, ErrorKind};
+use crate::process::Stranger;
 use crate::transport::Features;
 use crate::wire::Version;
 
@@ -53,6 +54,8 @@ pub(crate) struct Handshake<'a> {
     pub patience: Duration,
     pub versions: RangeInclusive<Version>,
     pub features: Features,
+    /// Is told once the far end has greeted as an engine.
+    pub stranger: Option<&'a Stranger>,
     /// Replaces the random ephemeral key, so that a test can replay a recording.
     pub ephemeral: Option<&'a [u8; 32]>,
 }
@@ -60,11 +63,20 @@ pub(crate) struct Handshake<'a> {
 impl<'a> Handshake<'a> {
     pub fn new(side: Side, trust: &'a Trust, patience: Duration) -> Self {
         let ([oldest, .., newest], features) = (Version::ALL, Features::ALL);
-        Self { side, trust, patience, versions: oldest..=newest, features, ephemeral: None }
+        Self {
+            side,
+            trust,
+            patience,
+            versions: oldest..=newest,
+            features,
+            stranger: None,
+            ephemeral: None,
+        }
     }
 
     pub async fn run(self, mut stream: Box<dyn Stream>) -> Result<Channel, Error> {
         let (version, prologue) = self.greet(&mut stream).await?;
+        self.stranger.inspect(|stranger| stranger.has_spoken());
         let mut noise = self.noise(&prologue).map_err(broken)?;
         // Version 1 has only the first word.
         let words = [self.patience.as_millis() as u64, self.features.0].map(u64::to_le_bytes);

@@ -52,7 +52,7 @@ impl Peers {
                 let kind = if is_ours { ErrorKind::Overloaded } else { ErrorKind::PeerLost };
                 Error::new(kind, process::explain(&error))
             })?;
-            self.secure(stream, Side::Dialler).await
+            self.handshake(Side::Dialler).run(stream).await
         };
         let explained = async {
             (opening.await)

@@ -21,7 +21,7 @@ pub(crate) use self::serve::{Heard, Reception, Respondent};
 use crate::error::{Error, ErrorKind};
 use crate::ids::{LinkId, Numbers};
 use crate::link::Link;
-use crate::link::network::{Network, Stream};
+use crate::link::network::Network;
 use crate::link::secure::{Channel, Handshake, Side};
 use crate::link::trust::Trust;
 use crate::message::Message;
@@ -71,8 +71,8 @@ impl Peers {
         statuses
     }
 
-    async fn secure(&self, stream: Box<dyn Stream>, side: Side) -> Result<Channel, Error> {
-        Handshake::new(side, &self.trust, self.basics.config.peer_timeout).run(stream).await
+    fn handshake(&self, side: Side) -> Handshake<'_> {
+        Handshake::new(side, &self.trust, self.basics.config.peer_timeout)
     }
 
     /// Runs a link on a task of its own. `hear` gets each message, and last the reason for its end.

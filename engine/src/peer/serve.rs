@@ -16,9 +16,9 @@ use crate::error::{Error, ErrorKind};
 use crate::ids::{Incarnation, LinkId};
 use crate::link::Link;
 use crate::link::network::{Listener, Stream};
-use crate::link::secure::Side;
+use crate::link::secure::{Handshake, Side};
 use crate::message::{Message, Order, Query, Reply, Report, Request};
-use crate::process::Lobby;
+use crate::process::{Lobby, Stranger};
 use crate::shared::grants::GrantTable;
 use crate::shared::transports::CacheSlot;
 use crate::telemetry::REFUSED_LINKS;
@@ -61,10 +61,10 @@ impl Reception {
         let seats =
             Arc::new(Semaphore::new(basics.config.limits.peers.min(Semaphore::MAX_PERMITS)));
         let (mut lobby, warned_at) = (Lobby::default(), Arc::new(Mutex::new(HashMap::new())));
-        let greet = |(stream, peer)| {
+        let greet = |(stream, peer), stranger: Arc<Stranger>| {
             let (reception, seats, warned_at) = (self.clone(), seats.clone(), warned_at.clone());
             async move {
-                if let Err(error) = reception.greet(stream, peer, seats).await {
+                if let Err(error) = reception.greet(stream, peer, &stranger, seats).await {
                     reception.report(peer, &error, &mut warned_at.lock());
                 }
             }
@@ -98,10 +98,12 @@ impl Reception {
         self: &Arc<Self>,
         stream: Box<dyn Stream>,
         peer: SocketAddr,
+        stranger: &Stranger,
         seats: Arc<Semaphore>,
     ) -> Result<(), Error> {
         let side = Side::Listener { full: seats.available_permits() == 0 };
-        let channel = self.peers.patiently(peer, self.peers.secure(stream, side)).await?;
+        let handshake = Handshake { stranger: Some(stranger), ..self.peers.handshake(side) };
+        let channel = self.peers.patiently(peer, handshake.run(stream)).await?;
         let seat = (seats.try_acquire_owned())
             .map_err(|_| Error::new(ErrorKind::Overloaded, "`limits.peers` is reached"))?;
         let mut guest = Guest {

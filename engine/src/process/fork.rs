@@ -25,16 +25,20 @@ fn watch_for_forks() {
 /// Puts `/dev/null` in place of each marked descriptor, so that its number stays taken.
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
-    // SAFETY: a marked descriptor is open, and nothing in a child uses it. The path ends in a NUL.
-    unsafe {
-        let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
-        for (first, word) in (0..).step_by(64).zip(&MARKED[..USED_WORDS.load(Ordering::SeqCst)]) {
-            let bits = word.swap(0, Ordering::SeqCst);
-            for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-                libc::dup3(null, first + bit, libc::O_CLOEXEC);
+    for (first, word) in (0..).step_by(64).zip(&MARKED[..USED_WORDS.load(Ordering::SeqCst)]) {
+        let bits = word.swap(0, Ordering::SeqCst);
+        for descriptor in (0..64).filter(|bit| bits >> bit & 1 == 1).map(|bit| first + bit) {
+            // SAFETY: a marked descriptor is open, and nothing in a child uses it. The path ends in
+            // a NUL. Closing comes first, since the process may have no descriptor to spare.
+            unsafe {
+                libc::close(descriptor);
+                let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
+                if null != descriptor {
+                    libc::dup3(null, descriptor, libc::O_CLOEXEC);
+                    libc::close(null);
+                }
             }
         }
-        libc::close(null);
     }
 }
 

@@ -7,4 +7,4 @@ mod lobby;
 pub use descriptors::{explain, is_shortage, runtime};
 pub(crate) use fork::Lineage;
 pub use fork::NotInherited;
-pub use lobby::Lobby;
+pub use lobby::{Lobby, Stranger};

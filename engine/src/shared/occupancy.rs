@@ -155,7 +155,13 @@ impl Request {
 fn part_of(group: &Group, position: usize, tokens: &Range<u32>) -> Option<Range<u32>> {
     let (size, first) = (group.tokens_per_block, position as u32 * group.tokens_per_block);
     let within = tokens.start.saturating_sub(first)..size.min(tokens.end - first);
-    (group.kind != GroupKind::State && within != (0..size)).then_some(within)
+    if group.kind == GroupKind::State || within == (0..size) {
+        return None;
+    }
+    // Cells move whole.
+    let cells = group.parts.iter().map(|part| part.tokens_per_cell.max(1));
+    let start = cells.clone().map(|cell| within.start - within.start % cell).min()?;
+    Some(start..cells.map(|cell| within.end.next_multiple_of(cell)).max()?)
 }
 
 impl Counts {
@@ -203,5 +209,20 @@ impl Counts {
         if uses.is_empty() {
             self.partial.remove(&block);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layout::{Part, Span, Strides};
+
+    #[test]
+    fn a_use_covers_every_cell_that_it_touches() {
+        let mut part = Part::new("kv", "u8", Span::whole(1), Span::whole(1), Strides::default());
+        part.tokens_per_cell = 4;
+        let group = Group::new(GroupKind::Window { tokens: 6 }, 16, 1, vec![part]);
+        assert_eq!(part_of(&group, 1, &(22..25)), Some(4..12));
+        assert_eq!(part_of(&group, 1, &(3..40)), None);
     }
 }

@@ -88,7 +88,7 @@ impl Drop for Listener {
 
 async fn accept(listener: NotInherited<TcpListener>, invitations: Invitations) {
     let mut lobby = Lobby::default();
-    let greet = |(socket, peer): (TcpStream, SocketAddr)| {
+    let greet = |(socket, peer): (TcpStream, SocketAddr), _| {
         let admission = tokio::time::timeout(HANDSHAKE_TIMEOUT, admit(socket, invitations.clone()));
         async move {
             if let Err(cause) = admission.await.map_err(io::Error::from).flatten() {

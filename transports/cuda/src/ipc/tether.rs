@@ -130,3 +130,10 @@ impl Tether {
         let _ = io::copy(&mut *self.0, &mut io::sink());
     }
 }
+
+impl Drop for Tether {
+    /// Closing alone would not do, since a child may have been forked before the socket was marked.
+    fn drop(&mut self) {
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
