@@ -10,7 +10,6 @@
 //! | Check the bytes in a test | [`pattern`] |
 //! | Add a transport | [`transport`], [`Config::start_with`] |
 
-mod allocator;
 #[doc(hidden)]
 pub mod cli;
 mod input;

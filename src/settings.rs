@@ -6,12 +6,11 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::allocator::Guard;
 use crate::connectors::{
     Connector, ConnectorConfig, ConnectorRegistry, Instance, SchedulerSide, StackConfig,
     TransferRole, WorkerSide,
 };
-use crate::transport::TransportRegistry;
+use crate::transport::{AllocatorGuard, TransportRegistry};
 use crate::{Engine, EngineConfig, Error, Role, config, input, prometheus, transports};
 
 /// An instance's settings, which its scheduler and its ranks share.
@@ -155,8 +154,8 @@ impl Config {
         Self::from_value(&toml::from_str(text).map_err(wrong)?)
     }
 
-    fn guard(&self) -> Guard {
-        Guard::from_env().stable_pool(self.stable_pool)
+    fn guard(&self) -> AllocatorGuard {
+        AllocatorGuard::from_env().stable_pool(self.stable_pool)
     }
 }
 

@@ -10,6 +10,7 @@
 //! Async methods run on the engine's one control thread, inside a tokio runtime, and must not
 //! block it. Neither may `drop`. Bytes move on threads that the transport starts with [`Workers`].
 
+mod allocator;
 mod board;
 mod features;
 mod grant;
@@ -21,6 +22,7 @@ mod workers;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+pub use allocator::AllocatorGuard;
 pub use async_trait::async_trait;
 #[doc(hidden)]
 pub use board::{Board, BoardNotice, BoardView};

@@ -5,9 +5,9 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use crate::allocator::Guard;
 use crate::cli::output::{Report, count, table};
 use crate::config::ByteSize;
+use crate::transport::AllocatorGuard;
 
 /// Each field is a sentence for an operator.
 #[derive(Serialize)]
@@ -35,7 +35,7 @@ impl Machine {
             memlock: memlock(&read("/proc/self/limits")),
             yama: yama(&read("/proc/sys/kernel/yama/ptrace_scope")).into(),
             huge_pages: huge_pages(&read("/sys/kernel/mm/transparent_hugepage/enabled")).into(),
-            allocator: match Guard::from_env().part("an RDMA transport", true).check() {
+            allocator: match AllocatorGuard::from_env().part("an RDMA transport", true).check() {
                 Ok(()) => "PyTorch's settings suit every transport".into(),
                 Err(refusal) => refusal.to_string(),
             },

@@ -3,31 +3,43 @@
 //! With `expandable_segments:True`, PyTorch maps and unmaps pages under the addresses that it hands
 //! out. A network card that registered the old pages then fails with access errors, or stalls.
 
-use kvferry_engine::transport::TransportRegistry;
-use kvferry_engine::{EngineConfig, Error};
+use super::TransportRegistry;
+use crate::config::EngineConfig;
+use crate::error::Error;
 
 /// PyTorch reads the first of these that is set, even to nothing, and ignores the rest.
 const VARIABLES: [&str; 3] =
     ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
 
 /// Checks PyTorch's allocator settings against the parts of a stack.
+///
+/// `kvferry::Config` does this by itself. A host that starts engines or connectors without it calls
+/// this first:
+///
+/// ```
+/// use kvferry_engine::EngineConfig;
+/// use kvferry_engine::transport::{AllocatorGuard, TransportRegistry};
+///
+/// let (config, transports) = (EngineConfig::default(), TransportRegistry::default());
+/// AllocatorGuard::from_env().transports(&config, &transports).check()?;
+/// # Ok::<(), kvferry_engine::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub(crate) struct Guard {
+pub struct AllocatorGuard {
     /// The variable that PyTorch reads, and its value.
     settings: Option<(&'static str, String)>,
     stable_pool: bool,
     pinning: Vec<String>,
 }
 
-impl Guard {
+impl AllocatorGuard {
     /// A guard for this process's environment.
     pub fn from_env() -> Self {
         Self::from_vars(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
     }
 
-    /// A guard for the environment that `variable` looks names up in.
-    pub fn from_vars(variable: impl Fn(&str) -> Option<String>) -> Self {
+    fn from_vars(variable: impl Fn(&str) -> Option<String>) -> Self {
         let settings = VARIABLES.into_iter().find_map(|name| Some((name, variable(name)?)));
         Self { settings, stable_pool: false, pinning: Vec::new() }
     }
@@ -120,15 +132,16 @@ fn tokens(settings: &str) -> Vec<String> {
 mod tests {
     use std::sync::Arc;
 
-    use kvferry_engine::ErrorKind;
-    use kvferry_engine::transport::{Context, Transport, TransportError, TransportFactory};
-
     use super::*;
+    use crate::error::ErrorKind;
+    use crate::transport::{Context, Transport, TransportError, TransportFactory};
 
     const EXPANDABLE: &str = "expandable_segments:True";
 
-    fn guard(variables: &[(&str, &str)]) -> Guard {
-        Guard::from_vars(|name| Some(variables.iter().find(|set| set.0 == name)?.1.to_owned()))
+    fn guard(variables: &[(&str, &str)]) -> AllocatorGuard {
+        AllocatorGuard::from_vars(|name| {
+            Some(variables.iter().find(|set| set.0 == name)?.1.to_owned())
+        })
     }
 
     fn refuses(variables: &[(&str, &str)]) -> bool {
@@ -215,8 +228,8 @@ mod tests {
         }
         let registry = TransportRegistry::default().with(Copying).with(Silent);
         let check = |names: &[&str]| {
-            let mut config = EngineConfig::default();
-            config.transports = names.iter().map(|name| name.to_string()).collect();
+            let transports = names.iter().map(|name| name.to_string()).collect();
+            let config = EngineConfig { transports, ..EngineConfig::default() };
             guard(&[("PYTORCH_ALLOC_CONF", EXPANDABLE)]).transports(&config, &registry).check()
         };
         assert_eq!(check(&["copying"]), Ok(()));
