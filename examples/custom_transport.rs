@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use kvferry::memory::{self, Region};
-use kvferry::transfer::{Batch, Ends, Location, Shape, Transfer};
+use kvferry::transfer::{Batch, ChunkSize, Chunks, Ends, Location, Shape, Transfer};
 use kvferry::transport::{
     Caller, Capabilities, Connection, Context, Endpoint, GrantId, Grants, Producer, Read, Service,
     Transport, TransportError, TransportFactory, async_trait,
@@ -119,7 +119,8 @@ impl Connection for Reading {
         read.transfer().check_target(&target_lens).map_err(TransportError::failed)?;
 
         let buffer = [Region::allocate(PIECE_BYTES).map_err(TransportError::failed)?];
-        for piece in read.transfer().chunks(PIECE_BYTES) {
+        for piece in Chunks::of(read.transfer(), ChunkSize { bytes: PIECE_BYTES, ..ChunkSize::ANY })
+        {
             let gather = packed(&piece, |ends| &mut ends.target);
             let request =
                 serde_json::to_vec(&(read.grant(), gather)).map_err(TransportError::failed)?;

@@ -3,6 +3,44 @@
 //! A host starts one [`Engine`] per process of an instance. On the producer it makes an [`Offer`]
 //! and gets a [`Ticket`]; on the consumer it turns that into a [`Claim`] and a [`Pull`]. Results
 //! come back as [`Event`]s.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use kvferry_engine::layout::{Group, GroupKind, Layout, Part, Span, Strides, Wanted};
+//! use kvferry_engine::memory::{Cache, Region};
+//! use kvferry_engine::transport::TransportRegistry;
+//! use kvferry_engine::{Digest, Engine, EngineConfig, Event, Offer, Pull, ReleaseCause};
+//!
+//! // Transports are crates of their own, such as `kvferry-tcp`.
+//! let transports = TransportRegistry::default().with(kvferry_mock::Mock::new());
+//! let start = |memory: &Region| {
+//!     // Eight blocks of four tokens, each of one byte.
+//!     let strides = Strides { block: 4, token: 1, ..Strides::default() };
+//!     let part = Part::new("layer0", "u8", Span::whole(1), Span::whole(1), strides);
+//!     let layout = Layout::new("toy", vec![Group::new(GroupKind::Full, 4, 8, vec![part])]);
+//!     let engine = Engine::builder(EngineConfig::default()).transports(transports.clone()).start()?;
+//!     engine.register(Cache::new(layout, vec![memory.clone()])?).map(|()| engine)
+//! };
+//! let (computed, loaded) = (Region::allocate(32)?, Region::allocate(32)?);
+//! let (prefill, decode) = (start(&computed)?, start(&loaded)?);
+//! let (digest, patience) = (Digest::of(b"the prompt"), Duration::from_secs(60));
+//!
+//! computed.write(5 * 4, b"ford")?;
+//! let ticket = prefill.offer(Offer::new("request", 4, digest, vec![vec![5]]))?;
+//!
+//! let claim = decode.claim("request", &ticket, digest)?;
+//! assert!(matches!(decode.wait(patience), Some(Event::Claimed { .. })));
+//! decode.pull(Pull::new(&claim, vec![Wanted::new(0..4, vec![2])]))?;
+//! assert!(matches!(decode.wait(patience), Some(Event::Pulled { bytes: 4, .. })));
+//!
+//! let mut block = [0; 4];
+//! loaded.read(2 * 4, &mut block)?;
+//! assert_eq!(&block, b"ford");
+//! let ending = prefill.wait(patience);
+//! assert!(matches!(ending, Some(Event::Released { cause: ReleaseCause::Read, .. })));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod actors;
 mod api;

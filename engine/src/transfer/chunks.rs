@@ -39,6 +39,16 @@ impl ChunkSize {
 /// be in bounds.
 ///
 /// It owns whatever holds the transfer, so it can wait in a queue or move to another thread.
+///
+/// ```
+/// use kvferry_engine::transfer::{Batch, ChunkSize, Chunks, Ends, Shape, Transfer};
+///
+/// let pages = [0, 700, 300].map(|source| Ends { source, target: source }).into();
+/// let batch = Batch { bases: vec![Ends::default()], pages, shape: Shape::contiguous(100) };
+/// let transfer = Transfer { batches: vec![batch] };
+/// let chunks = Chunks::of(&transfer, ChunkSize { bytes: 250, ..ChunkSize::ANY });
+/// assert_eq!(chunks.map(|chunk| chunk.bytes()).collect::<Vec<_>>(), [200, 100]);
+/// ```
 #[derive(Debug)]
 pub struct Chunks<T> {
     owner: T,

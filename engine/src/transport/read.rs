@@ -14,6 +14,22 @@ use crate::transfer::Transfer;
 /// The pull is reported only after the last clone has been dropped. So every thread or device
 /// queue that may write keeps a clone, and drops it promptly once the read is cancelled. A
 /// transport that cannot stop its writes keeps its clone; the engine then fails, visibly.
+///
+/// ```
+/// use kvferry_engine::transfer::Transfer;
+/// use kvferry_engine::transport::{GrantId, Read};
+///
+/// # tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
+/// let (read, mut fence) = Read::new(GrantId(1), Transfer::default());
+/// std::thread::spawn(move || {
+///     while !read.is_cancelled() {
+///         // Copy a little, and report it with `read.advance`.
+///     }
+/// });
+/// fence.wait().await; // Only now may the target be used for something else.
+/// # });
+/// # Ok::<(), std::io::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Read(Arc<Shared>);
 
@@ -23,6 +39,8 @@ struct Shared {
     transfer: Arc<Transfer>,
     flags: Arc<Flags>,
     progress: Arc<AtomicU64>,
+    /// The read that this one is a part of.
+    whole: Option<Read>,
     /// Whatever else must wait for the last writer.
     _guard: Box<dyn Any + Send + Sync>,
     _released: oneshot::Sender<()>,
@@ -62,11 +80,31 @@ impl Read {
         progress: Arc<AtomicU64>,
         guard: impl Any + Send + Sync,
     ) -> (Self, Fence) {
+        Self::fenced(grant, transfer, progress, None, Box::new(guard))
+    }
+
+    /// A read of `transfer`, which is some of this one's bytes, with a fence of its own. A part that
+    /// has failed can so be stopped, and then repeated on another path.
+    ///
+    /// A part has this read's grant, adds to its progress, is cancelled with it, and counts as a
+    /// clone of it. Confirming a part does not confirm this read.
+    pub fn part(&self, transfer: Transfer) -> (Self, Fence) {
+        let (progress, whole) = (self.0.progress.clone(), Some(self.clone()));
+        Self::fenced(self.grant(), Arc::new(transfer), progress, whole, Box::new(()))
+    }
+
+    fn fenced(
+        grant: GrantId,
+        transfer: Arc<Transfer>,
+        progress: Arc<AtomicU64>,
+        whole: Option<Self>,
+        _guard: Box<dyn Any + Send + Sync>,
+    ) -> (Self, Fence) {
         let (_released, released) = oneshot::channel();
         let fence = Fence { flags: Arc::default(), released: Some(released) };
         let flags = fence.flags.clone();
-        let _guard = Box::new(guard);
-        (Self(Arc::new(Shared { grant, transfer, flags, progress, _guard, _released })), fence)
+        let shared = Shared { grant, transfer, flags, progress, whole, _guard, _released };
+        (Self(Arc::new(shared)), fence)
     }
 
     /// The producer's permission for this read.
@@ -82,6 +120,7 @@ impl Read {
     /// Whether the engine has stopped waiting, after an error too.
     pub fn is_cancelled(&self) -> bool {
         self.0.flags.cancelled.load(Ordering::Acquire)
+            || self.0.whole.as_ref().is_some_and(Self::is_cancelled)
     }
 
     /// Reports that the producer's grant was seen to be open after the last byte had been read, so
@@ -117,5 +156,43 @@ impl Fence {
 impl Drop for Fence {
     fn drop(&mut self) {
         self.flags.cancelled.store(true, Ordering::Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    fn passes(fence: &mut Fence) -> bool {
+        fence.wait().now_or_never().is_some()
+    }
+
+    #[test]
+    fn a_part_is_cancelled_with_its_whole_and_holds_back_that_fence() {
+        let progress = Arc::<AtomicU64>::default();
+        let (whole, mut fence) = Read::counted(GrantId(7), Transfer::default(), progress.clone());
+        let (part, part_fence) = whole.part(Transfer::default());
+        drop(whole);
+        part.advance(5);
+        part.confirm();
+        assert_eq!((part.grant(), progress.load(Ordering::Relaxed)), (GrantId(7), 5));
+        assert!(part_fence.is_confirmed() && !fence.is_confirmed() && !part.is_cancelled());
+        assert!(!passes(&mut fence) && part.is_cancelled());
+        drop(part);
+        assert!(passes(&mut fence));
+    }
+
+    #[test]
+    fn a_part_can_be_stopped_alone() {
+        let (whole, fence) = Read::new(GrantId(7), Transfer::default());
+        let [(one, mut one_fence), (other, _other_fence)] =
+            [(); 2].map(|()| whole.part(Transfer::default()));
+        assert!(!passes(&mut one_fence) && one.is_cancelled());
+        drop(one);
+        assert!(passes(&mut one_fence) && !whole.is_cancelled() && !other.is_cancelled());
+        drop(fence);
+        assert!(whole.is_cancelled() && other.is_cancelled());
     }
 }
