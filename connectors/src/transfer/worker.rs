@@ -67,7 +67,11 @@ impl WorkerSide for TransferWorker {
     }
 
     fn deregister(&mut self) -> Result<(), Error> {
-        if mem::take(&mut self.registered) { self.engine.deregister() } else { Ok(()) }
+        if self.registered {
+            self.engine.deregister()?;
+            self.registered = false;
+        }
+        Ok(())
     }
 
     fn begin_step(&mut self, metadata: &Message) -> Result<(), Error> {

@@ -1,7 +1,9 @@
 //! The actor that owns the registered cache, and lets go of it only when nothing touches it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures_util::future::try_join_all;
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::timeout;
 
@@ -38,6 +40,8 @@ pub(crate) enum RegistryInput {
     Register(Arc<Registered>, SharedTenancy, ReplyTo<Result<(), Error>>),
     /// Pulls in flight fail with this error.
     Deregister(Error, ReplyTo<Result<(), Error>>),
+    /// Waits for the users of every cache whose deregistration has failed. None is registered.
+    AwaitFormerUsers(ReplyTo<Result<(), Error>>),
 }
 
 pub(crate) struct RegistryHandles {
@@ -55,9 +59,8 @@ pub(crate) struct RegistryHandles {
 pub(crate) struct RegionRegistry {
     handles: Arc<RegistryHandles>,
     to_do: Effects<RegistryInput>,
-    /// The last cache's generation and users. They outlast its deregistration, so that a second
-    /// request to deregister waits as the first does.
-    last: Option<(u64, SharedTenancy)>,
+    /// By generation: the last cache, and each earlier one that may still have users.
+    tenancies: BTreeMap<u64, SharedTenancy>,
 }
 
 impl RegionRegistry {
@@ -65,7 +68,7 @@ impl RegionRegistry {
         Mailbox::start(&handles.basics.clone(), move |_| Self {
             handles: Arc::new(handles),
             to_do: Effects::new(),
-            last: None,
+            tenancies: BTreeMap::new(),
         })
     }
 }
@@ -88,10 +91,14 @@ impl Supervised for RegionRegistry {
 
     fn carry_out(&mut self, input: RegistryInput) -> Option<RegistryInput> {
         let RegistryHandles { basics, cache, grants, ledger, plan_caches, .. } = &*self.handles;
-        match (input, self.last.clone()) {
+        let last =
+            self.tenancies.last_key_value().map(|(generation, it)| (*generation, it.clone()));
+        match (input, last) {
             (RegistryInput::Register(registered, tenancy, reply), _) => {
                 let _ = reply.send(basics.health.check().map(|()| {
-                    self.last = Some((registered.generation, tenancy));
+                    self.tenancies
+                        .retain(|_, it| !it.try_lock().is_ok_and(|it| it.cache.is_none()));
+                    self.tenancies.insert(registered.generation, tenancy);
                     ledger.post(ledger::Input::Registered(registered.card.layout.clone()).into());
                     cache.set(Some(registered));
                 }));
@@ -106,6 +113,15 @@ impl Supervised for RegionRegistry {
                 let handles = self.handles.clone();
                 basics.spawn(async move {
                     let _ = reply.send(handles.let_go(generation + 1, &tenancy).await);
+                });
+            }
+            (RegistryInput::AwaitFormerUsers(reply), _) => {
+                let (handles, tenancies) = (self.handles.clone(), self.tenancies.clone());
+                basics.spawn(async move {
+                    let waits = tenancies.values().map(|tenancy| async {
+                        handles.await_users(&mut *tenancy.lock().await).await
+                    });
+                    let _ = reply.send(try_join_all(waits).await.map(drop));
                 });
             }
         }
@@ -133,6 +149,14 @@ impl RegistryHandles {
         // Peers' plans and keys go with their links.
         self.peers.close_inbound();
         self.grants.drain_all().await?;
+        self.await_users(&mut tenancy).await
+    }
+
+    async fn await_users(&self, tenancy: &mut Tenancy) -> Result<(), Error> {
+        let Basics { config, health, .. } = &*self.basics;
+        if tenancy.cache.is_none() {
+            return Ok(());
+        }
         if timeout(config.fence_timeout, tenancy.out_of_use.recv()).await.is_err() {
             // A read or a copy that never stopped has failed the engine by now. A peer cannot.
             health.check()?;

@@ -90,16 +90,16 @@ impl Engine {
     ///
     /// # Errors
     /// The engine has stopped; or a transport did not let go within `fence_timeout`. If it may
-    /// still write the cache, the engine has then failed.
+    /// still write the cache, the engine has then failed. Otherwise each later call waits for it anew.
     pub fn deregister(&self) -> Result<(), Error> {
         self.lineage.check()?;
         let _one_at_a_time = self.next_generation.lock();
         self.runtime.basics.health.check()?;
-        if self.runtime.cache.get().is_err() {
-            return Ok(());
+        if self.runtime.cache.get().is_ok() {
+            let error = Error::new(ErrorKind::Cancelled, "the cache was deregistered");
+            self.ask_registry(|reply| RegistryInput::Deregister(error, reply))?;
         }
-        let error = Error::new(ErrorKind::Cancelled, "the cache was deregistered");
-        self.ask_registry(|reply| RegistryInput::Deregister(error, reply))
+        self.ask_registry(RegistryInput::AwaitFormerUsers)
     }
 
     /// Ends all work, and blocks until the engine's threads have stopped. The events of that work

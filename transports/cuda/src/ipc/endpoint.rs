@@ -13,7 +13,7 @@ use tokio::sync::{Semaphore, oneshot};
 use super::connection::IpcConnection;
 use super::export::Exported;
 use super::import::{cut, import};
-use super::probe::PROBE_BYTES;
+use super::probe::{PROBE_BYTES, Probe};
 use super::protocol::{
     Exports, Request, Span, VERSION, Whereabouts, ask, differ, malformed, random,
 };
@@ -76,11 +76,14 @@ impl IpcEndpoint {
         let is_virtual = exports.spans.iter().any(|span| matches!(span, Span::Virtual(_)));
         let apart = !is_virtual && differ(&here.pid_namespace, &there.pid_namespace);
         let lens: Vec<_> = producer.regions.iter().map(|it| it.len).chain([PROBE_BYTES]).collect();
-        let (local, patience) = (exported.clone(), transport.context.stall_timeout);
+        // Not the cache, whose deregistration would then wait for a producer that has frozen.
+        let (device, probe) = (exported.device.clone(), exported.probe.clone());
+        let patience = transport.context.stall_timeout;
         let (done, mapped) = oneshot::channel();
         transport.spawn("cuda-import", move || {
             let tether = listener.accept(patience).map_err(cut);
-            let _ = done.send(tether.and_then(|it| map(&local, &exports, &lens, it, apart)));
+            let _ =
+                done.send(tether.and_then(|it| map(&device, &probe, &exports, &lens, it, apart)));
         })?;
         let regions = mapped.await.map_err(|_| TransportError::failed("its import panicked"))??;
         Ok((regions, if is_virtual { "virtual memory" } else { "legacy handles" }))
@@ -89,13 +92,14 @@ impl IpcEndpoint {
 
 /// Imports the producer's regions and proves the mapping, or says what is likely to be in the way.
 fn map(
-    local: &Exported,
+    device: &Arc<Device>,
+    own_probe: &Probe,
     exports: &Exports,
     lens: &[u64],
     tether: Tether,
     in_another_pid_namespace: bool,
 ) -> Result<Vec<Region>, TransportError> {
-    let gpu = local.device.context.gpu;
+    let gpu = device.context.gpu;
     let peer = find_gpu(gpu, exports.gpu)?;
     if let Some(peer) = peer.filter(|peer| peer.handle != gpu.handle)
         && !gpu.reaches(peer)?
@@ -114,11 +118,11 @@ fn map(
     } else {
         ""
     };
-    let mut regions = import(&local.device, exports, lens, tether).map_err(|error| {
+    let mut regions = import(device, exports, lens, tether).map_err(|error| {
         TransportError::Unusable(format!("the cache cannot be mapped: {error}{likely_cause}"))
     })?;
     let probe = regions.pop().expect("the last length is the probe's");
-    local.probe.check(&probe, &exports.probe, &regions).map_err(TransportError::Unusable)?;
+    own_probe.check(&probe, &exports.probe, &regions).map_err(TransportError::Unusable)?;
     Ok(regions)
 }
 

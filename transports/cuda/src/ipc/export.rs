@@ -21,7 +21,7 @@ const NO_HANDLE: &str = "the memory was allocated with no handle for other proce
 pub(super) struct Exported {
     pub device: Arc<Device>,
     pub regions: Vec<Region>,
-    pub probe: Probe,
+    pub probe: Arc<Probe>,
     pub exports: Exports,
     /// An address in each piece that travels as a descriptor, in the order of the spans. They are
     /// exported for one consumer at a time, since a cache can have thousands.
@@ -68,7 +68,7 @@ impl Exported {
                 probe: probe.bytes.clone(),
             };
             blocks.retain(|_, block| block.kind == Some(HandleKind::Descriptor));
-            let by_descriptor = blocks.into_keys().collect();
+            let (by_descriptor, probe) = (blocks.into_keys().collect(), Arc::new(probe));
             Ok(Self { device, regions: regions.into(), probe, exports, by_descriptor, by_fabric })
         })
     }

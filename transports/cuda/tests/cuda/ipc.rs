@@ -132,7 +132,7 @@ fn deregistration_waits_until_the_consumer_has_unmapped() {
 }
 
 #[test]
-fn a_frozen_consumer_fails_one_deregistration_and_not_the_producers_engine() {
+fn a_frozen_consumer_fails_each_deregistration_and_not_the_producers_engine() {
     let mut impatient = strict();
     impatient.fence_timeout = 2 * A_WHILE;
     let producer = Side::new(engine_with_ipc_and_tcp(impatient), Memory::Gpu, Order::HeadMajor);
@@ -140,13 +140,17 @@ fn a_frozen_consumer_fails_one_deregistration_and_not_the_producers_engine() {
     frozen.start_engine(Kind::Ordinary, BOTH, 1);
     frozen.pull(&producer.offer(&OFFERED, 1), &WANTED);
     frozen.freeze();
-    assert_says(producer.engine.deregister().unwrap_err(), "frozen peer");
+    for _ in 0..2 {
+        assert_says(producer.engine.deregister().unwrap_err(), "frozen peer");
+    }
 
     producer.engine.register(producer.cache.clone()).unwrap();
     let healthy = Side::new(engine_with_ipc_and_tcp(strict()), Memory::Gpu, Order::HeadMajor);
     assert_eq!(healthy.pull(&producer.offer(&OFFERED, 2), &WANTED).unwrap(), "cuda_ipc");
     assert!(holds(&healthy.cache, &WANTED, 2));
+    assert_says(producer.engine.deregister().unwrap_err(), "frozen peer");
     frozen.kill();
+    crate::eventually(|| producer.engine.deregister().is_ok());
 }
 
 fn gpus_up_to(gpu: Gpu) -> (String, String) {
