@@ -336,7 +336,14 @@ impl Roster {
         let floor = self.member(rank).map_or(0, |member| member.floor);
         let Some(hold) = self.holds.get_mut(&number).filter(|_| number >= floor) else { return };
         hold.waiting.remove(&rank);
-        if hold.cause.is_none_or(|first| first == ReleaseCause::Read) {
+        // A rank says `Read` only once every reader has loaded. A claim's release can overtake
+        // those same reports at another rank, which then says `GivenUp`.
+        let weight = |cause| match cause {
+            ReleaseCause::GivenUp => 0,
+            ReleaseCause::Read => 1,
+            _ => 2,
+        };
+        if hold.cause.is_none_or(|first| weight(first) < weight(cause)) {
             hold.cause = Some(cause);
         }
         match cause {
@@ -394,6 +401,25 @@ impl Roster {
 mod tests {
     use super::*;
     use crate::testing::fuzz::{sample_terms, sample_ticket};
+
+    #[test]
+    fn a_hold_that_one_rank_saw_read_counts_as_read_unless_another_was_cut_short() {
+        use ReleaseCause::{Expired, GivenUp, Read};
+        for (causes, expected) in [
+            ([Read, GivenUp], Read),
+            ([GivenUp, Read], Read),
+            ([GivenUp, GivenUp], GivenUp),
+            ([Read, Expired], Expired),
+            ([Expired, Read], Expired),
+        ] {
+            let terms = sample_terms();
+            let mut roster = Roster::new(&EngineConfig::default(), 2, terms.hold.instance);
+            roster.handle(Instant::now(), Input::Offer(terms));
+            (0..).zip(causes).for_each(|(rank, cause)| roster.ended(rank, 0, cause));
+            let ending = roster.effects.pop_back();
+            assert!(matches!(ending, Some(Effect::Ended { cause, .. }) if cause == expected));
+        }
+    }
 
     #[test]
     fn a_rank_that_keeps_crashing_does_not_postpone_a_release() {

@@ -317,7 +317,8 @@ impl Ledger {
         self.end(now, number, ReleaseCause::Expired);
     }
 
-    /// Follows every change to who keeps a hold. Passes a release on to the hold's siblings, and ends those of them that nothing keeps.
+    /// Follows every change to who keeps a hold. Passes a release on to the hold's siblings, and
+    /// ends those of them that nothing keeps.
     fn settle(&mut self, now: Instant, number: u64) {
         let Some(hold) = self.holds.get(&number) else { return };
         if let Some(family) = hold.terms.family {
