@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use dashmap::DashMap;
 use tokio::sync::oneshot;
+use tracing::Instrument;
 
 use super::expiry_reaper::Timer;
 use super::supervision::{Behaviour, Me};
@@ -260,7 +261,9 @@ impl PlanCache {
         // the first, which cannot have begun.
         self.reads.entry(pull).or_default().insert(rank, stop);
         basics.spawn(async move {
-            if let Some(outcome) = reads.read(&route, order, ending, stopped).await {
+            let span = ending.span.clone();
+            if let Some(outcome) = reads.read(&route, order, ending, stopped).instrument(span).await
+            {
                 me.post(CacheInput::Session(Input::ReadDone(pull, rank, outcome)));
             }
         });

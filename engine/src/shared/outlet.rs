@@ -12,6 +12,7 @@ use std::time::Instant;
 
 use event_listener::Listener;
 use parking_lot::Mutex;
+use tracing::Span;
 
 use super::occupancy::Occupied;
 use super::waker::Waker;
@@ -29,10 +30,16 @@ pub(crate) struct Outlet {
 
 #[derive(Default)]
 struct Open {
-    holds: BTreeMap<HoldId, (Arc<str>, Instant)>,
+    holds: BTreeMap<HoldId, OpenHold>,
     claims: BTreeMap<ClaimId, OpenClaim>,
     pulls: BTreeMap<PullId, (Arc<str>, ProducerId, Arc<Ending>)>,
     closed: Option<Error>,
+}
+
+struct OpenHold {
+    request: Arc<str>,
+    since: Instant,
+    span: Span,
 }
 
 struct OpenClaim {
@@ -64,6 +71,7 @@ impl Open {
 pub(crate) struct Ending {
     event: OnceLock<Event>,
     blocks: Option<Occupied>,
+    pub span: Span,
     queue: Arc<Queue>,
 }
 
@@ -71,7 +79,7 @@ impl Drop for Ending {
     fn drop(&mut self) {
         self.blocks = None;
         if let Some(event) = self.event.take() {
-            self.queue.push(event);
+            self.queue.push(event, std::mem::replace(&mut self.span, Span::none()));
         }
     }
 }
@@ -111,9 +119,12 @@ impl Kind {
 }
 
 impl Queue {
-    fn push(&self, event: Event) {
+    fn push(&self, event: Event, span: Span) {
         // This runs the host's logger and recorder, whose panic must not cost the event.
-        let _ = catch_unwind(AssertUnwindSafe(|| self.record(&event)));
+        let _ = catch_unwind(AssertUnwindSafe(|| {
+            let _ends_here = span.entered();
+            self.record(&event);
+        }));
         let mut waiting = self.waiting.lock();
         if waiting.events.is_empty() && !waiting.finished {
             self.waker.get().map(Waker::raise);
@@ -189,9 +200,10 @@ impl Outlet {
     }
 
     pub fn open_hold(&self, hold: HoldId, request: Arc<str>) -> Result<(), Error> {
+        let span = tracing::debug_span!("hold", ?request);
         let mut open = self.open.lock();
         self.check_room(&open, Kind::Hold)?;
-        if open.holds.insert(hold, (request, Instant::now())).is_none() {
+        if open.holds.insert(hold, OpenHold { request, since: Instant::now(), span }).is_none() {
             self.queue.record_holds(1.0);
         }
         Ok(())
@@ -216,10 +228,11 @@ impl Outlet {
         from: ProducerId,
         blocks: Option<Occupied>,
     ) -> Result<(), Error> {
+        let span = tracing::debug_span!("pull", ?request, producer = %from.address);
         let mut open = self.open.lock();
         self.check_room(&open, Kind::Pull)?;
-        let ending = Arc::new(Ending { event: OnceLock::new(), blocks, queue: self.queue.clone() });
-        open.pulls.insert(pull, (request, from, ending));
+        let ending = Ending { event: OnceLock::new(), blocks, span, queue: self.queue.clone() };
+        open.pulls.insert(pull, (request, from, Arc::new(ending)));
         Ok(())
     }
 
@@ -233,7 +246,7 @@ impl Outlet {
     }
 
     pub fn oldest_hold(&self) -> Option<Instant> {
-        self.open.lock().holds.values().next().map(|(_, since)| *since)
+        self.open.lock().holds.values().next().map(|hold| hold.since)
     }
 
     pub fn hold_count(&self) -> usize {
@@ -259,9 +272,11 @@ impl Outlet {
     }
 
     pub fn emit(&self, event: Event) {
-        let mut open = self.open.lock();
+        let (mut open, mut span) = (self.open.lock(), Span::none());
         let due = match &event {
-            Event::Released { hold, .. } => open.holds.remove(hold).is_some(),
+            Event::Released { hold, .. } => {
+                open.holds.remove(hold).map(|it| span = it.span).is_some()
+            }
             Event::Claimed { claim, .. } => (open.claims.get_mut(claim))
                 .is_some_and(|open| !std::mem::replace(&mut open.is_answered, true)),
             Event::ClaimFailed { claim, .. } => open.claims.remove(claim).is_some(),
@@ -274,7 +289,7 @@ impl Outlet {
         };
         drop(open);
         if due {
-            self.queue.push(event);
+            self.queue.push(event, span);
         }
     }
 
@@ -291,8 +306,8 @@ impl Outlet {
     pub fn close(&self, error: &Error) {
         let mut open = self.open.lock();
         open.closed = Some(error.clone());
-        let holds = open.holds.iter().map(|(&hold, (request, _))| Event::Released {
-            request: request.clone(),
+        let holds = open.holds.iter().map(|(&hold, open)| Event::Released {
+            request: open.request.clone(),
             hold,
             cause: ReleaseCause::Shutdown,
         });

@@ -13,5 +13,6 @@ mod overlaps;
 mod plans;
 mod rig;
 mod simulation;
+mod spans;
 mod supervision;
 mod trust;
