@@ -72,6 +72,7 @@ impl Link {
     ) -> io::Result<()> {
         let mut reader = BufReader::new(reader);
         let (mut record, mut plain, mut decoder) = (Vec::new(), Vec::new(), Decoder::new(version));
+        let mut blocks = 0;
         for nonce in FIRST_NONCE.. {
             read_record(&mut reader, &mut record).await?;
             plain.resize(record.len(), 0);
@@ -79,10 +80,11 @@ impl Link {
             stalls.receiving.store(0, Ordering::Relaxed);
             decoder.feed(&plain[..len]);
             while let Some(message) = decoder.next().map_err(io::Error::other)? {
-                let is_long = message.block_count() > BLOCKS_PLANNED_AT_ONCE;
+                blocks += message.block_count();
                 self.dispatch(message, &mut deliver);
-                // So that long tables are taken in one by one, and do not pile up in a mailbox.
-                if is_long {
+                // A few bytes can stand for a long table, and those must not pile up in a mailbox.
+                if blocks > BLOCKS_PLANNED_AT_ONCE {
+                    blocks = 0;
                     yield_now().await;
                 }
             }

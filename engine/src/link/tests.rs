@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::io::duplex;
 
 use super::secure::{Channel, Handshake, Side};
 use super::trust::Trust;
 use super::*;
+use crate::config::limits::BLOCKS_PLANNED_AT_ONCE;
 use crate::ids::PullId;
 use crate::message::Answer;
 use crate::transport::GrantId;
@@ -38,6 +40,19 @@ async fn a_burst_of_long_block_tables_waits_for_its_reader() {
         error = far.pump(receiving, LONG, |it| heard.send(it).unwrap()) => panic!("{error}"),
         first = hearing.recv() => assert!(first == Some(grant)),
     }
+}
+
+#[tokio::test]
+async fn tables_that_are_short_on_the_wire_are_taken_in_a_few_at_a_time() {
+    let [(near, sending), (far, receiving)] = ends(LONG).await;
+    let blocks = Arc::new(vec![(0..BLOCKS_PLANNED_AT_ONCE as u32).collect()]);
+    let grant = Message::Answer(Answer::Granted { pull: PullId(0), grant: GrantId(0), blocks });
+    (0..50).for_each(|_| near.send(grant.clone()));
+    near.close();
+    near.pump(sending, LONG, drop).await;
+    let mut heard = 0;
+    assert!(far.pump(receiving, LONG, |_| heard += 1).now_or_never().is_none());
+    assert_eq!(heard, 2);
 }
 
 #[tokio::test]
