@@ -200,7 +200,8 @@ impl NotificationLedger {
                 return Some(ledger::Input::Ready(hold, Err(refusal)));
             }
             Effect::OpenGrant { grant, link, tokens, blocks } => {
-                grants.open(grant, link, tokens, blocks, &cache.get().ok()?.card);
+                let cache = cache.get().ok()?;
+                grants.open(grant, link, tokens, blocks, &cache.card, &cache.payload);
             }
             Effect::CloseGrant(grant) if grants.close(grant) => {
                 return Some(ledger::Input::Drained(grant));

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::Packing;
 use super::block_set::{BlockSet, joined};
@@ -16,9 +17,17 @@ use crate::transfer::{Axis, Location, Run, Shape, Transfer};
 pub struct HeldBytes {
     /// For each group.
     blocks: Vec<BlockSet>,
+    map: Arc<PayloadMap>,
+    bytes: u64,
+}
+
+/// Where a cache's payload lies, which is the same for every offer.
+#[derive(Debug, Default)]
+pub(crate) struct PayloadMap {
     /// For each region, sorted by their start.
     arrays: Vec<Vec<Array>>,
-    bytes: u64,
+    /// For each group.
+    block_bytes: Vec<u64>,
 }
 
 /// Payload that repeats for each block of a group, such as one layer's.
@@ -33,16 +42,12 @@ struct Array {
     reach: u64,
 }
 
-impl HeldBytes {
-    /// What an offer of `tokens` tokens in the tables `blocks` holds of a cache whose layout has
-    /// passed [`Layout::check`]. A table that is too short or leaves the pool holds nothing.
-    pub fn new(layout: &Layout, tokens: u32, blocks: &[Vec<BlockId>]) -> Self {
-        let mut held = Self { blocks: Vec::new(), arrays: Vec::new(), bytes: 0 };
-        for (group, table) in layout.groups.iter().zip(blocks) {
-            let entries = group.entries(table, &group.kept(tokens)).unwrap_or_default();
-            held.add(group, entries);
-        }
-        for arrays in &mut held.arrays {
+impl PayloadMap {
+    /// The layout has passed [`Layout::check`].
+    pub fn new(layout: &Layout) -> Arc<Self> {
+        let mut map = Self::default();
+        layout.groups.iter().for_each(|group| map.add(group));
+        for arrays in &mut map.arrays {
             arrays.sort_by_key(|array| array.start);
             let mut reach = 0;
             for array in arrays {
@@ -50,15 +55,11 @@ impl HeldBytes {
                 array.reach = reach;
             }
         }
-        held
+        Arc::new(map)
     }
 
-    fn add(&mut self, group: &Group, entries: &[BlockId]) {
-        let real = entries.iter().copied().filter(|&block| !group.is_null(block));
+    fn add(&mut self, group: &Group) {
         let packing = Packing::of_checked(group);
-        let bytes = packing.slot_bytes().saturating_mul(real.clone().count() as u64);
-        self.bytes = self.bytes.saturating_add(bytes);
-
         let mut payloads = BTreeMap::<_, Vec<_>>::new();
         for (Run { source: Location { region, offset }, bytes, .. }, stride) in packing.runs() {
             // A pool of one block has no stride.
@@ -72,7 +73,7 @@ impl HeldBytes {
                 let (own, later) =
                     rest.split_at(rest.partition_point(|it| it.start - start < stride));
                 self.arrays[region].push(Array {
-                    group: self.blocks.len(),
+                    group: self.block_bytes.len(),
                     start,
                     stride,
                     payload: own.iter().map(|it| it.start - start..it.end - start).collect(),
@@ -81,7 +82,33 @@ impl HeldBytes {
                 rest = later;
             }
         }
-        self.blocks.push(BlockSet::new(real));
+        self.block_bytes.push(packing.slot_bytes());
+    }
+}
+
+impl HeldBytes {
+    /// What an offer of `tokens` tokens in the tables `blocks` holds of a cache whose layout has
+    /// passed [`Layout::check`]. A table that is too short or leaves the pool holds nothing.
+    pub fn new(layout: &Layout, tokens: u32, blocks: &[Vec<BlockId>]) -> Self {
+        Self::mapped(PayloadMap::new(layout), layout, tokens, blocks)
+    }
+
+    pub(crate) fn mapped(
+        map: Arc<PayloadMap>,
+        layout: &Layout,
+        tokens: u32,
+        tables: &[Vec<BlockId>],
+    ) -> Self {
+        let (mut blocks, mut bytes) = (Vec::new(), 0_u64);
+        for (index, (group, block_bytes)) in layout.groups.iter().zip(&map.block_bytes).enumerate()
+        {
+            let table = tables.get(index).map_or(&[][..], Vec::as_slice);
+            let entries = group.entries(table, &group.kept(tokens)).unwrap_or_default();
+            let real = entries.iter().copied().filter(|&block| !group.is_null(block));
+            bytes = bytes.saturating_add(block_bytes.saturating_mul(real.clone().count() as u64));
+            blocks.push(BlockSet::new(real));
+        }
+        Self { blocks, map, bytes }
     }
 
     /// Checks that `transfer` reads held bytes only, and no more of them than there are. It must
@@ -132,7 +159,7 @@ impl HeldBytes {
 
     /// Where a stretch of held bytes that starts at `offset` ends. Held bytes may follow it.
     fn stretch_end(&self, region: u32, offset: u64, enough_bytes: u64) -> Option<u64> {
-        let arrays = self.arrays.get(region as usize)?;
+        let arrays = self.map.arrays.get(region as usize)?;
         let earlier = arrays[..arrays.partition_point(|array| array.start <= offset)].iter().rev();
         earlier
             .take_while(|array| offset < array.reach)

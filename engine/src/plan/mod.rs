@@ -16,6 +16,7 @@ use std::ops::Range;
 use self::bundle::{Bundle, Bundles};
 #[doc(hidden)]
 pub use self::held::HeldBytes;
+pub(crate) use self::held::PayloadMap;
 pub use self::packing::Packing;
 use crate::error::{Error, ErrorKind};
 use crate::layout::{BlockId, Group, Layout, Wanted, repeated};

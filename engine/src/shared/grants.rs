@@ -16,7 +16,7 @@ use crate::error::Error;
 use crate::ids::{Incarnation, LinkId};
 use crate::layout::Layout;
 use crate::message::{BlockTables, Card};
-use crate::plan::HeldBytes;
+use crate::plan::{HeldBytes, PayloadMap};
 use crate::transfer::Transfer;
 use crate::transport::{Board, Grant, GrantId, Grants, TransportError};
 use crate::types::Role;
@@ -38,6 +38,7 @@ struct OpenGrant {
     tokens: u32,
     blocks: BlockTables,
     layout: Arc<Layout>,
+    payload: Arc<PayloadMap>,
     region_lens: Vec<u64>,
     /// Worked out on a transport's thread, and only if one asks.
     held: OnceLock<HeldBytes>,
@@ -64,12 +65,21 @@ impl GrantTable {
         }
     }
 
-    pub fn open(&self, id: GrantId, link: LinkId, tokens: u32, blocks: BlockTables, cache: &Card) {
+    pub fn open(
+        &self,
+        id: GrantId,
+        link: LinkId,
+        tokens: u32,
+        blocks: BlockTables,
+        cache: &Card,
+        payload: &Arc<PayloadMap>,
+    ) {
         let grant = OpenGrant {
             link,
             tokens,
             blocks,
             layout: cache.layout.clone(),
+            payload: payload.clone(),
             region_lens: cache.region_lens(),
             held: OnceLock::new(),
             closed_at: OnceLock::new(),
@@ -179,7 +189,8 @@ impl Grants for LinkGrants {
 
 impl Grant for OpenGrant {
     fn check(&self, transfer: &Transfer) -> Result<(), TransportError> {
-        let held = || HeldBytes::new(&self.layout, self.tokens, &self.blocks);
+        let held =
+            || HeldBytes::mapped(self.payload.clone(), &self.layout, self.tokens, &self.blocks);
         (transfer.check_source(&self.region_lens).map_err(|error| error.to_string()))
             .and_then(|()| self.held.get_or_init(held).check(transfer))
             .map_err(TransportError::Failed)
@@ -211,7 +222,7 @@ mod tests {
         let table =
             Arc::new(GrantTable::new(&EngineConfig::default(), health, role, Incarnation(1)));
         let card = Card { layout: layout(0, 1), regions: Vec::new() };
-        table.open(GRANT, LINK, 1, Arc::new(vec![vec![0]]), &card);
+        table.open(GRANT, LINK, 1, Arc::new(vec![vec![0]]), &card, &PayloadMap::new(&card.layout));
         table
     }
 

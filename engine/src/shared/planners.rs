@@ -52,7 +52,8 @@ impl Planners {
         })
     }
 
-    /// Waits without a deadline. Such work is rare, so each job has a thread that ends with it.
+    /// Waits without a deadline. Each job has a thread of its own, which takes less time to start
+    /// than any job that is sent here.
     pub async fn run_in_turn<T: Send + 'static>(
         &self,
         job: impl FnOnce() -> Result<T, Error> + Send + 'static,

@@ -12,6 +12,7 @@ use crate::config::EngineConfig;
 use crate::error::{Error, ErrorKind};
 use crate::memory::{Cache, Place, Region};
 use crate::message::Card;
+use crate::plan::PayloadMap;
 use crate::staging;
 use crate::telemetry::Telemetry;
 use crate::transport::{
@@ -41,6 +42,7 @@ pub(crate) struct Registered {
     pub card: Card,
     pub generation: u64,
     pub endpoints: Vec<NamedEndpoint>,
+    pub payload: Arc<PayloadMap>,
     pub occupancy: Arc<Occupancy>,
     pub in_use: InUse,
 }
@@ -215,8 +217,9 @@ impl Transports {
             return Err(Error::new(ErrorKind::Transport, none_usable("for this cache", causes)));
         }
         let card = Card { layout: cache.layout().clone(), regions: infos };
-        let occupancy = Occupancy::new(card.layout.clone());
-        Ok((Registered { card, generation, endpoints, occupancy, in_use }, out_of_use))
+        let (payload, occupancy) =
+            (PayloadMap::new(&card.layout), Occupancy::new(card.layout.clone()));
+        Ok((Registered { card, generation, endpoints, payload, occupancy, in_use }, out_of_use))
     }
 
     pub async fn drain(&self) {
