@@ -51,6 +51,9 @@ fn the_shape_of_vllm_gives_the_same_config() {
     });
     assert_eq!(filled_in(vllm.to_string()), filled_in(STACK));
 
+    let bare = json!({ "kv_connector": "KvFerryConnector", "stable_pool": true });
+    assert_eq!(filled_in(bare.to_string())["stable_pool"], true);
+
     let offload = json!({
         "kv_connector": "OffloadingConnector",
         "kv_connector_extra_config": { "size": "4GiB", "stable_pool": true },

@@ -61,7 +61,7 @@ impl StackConfig {
         let mut keys = table(value, "the config")?;
         let mut suggestions = other_keys.to_vec();
         let Top { role, connectors, mut keys } = if vllm::has_its_shape(&keys) {
-            vllm::top(ConnectorConfig::read(value, 0)?, other_keys)
+            vllm::top(ConnectorConfig::read(value, 0)?, &mut keys, other_keys)
         } else {
             suggestions.push("role");
             let role = take_role(&mut keys, "role")?.unwrap_or_default();

@@ -8,6 +8,7 @@ use super::{ConnectorConfig, Top, canonical, take, take_all, take_role};
 use crate::{Params, TransferRole};
 
 const KIND: &str = "kv_connector";
+const OPTIONS: &str = "kv_connector_extra_config";
 
 pub(super) fn has_its_shape(keys: &Params) -> bool {
     keys.contains_key(KIND)
@@ -18,12 +19,16 @@ pub(super) fn take_connector(
     keys: &mut Params,
 ) -> Result<Option<(String, Option<TransferRole>, Params)>, Error> {
     let Some(kind) = take(keys, KIND)? else { return Ok(None) };
-    let options = take(keys, "kv_connector_extra_config")?.unwrap_or_default();
+    let options = take(keys, OPTIONS)?.unwrap_or_default();
     Ok(Some((kind, take_role(keys, "kv_role")?, options)))
 }
 
 /// vLLM names one connector, which stands either for the whole stack or for its only member.
-pub(super) fn top(mut root: ConnectorConfig, other_keys: &[&str]) -> Top {
+/// The caller's `other_keys` are among its options, or among the outer `keys` if it has none.
+pub(super) fn top(mut root: ConnectorConfig, keys: &mut Params, other_keys: &[&str]) -> Top {
+    if !keys.contains_key(OPTIONS) {
+        root.options = take_all(keys, other_keys);
+    }
     let role = root.role.take().unwrap_or_default();
     let is_whole_stack = match canonical(&root.kind).as_str() {
         "kvferry" => true,
