@@ -112,6 +112,22 @@ def test_a_forked_child_keeps_none_of_the_parents_ports_or_links():
     """)
 
 
+def test_a_forked_child_has_none_of_the_parents_tcp_sockets():
+    run("""
+        def tcp_sockets():
+            inodes = {f"socket:[{line.split()[9]}]" for line in open("/proc/net/tcp")}
+            paths = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
+            return sum(os.path.lexists(path) and os.readlink(path) in inodes for path in paths)
+
+        before, producer, consumer = tcp_sockets(), start(), start()
+        assert isinstance(hand_over(producer, consumer), kvferry.Pulled)
+        assert tcp_sockets() > before + 5
+        if os.fork() == 0:
+            os._exit(tcp_sockets() - before)
+        assert os.wait()[1] == 0
+    """)
+
+
 def test_with_few_descriptors_an_engine_starts_or_names_the_limit():
     program = """
         limit_descriptors(64)

@@ -53,7 +53,7 @@ impl Saves {
         Self { ranks, zeroes_before_step, ..Self::default() }
     }
 
-    /// Starts a save for each kind of stay, so that a barrier waits for no more than it must.
+    /// Starts a save for each kind of stay, since their blocks are reused at different times.
     pub fn issue(&mut self, request: &RequestId, mut blocks: Vec<(Stay, Move)>) {
         blocks.sort_by_key(|&(stay, _)| stay);
         for alike in blocks.chunk_by(|a, b| mem::discriminant(&a.0) == mem::discriminant(&b.0)) {

@@ -1,13 +1,18 @@
 //! What the fuzzers feed. Each function takes any bytes, and panics only on a fault of kvferry's.
 
+use std::io::Cursor;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
 
 use super::simulator::layout;
 use crate::config::EngineConfig;
 use crate::error::Error;
 use crate::ids::{ClaimId, Digest, HoldId, Incarnation, LinkId, PullId};
 use crate::layout::Wanted;
+use crate::link::secure::{Handshake, Side};
+use crate::link::trust::Trust;
 use crate::link::{Decoder, encode};
 use crate::message::{
     Answer, Ask, Attempt, Beat, Card, HoldTerms, Message, Order, Query, Reader, Reply, Report,
@@ -18,7 +23,7 @@ use crate::protocol::ledger::{self, Ledger};
 use crate::protocol::roster::{self, Roster};
 use crate::protocol::session::{self, Session};
 use crate::ticket::{Terms, Ticket, TicketKey};
-use crate::transport::GrantId;
+use crate::transport::{Features, GrantId};
 use crate::types::{Claim, Pull, ReleaseCause, Role};
 use crate::wire::Version;
 
@@ -48,6 +53,24 @@ fn hear_stream(version: Version, bytes: &[u8]) {
                 Ok(None) => break,
                 Err(_) => return,
             }
+        }
+    }
+}
+
+/// Shakes hands, as either side and in each version, with a peer that says `bytes`. The keys are
+/// those of the recordings, which therefore reach the end.
+pub fn handshake(bytes: &[u8]) {
+    let trust = Trust::with_secret(Some(b"sixteen bytes or more"), false);
+    for (side, key) in [(Side::Listener { full: false }, [1; 32]), (Side::Dialler, [2; 32])] {
+        for newest in Version::ALL {
+            let handshake = Handshake {
+                versions: Version::V1..=newest,
+                features: Features::PACKING,
+                ephemeral: Some(&key),
+                ..Handshake::new(side, &trust, Duration::from_secs(600))
+            };
+            let peer = tokio::io::join(Cursor::new(bytes.to_vec()), tokio::io::sink());
+            assert!(handshake.run(Box::new(peer)).now_or_never().is_some(), "it waits for nothing");
         }
     }
 }

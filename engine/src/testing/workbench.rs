@@ -59,9 +59,11 @@ impl BusyLedger {
 
     fn give(&mut self, input: Input) {
         self.ledger.handle(Instant::now(), input);
-        for effect in self.ledger.effects.drain(..) {
-            if let Effect::Alarm(alarm) = effect {
-                self.deadlines.set(alarm);
+        while let Some(effect) = self.ledger.effects.pop_front() {
+            match effect {
+                Effect::Alarm(alarm) => self.deadlines.set(alarm),
+                Effect::CloseGrant(grant) => self.give(Input::Drained(grant)),
+                _ => {}
             }
         }
     }
@@ -82,4 +84,9 @@ pub fn grant_round_trip(blocks: u32) -> impl FnMut() -> usize {
         assert!(matches!(decoder.next(), Ok(Some(_))));
         frame.len()
     }
+}
+
+#[test]
+fn a_handoff_leaves_a_busy_ledger_as_many_holds_as_it_had() {
+    assert_eq!(BusyLedger::new(10).hand_off(), 10);
 }

@@ -13,10 +13,10 @@ use parking_lot::Mutex;
 use crate::{Gone, Handoff, Instance, Outcome, Style, eventually};
 
 /// Requests in flight.
-const LANES: usize = 3;
-/// A lane's blocks on each side. A request takes up to half, so that the rest show late writes.
-const LANE_BLOCKS: u32 = 32;
-/// So that a lane does not spin while its peer is down.
+const CLIENTS: usize = 3;
+/// A client's blocks on each side. A request takes up to half, so that the rest show late writes.
+const CLIENT_BLOCKS: u32 = 32;
+/// So that a client does not spin while its peer is down.
 const PAUSE_AFTER_FAULT: Duration = Duration::from_millis(10);
 const LONGEST_DELAY: Duration = Duration::from_millis(100);
 
@@ -84,8 +84,8 @@ impl Tally {
 /// Requests of every size and style from one producer to one consumer, several at a time.
 pub struct Flow {
     shared: Arc<Shared>,
-    idle: Vec<Lane>,
-    running: Vec<JoinHandle<Lane>>,
+    idle: Vec<Client>,
+    running: Vec<JoinHandle<Client>>,
 }
 
 struct Shared {
@@ -95,7 +95,7 @@ struct Shared {
     tally: Mutex<Tally>,
 }
 
-struct Lane {
+struct Client {
     sources: Vec<BlockId>,
     targets: Vec<BlockId>,
 }
@@ -103,9 +103,9 @@ struct Lane {
 impl Flow {
     /// Takes its blocks on both sides, and begins nothing yet.
     pub fn new(producer: &Arc<Instance>, consumer: &Arc<Instance>) -> Self {
-        let blocks = |instance: &Instance| instance.take_blocks(LANE_BLOCKS).collect();
-        let lane = |_| Lane { sources: blocks(producer), targets: blocks(consumer) };
-        let idle = (0..LANES).map(lane).collect();
+        let blocks = |instance: &Instance| instance.take_blocks(CLIENT_BLOCKS).collect();
+        let client = |_| Client { sources: blocks(producer), targets: blocks(consumer) };
+        let idle = (0..CLIENTS).map(client).collect();
         let (producer, consumer) = (producer.clone(), consumer.clone());
         let shared = Shared { producer, consumer, to_begin: 0.into(), tally: Mutex::default() };
         Self { shared: Arc::new(shared), idle, running: Vec::new() }
@@ -115,22 +115,23 @@ impl Flow {
     pub fn endless(producer: &Arc<Instance>, consumer: &Arc<Instance>) -> Self {
         let mut flow = Self::new(producer, consumer);
         flow.begin(u64::MAX);
-        flow.await_loads(LANES as u64);
+        flow.await_loads(CLIENTS as u64);
         flow
     }
 
     /// Runs this many handoffs in the background.
     pub fn begin(&mut self, handoffs: u64) {
         self.shared.to_begin.store(handoffs, Ordering::Relaxed);
-        for lane in self.idle.drain(..) {
+        for client in self.idle.drain(..) {
             let shared = self.shared.clone();
-            self.running.push(std::thread::spawn(move || lane.run(&shared)));
+            self.running.push(std::thread::spawn(move || client.run(&shared)));
         }
     }
 
     /// Waits for the end of all that were asked for.
     pub fn join(&mut self) -> Tally {
-        self.idle.extend(self.running.drain(..).map(|lane| lane.join().expect("a lane failed")));
+        self.idle
+            .extend(self.running.drain(..).map(|client| client.join().expect("a client failed")));
         self.tally()
     }
 
@@ -149,7 +150,7 @@ impl Flow {
     #[track_caller]
     pub fn await_tally(&self, what: &str, wanted: impl Fn(&Tally) -> bool) {
         eventually(what, || {
-            assert!(!self.running.iter().any(JoinHandle::is_finished), "a lane failed");
+            assert!(!self.running.iter().any(JoinHandle::is_finished), "a client failed");
             wanted(&self.tally())
         });
     }
@@ -171,7 +172,7 @@ impl Drop for Flow {
     }
 }
 
-impl Lane {
+impl Client {
     fn run(mut self, Shared { producer, consumer, to_begin, tally }: &Shared) -> Self {
         let sharded = producer.processes().len() > 1;
         let (order, mut usual_time) = (Ordering::Relaxed, Duration::ZERO);

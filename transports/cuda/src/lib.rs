@@ -27,6 +27,6 @@ mod settings;
 
 pub use device::Device;
 pub use error::CudaError;
-pub use ipc::CudaIpc;
+pub use ipc::{CudaIpc, fuzz};
 pub use memory::HandleKind;
 pub use report::{DeviceReport, Report, probe};

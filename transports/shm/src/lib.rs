@@ -5,6 +5,7 @@
 //! [`Region::allocate_shared`] is mapped instead, and copied with no system call.
 
 mod connection;
+mod fuzz;
 mod local;
 mod mapped;
 mod peer;
@@ -26,6 +27,7 @@ use kvferry_engine::transport::{
 use serde::{Deserialize, Serialize};
 
 use crate::connection::ShmConnection;
+pub use crate::fuzz::fuzz;
 use crate::peer::Peer;
 use crate::pool::Pool;
 use crate::service::ShmService;

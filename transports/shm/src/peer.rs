@@ -57,16 +57,10 @@ impl Peer {
             error => error,
         })?;
 
-        let malformed = || TransportError::failed("the producer's answer is malformed");
-        let welcome: Welcome = postcard::from_bytes(&answer).map_err(|_| malformed())?;
         let source_lens: Vec<_> = producer.regions.iter().map(|region| region.len).collect();
+        let (welcome, pid) = Welcome::decode(&answer, &source_lens)
+            .ok_or_else(|| TransportError::failed("the producer's answer is malformed"))?;
         let regions = || welcome.regions.iter().zip(source_lens.iter().copied());
-        if welcome.regions.len() != source_lens.len()
-            || regions().any(|(region, len)| region.address.saturating_add(len) > i64::MAX as u64)
-        {
-            return Err(malformed());
-        }
-        let pid = Pid::from_raw(welcome.pid.max(0)).ok_or_else(malformed)?;
         let expected =
             proof(&challenge, regions().map(|(region, len)| (region.address, len)), welcome.board);
         let pidfd = prove(pid, &welcome, expected.into())?;

@@ -6,11 +6,12 @@ use std::sync::{Arc, OnceLock};
 
 use kvferry_engine::memory::Region;
 use kvferry_engine::transport::{Board, BoardNotice, Grants, Service, TransportError, async_trait};
+use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const VERSION: u32 = 1;
 
-/// Part of the protocol: the control link carries this refusal as `Unusable`, so a consumer knows it
+/// Part of the protocol: wire version 1 carries this refusal as `Unusable`, so a consumer knows it
 /// by its words.
 pub(crate) const ANOTHER_HOST: &str = "the producer is on another host";
 
@@ -31,6 +32,18 @@ pub(crate) struct Welcome {
     pub proof_address: u64,
     pub regions: Vec<Exposed>,
     pub board: Option<BoardNotice>,
+}
+
+impl Welcome {
+    /// With the producer's pid, if it is well formed for regions of these lengths.
+    pub fn decode(bytes: &[u8], region_lens: &[u64]) -> Option<(Self, Pid)> {
+        let welcome: Self = postcard::from_bytes(bytes).ok()?;
+        let fits = |(it, len): (&Exposed, &u64)| it.address.saturating_add(*len) <= i64::MAX as u64;
+        let is_valid = welcome.regions.len() == region_lens.len()
+            && welcome.regions.iter().zip(region_lens).all(fits);
+        let pid = Pid::from_raw(welcome.pid.max(0))?;
+        is_valid.then_some((welcome, pid))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,7 +75,7 @@ impl Scope {
         }
     }
 
-    fn check_same(&self, other: &Self) -> Result<(), TransportError> {
+    pub fn check_same(&self, other: &Self) -> Result<(), TransportError> {
         fn differ<T: PartialEq>(a: &Option<T>, b: &Option<T>) -> bool {
             a.is_some() && b.is_some() && a != b
         }

@@ -18,7 +18,7 @@ use crate::payload::Memory;
 use crate::pool::Handle;
 use crate::receiver::{Order, Receiver};
 use crate::share::Share;
-use crate::socket::{break_if_unanswered, into_driven};
+use crate::socket::{Driven, break_if_unanswered, into_driven};
 use crate::wire::{CHUNK, Hello, Key, Token, VERSION, Welcome, invalid};
 
 /// Streams kept for reads of at most one chunk's bytes, which so never queue behind a long
@@ -98,11 +98,7 @@ impl TcpConnection {
     }
 }
 
-async fn dial(
-    address: SocketAddr,
-    token: Token,
-    patience: Duration,
-) -> io::Result<mio::net::TcpStream> {
+async fn dial(address: SocketAddr, token: Token, patience: Duration) -> io::Result<Driven> {
     let mut socket = tokio::net::TcpStream::connect(address).await?;
     break_if_unanswered(&socket, patience)?;
     socket.write_all(&token.consumer).await?;

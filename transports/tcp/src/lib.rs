@@ -6,6 +6,7 @@
 //! drives all streams of all peers, without blocking.
 
 mod connection;
+mod fuzz;
 mod job;
 mod listener;
 mod options;
@@ -30,6 +31,7 @@ use kvferry_engine::transport::{
 };
 
 use crate::connection::TcpConnection;
+pub use crate::fuzz::fuzz;
 use crate::listener::Listener;
 use crate::options::Options;
 use crate::payload::Memory;

@@ -11,6 +11,7 @@ use crate::job::Job;
 use crate::payload::{End, Memory, Payload};
 use crate::pool::Stream;
 use crate::share::Share;
+use crate::socket::Driven;
 use crate::vectored::Scratch;
 use crate::wire::{REQUEST_BYTES, Request, Status, invalid};
 
@@ -35,7 +36,7 @@ struct Asked {
 }
 
 pub(crate) struct Receiver {
-    socket: TcpStream,
+    socket: Driven,
     memory: Arc<Memory>,
     orders: mpsc::Receiver<Order>,
     /// They take turns, a chunk each.
@@ -48,7 +49,7 @@ pub(crate) struct Receiver {
 
 impl Receiver {
     pub fn new(
-        socket: TcpStream,
+        socket: Driven,
         memory: Arc<Memory>,
         orders: mpsc::Receiver<Order>,
         window_bytes: u64,

@@ -8,11 +8,12 @@ use mio::net::TcpStream;
 
 use crate::payload::{End, Memory, Payload};
 use crate::pool::Stream;
+use crate::socket::Driven;
 use crate::vectored::{Scratch, closed, pad};
 use crate::wire::{Request, Status};
 
 pub(crate) struct Sender {
-    socket: TcpStream,
+    socket: Driven,
     memory: Arc<Memory>,
     grants: Arc<dyn Grants>,
     /// Read only between answers, so a consumer that does not receive cannot make it grow.
@@ -28,7 +29,7 @@ struct Answer {
 }
 
 impl Sender {
-    pub fn new(socket: TcpStream, memory: Arc<Memory>, grants: Arc<dyn Grants>) -> Self {
+    pub fn new(socket: Driven, memory: Arc<Memory>, grants: Arc<dyn Grants>) -> Self {
         Self { socket, memory, grants, received: Vec::new(), answer: None }
     }
 

@@ -11,6 +11,7 @@ use crate::listener::Invitation;
 use crate::payload::Memory;
 use crate::pool::Handle;
 use crate::sender::Sender;
+use crate::socket::Driven;
 use crate::wire::{Hello, MAX_STREAMS, Token, VERSION, Welcome};
 
 pub(crate) struct TcpService {
@@ -28,7 +29,7 @@ impl TcpService {
         Arc::new_cyclic(|this| Self { this: this.clone(), shared, memory, grants, tokens, streams })
     }
 
-    pub fn adopt(&self, socket: mio::net::TcpStream, seat: usize) -> io::Result<()> {
+    pub fn adopt(&self, socket: Driven, seat: usize) -> io::Result<()> {
         let sender = Sender::new(socket, self.memory.clone(), self.grants.clone());
         self.streams.lock().push(self.shared.pool.drive(seat, sender)?);
         Ok(())

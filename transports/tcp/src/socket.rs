@@ -6,8 +6,12 @@ use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use kvferry_engine::process::NotInherited;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpSocket;
+
+/// A stream's socket, once it belongs to one of the transport's threads.
+pub(crate) type Driven = NotInherited<mio::net::TcpStream>;
 
 /// Within one host, bytes that are received soon after they were sent are still in the processor's
 /// cache. Elsewhere the kernel sizes the buffers, to the link's delay.
@@ -49,7 +53,7 @@ pub(crate) fn break_if_unanswered(
 }
 
 /// Takes a socket from the control thread's runtime, for one of the transport's threads.
-pub(crate) fn into_driven(socket: tokio::net::TcpStream) -> io::Result<mio::net::TcpStream> {
+pub(crate) fn into_driven(socket: tokio::net::TcpStream) -> io::Result<Driven> {
     let socket = socket.into_std()?;
     socket.set_nodelay(true)?;
     let (own, peer) = (socket.local_addr()?.ip(), socket.peer_addr()?.ip());
@@ -58,7 +62,7 @@ pub(crate) fn into_driven(socket: tokio::net::TcpStream) -> io::Result<mio::net:
         let _ = SockRef::from(&socket).set_send_buffer_size(LOCAL_BUFFER_BYTES);
         let _ = SockRef::from(&socket).set_recv_buffer_size(LOCAL_BUFFER_BYTES);
     }
-    Ok(mio::net::TcpStream::from_std(socket))
+    Ok(NotInherited::new(mio::net::TcpStream::from_std(socket)))
 }
 
 /// As the kernel has measured it, if it says.

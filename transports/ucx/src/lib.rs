@@ -35,6 +35,7 @@ use crate::lane::Lane;
 use crate::local::Setup;
 use crate::settings::Machine;
 use crate::sys::Library;
+pub use crate::wire::fuzz;
 
 const DEFAULT_LIBRARY: &str = "libucp.so.0";
 /// A get over cuda_ipc costs about 5 µs of driver calls, in which 50 GB/s move this much.

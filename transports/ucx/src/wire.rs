@@ -44,3 +44,9 @@ impl Welcome {
 pub(crate) fn malformed() -> TransportError {
     TransportError::Failed("the peer's UCX handshake is malformed or of another version".into())
 }
+
+/// Gives any bytes to each parser of a peer's input. It panics only on a fault of kvferry's.
+#[doc(hidden)]
+pub fn fuzz(bytes: &[u8]) {
+    let _ = Welcome::decode(bytes, &[4096, 0]);
+}

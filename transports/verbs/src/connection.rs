@@ -9,9 +9,9 @@ use tokio::sync::{Mutex, oneshot};
 use crate::driver::{Driver, stopped, unblocked};
 use crate::endpoint::Registered;
 use crate::link::{Fault, Link, LinkHandle};
-use crate::pack::{Keyed, Packer};
+use crate::pack::Packer;
 use crate::sys::{Access, Depth, Pinned};
-use crate::wire::{self, Hello, Welcome, malformed};
+use crate::wire::{self, Hello, Welcome};
 
 /// Enough requests to fill the default window with 8 KiB runs, and as many segments as cards take.
 const DEPTH: Depth = Depth { requests: 256, segments: 32 };
@@ -103,7 +103,7 @@ async fn build(
     // If there is no hello, `ready` says why.
     if let Ok(hello) = hello.await {
         let welcome: Welcome = wire::decode(&producer.service.call(wire::encode(&hello)?).await?)?;
-        check(&welcome, &hello, source_lens)?;
+        welcome.check(hello.address.queue_pairs.len(), source_lens)?;
         let _ = welcome_sender.send(welcome);
     }
     let (link, local) = ready.await.map_err(|_| stopped())??;
@@ -115,15 +115,6 @@ async fn build(
         ))
     })?;
     Ok((link, local))
-}
-
-fn check(welcome: &Welcome, hello: &Hello, source_lens: &[u64]) -> Result<(), TransportError> {
-    welcome.address.check()?;
-    let fits = |(region, len): (&Keyed, &u64)| region.address.checked_add(*len).is_some();
-    let valid = welcome.address.queue_pairs.len() == hello.address.queue_pairs.len()
-        && welcome.regions.len() == source_lens.len()
-        && welcome.regions.iter().zip(source_lens).all(fits);
-    valid.then_some(()).ok_or_else(|| malformed("it does not match its regions or our queue pairs"))
 }
 
 /// Reads the producer's first byte into the sink, which follows the regions among the targets.

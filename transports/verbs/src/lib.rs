@@ -32,6 +32,7 @@ use crate::locality::Locality;
 use crate::options::Options;
 use crate::port::Port;
 use crate::sys::Library;
+pub use crate::wire::fuzz;
 
 /// Below a page, a card is bound by its rate of requests and segments, not by its link.
 const PACK_BELOW_BYTES: u64 = 4 << 10;

@@ -51,6 +51,18 @@ impl Address {
     }
 }
 
+impl Welcome {
+    pub fn check(&self, queue_pairs: usize, region_lens: &[u64]) -> Result<(), TransportError> {
+        self.address.check()?;
+        let fits = |(region, len): (&Keyed, &u64)| region.address.checked_add(*len).is_some();
+        let valid = self.address.queue_pairs.len() == queue_pairs
+            && self.regions.len() == region_lens.len()
+            && self.regions.iter().zip(region_lens).all(fits);
+        let mismatch = || malformed("it does not match its regions or our queue pairs");
+        valid.then_some(()).ok_or_else(mismatch)
+    }
+}
+
 pub(crate) fn encode(message: &impl Serialize) -> Result<Vec<u8>, TransportError> {
     postcard::to_extend(message, vec![VERSION])
         .map_err(|cause| TransportError::Failed(cause.to_string()))
@@ -65,4 +77,11 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, TransportEr
 
 pub(crate) fn malformed(cause: impl std::fmt::Display) -> TransportError {
     TransportError::Failed(format!("the peer's verbs handshake is malformed: {cause}"))
+}
+
+/// Gives any bytes to each parser of a peer's input. It panics only on a fault of kvferry's.
+#[doc(hidden)]
+pub fn fuzz(bytes: &[u8]) {
+    let _ = decode(bytes).and_then(|hello: Hello| hello.address.check());
+    let _ = decode(bytes).and_then(|welcome: Welcome| welcome.check(2, &[4096, 0]));
 }

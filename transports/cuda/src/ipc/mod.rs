@@ -21,6 +21,7 @@ use kvferry_engine::transport::{
 use serde::{Deserialize, Serialize};
 
 use self::endpoint::IpcEndpoint;
+pub use self::protocol::fuzz;
 use crate::driver::find_library;
 
 /// Two reads can have all their launches in flight.

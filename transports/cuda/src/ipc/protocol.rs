@@ -106,6 +106,12 @@ pub(super) fn random<const BYTES: usize>() -> Result<[u8; BYTES], TransportError
     getrandom::fill(&mut bytes).map(|()| bytes).map_err(TransportError::failed)
 }
 
+/// Gives any bytes to each parser of a peer's input. It panics only on a fault of kvferry's.
+#[doc(hidden)]
+pub fn fuzz(bytes: &[u8]) {
+    let _ = (decode::<Request>(bytes), decode::<Whereabouts>(bytes), decode::<Exports>(bytes));
+}
+
 /// Later releases must read and write exactly these bytes, or speak a new version.
 #[cfg(test)]
 mod recorded {
