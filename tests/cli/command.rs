@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,12 @@ use tempfile::TempDir;
 
 /// The executable with `args`, untouched by settings in the caller's environment.
 pub fn kvferry(args: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_kvferry"));
+    kvferry_at(env!("CARGO_BIN_EXE_kvferry").as_ref(), args)
+}
+
+/// The same for another build's executable.
+pub fn kvferry_at(program: &Path, args: &[&str]) -> Command {
+    let mut command = Command::new(program);
     heed_interrupts(&mut command);
     for name in ["KVFERRY_SECRET", "KVFERRY_LOG", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"] {
         command.env_remove(name);
@@ -130,9 +136,14 @@ pub struct Listener {
 impl Listener {
     /// Returns once its pools are registered.
     pub fn start(args: &[&str]) -> Self {
-        let mut command = kvferry(&["bench", "--listen", "127.0.0.1:0", "--json"]);
+        Self::of(kvferry(&["bench", "--json"]).args(args))
+    }
+
+    /// The same, for any `bench --json`.
+    pub fn of(bench: &mut Command) -> Self {
+        bench.args(["--listen", "127.0.0.1:0"]);
         // A group of its own, so that a test can press Ctrl-C on it alone.
-        let process = command.args(args).stdout(Stdio::piped()).process_group(0).spawn().unwrap();
+        let process = bench.stdout(Stdio::piped()).process_group(0).spawn().unwrap();
         let mut listener = Self { process, address: String::new() };
         let mut line = String::new();
         BufReader::new(listener.process.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();

@@ -1,5 +1,7 @@
 //! What must hold over every one-sided transport.
 
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -8,7 +10,7 @@ use kvferry::{Config, ErrorKind, Role};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::command::{Outcome, kvferry};
+use crate::command::{Listener, Outcome, kvferry, kvferry_at};
 use crate::rig::{Fabric, Instance, Remote, model_config};
 
 /// Makes one `#[test]` of each case.
@@ -22,6 +24,7 @@ macro_rules! cases {
             a_hidden_library_is_an_error_or_a_counted_fallback
             the_command_hands_over_between_processes
             a_gpu_that_the_transport_cannot_reach_is_staged
+            the_last_release_hands_over_to_this_build_and_back
         );
     };
     ($fabric:expr; $($case:ident)*) => {$(
@@ -138,13 +141,41 @@ pub fn the_command_hands_over_between_processes(fabric: &Fabric) {
     assert_eq!((&report["transport"], &report["verified"]), (&json!(fabric.name), &json!(true)));
 }
 
-pub fn a_gpu_that_the_transport_cannot_reach_is_staged(fabric: &Fabric) {
-    let mut folders = vec![kvferry_cuda_standin::library_dir()];
+fn library_path_with(driver: PathBuf) -> OsString {
+    let mut folders = vec![driver];
     folders.extend(std::env::var_os("LD_LIBRARY_PATH").iter().flat_map(std::env::split_paths));
+    std::env::join_paths(folders).unwrap()
+}
+
+pub fn a_gpu_that_the_transport_cannot_reach_is_staged(fabric: &Fabric) {
     let mut settings = fabric.settings();
     settings["allow_fallback"] = true.into();
     let (mut bench, _folder) = bench(&settings, 32);
-    bench.env("LD_LIBRARY_PATH", std::env::join_paths(folders).unwrap());
+    bench.env("LD_LIBRARY_PATH", library_path_with(kvferry_cuda_standin::library_dir()));
     let report = bench.args(["--memory", "cuda"]).json();
     assert_eq!((&report["transport"], &report["verified"]), (&json!(fabric.name), &json!(true)));
+}
+
+pub fn the_last_release_hands_over_to_this_build_and_back(fabric: &Fabric) {
+    let release =
+        PathBuf::from(std::env::var_os("KVFERRY_TEST_RELEASE").expect("the suite sets it"));
+    let old = (release.join("kvferry"), release);
+    let new = (kvferry(&[]).get_program().into(), kvferry_cuda_standin::library_dir());
+    for memory in ["host", "cuda"] {
+        let mut settings = fabric.settings();
+        settings["allow_fallback"] = (memory == "cuda").into();
+        let (template, folder) = bench(&settings, 32);
+        let bench = |(program, driver): &(PathBuf, PathBuf)| {
+            let mut bench = kvferry_at(program, &[]);
+            bench.args(template.get_args()).args(["--memory", memory]).current_dir(&folder);
+            bench.env("LD_LIBRARY_PATH", library_path_with(driver.clone()));
+            bench
+        };
+        for (producer, consumer) in [(&old, &new), (&new, &old)] {
+            let listener = Listener::of(&mut bench(producer));
+            let report = bench(consumer).args(["--connect", &listener.address]).json();
+            assert!(report["transport"] == fabric.name && report["verified"] == true, "{report}");
+            assert_eq!(report["path"].to_string().contains("staged"), memory == "cuda", "{report}");
+        }
+    }
 }

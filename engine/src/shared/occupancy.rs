@@ -215,7 +215,72 @@ impl Counts {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::layout::{Part, Span, Strides};
+    use crate::ids::Incarnation;
+    use crate::layout::{Part, Span, Strides, Wanted};
+    use crate::testing::fuzz::sample_claim;
+
+    /// They lie on both sides of a page's end.
+    const BLOCKS: [BlockId; 5] = [0, 1, 1023, 1024, 2049];
+
+    /// Blocks of four tokens. The first two groups overlay each other.
+    fn layout() -> Arc<Layout> {
+        let strides = Strides { block: 4, token: 1, ..Strides::default() };
+        let group = |(name, region)| {
+            let part = Part::new(name, "u8", Span::whole(1), Span::whole(1), strides);
+            Group::new(GroupKind::Full, 4, 2050, vec![part.at(region, 0)])
+        };
+        Arc::new(Layout::new("toy", [("a", 0), ("b", 0), ("c", 1)].map(group).into()))
+    }
+
+    /// A use, with each of its tokens as a group, a block and a place in that block.
+    type Tokens = (Use, Vec<(usize, BlockId, u32)>);
+
+    fn collide((one, ones): &Tokens, (other, others): &Tokens) -> bool {
+        let meet = |a: &(usize, BlockId, u32), b: &(usize, BlockId, u32)| {
+            a == b || (a.0 + b.0 == 1 && a.1 == b.1)
+        };
+        [one, other].contains(&&Use::Pull) && ones.iter().any(|a| others.iter().any(|b| meet(a, b)))
+    }
+
+    #[test]
+    fn a_request_is_refused_exactly_when_a_pull_would_share_a_token() {
+        let (occupancy, mut rng) = (Occupancy::new(layout()), fastrand::Rng::with_seed(1));
+        let (mut live, mut outcomes) = (Vec::<(Tokens, HoldId, Option<Occupied>)>::new(), [0; 2]);
+        for number in 0..5000 {
+            let (kind, end) = (if rng.bool() { Use::Offer } else { Use::Pull }, rng.u32(1..=8));
+            let mut table = || {
+                let first = if kind == Use::Pull { rng.u32(0..=end) } else { 0 };
+                let mut blocks = BLOCKS;
+                rng.shuffle(&mut blocks);
+                Wanted::new(first..end, blocks[..2].into())
+            };
+            let wanted = vec![table(), table(), table()];
+            let tokens =
+                wanted.iter().enumerate().flat_map(|(group, Wanted { tokens, blocks })| {
+                    tokens.clone().map(move |token| (group, blocks[token as usize / 4], token % 4))
+                });
+            let (tokens, hold) =
+                ((kind, tokens.collect()), HoldId { instance: Incarnation(1), number });
+            let outcome = match kind {
+                Use::Pull => occupancy.pull(Arc::new(Pull::new(&sample_claim(), wanted))).map(Some),
+                Use::Offer => {
+                    let tables = Arc::new(Vec::from_iter(wanted.into_iter().map(|it| it.blocks)));
+                    let offer = || occupancy.offer(hold, end, tables.clone());
+                    offer().and(offer()).map(|()| None)
+                }
+            };
+            let collides = live.iter().any(|(other, ..)| collide(&tokens, other));
+            assert_eq!(outcome.is_err(), collides, "request {number}");
+            outcomes[usize::from(collides)] += 1;
+            live.extend(outcome.map(|occupied| (tokens, hold, occupied)));
+            if !live.is_empty() && rng.u8(..5) < 2 {
+                occupancy.end_offer(live.swap_remove(rng.usize(..live.len())).1);
+            }
+        }
+        assert!(outcomes.iter().all(|count| *count > 500), "{outcomes:?}");
+        live.into_iter().for_each(|(_, hold, _)| occupancy.end_offer(hold));
+        assert!(occupancy.groups.lock().iter().all(|counts| counts.partial.is_empty()));
+    }
 
     #[test]
     fn a_use_covers_every_cell_that_it_touches() {

@@ -48,6 +48,10 @@ pub struct Device {
     needs_rdma_flush: bool,
 }
 
+// Its locks guard only pools and lists, which a panic leaves whole.
+impl std::panic::UnwindSafe for Device {}
+impl std::panic::RefUnwindSafe for Device {}
+
 impl Device {
     /// The GPU of this index among those that the process sees. Every call gives the same one.
     ///

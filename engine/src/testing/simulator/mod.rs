@@ -77,3 +77,14 @@ pub type Tally = BTreeMap<(&'static str, &'static str), u64>;
 pub fn run(seed: u64, sabotage: Option<Sabotage>, tally: &mut Tally) -> Result<(), Violation> {
     world::World::new(seed, sabotage, tally).run()
 }
+
+#[cfg(test)]
+mod tests {
+    /// The integration tests run thousands. These give the unit tests a quick verdict.
+    #[test]
+    fn the_first_seeds_keep_every_promise() {
+        for seed in 0..200 {
+            super::run(seed, None, &mut super::Tally::new()).unwrap_or_else(|it| panic!("{it}"));
+        }
+    }
+}

@@ -382,3 +382,6 @@ impl Outlet {
         Ok(self.queue.waker.get_or_init(|| waker).fd())
     }
 }
+
+#[cfg(test)]
+mod tests;
