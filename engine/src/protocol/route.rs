@@ -168,6 +168,20 @@ mod tests {
     }
 
     #[test]
+    fn a_broken_connection_is_given_up_and_a_stale_one_is_tried_once_more_at_the_end() {
+        let (mut route, now) = (Route::new([false; 2], true), Instant::now());
+        let (mut attempts, error) = (Attempts::default(), TransportError::failed("broken"));
+        route.connected(0, 'a');
+        assert_eq!((route.next(now, &mut attempts), route.connection(0)), (Some(0), Some(&'a')));
+        assert_eq!((route.failed(now, 0, error.clone()), route.connection(0)), (Some('a'), None));
+        assert_eq!(Vec::from_iter(route.troubles()), [(0, &error)]);
+        let before = now - Duration::from_millis(1);
+        assert_eq!([before, now].map(|time| route.has_failed_after(0, time)), [true, false]);
+        attempts.found_stale(0);
+        assert_eq!([(); 3].map(|()| route.next(now, &mut attempts)), [Some(1), Some(0), None]);
+    }
+
+    #[test]
     fn without_fallbacks_only_optional_and_inapplicable_transports_are_passed_over() {
         let (mut route, now) = (Route::new([true, false, false, false], false), Instant::now());
         assert_eq!(order(&route, now), [0, 1]);

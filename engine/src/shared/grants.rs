@@ -210,8 +210,12 @@ impl Grant for OpenGrant {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
+    use crate::memory::{Place, RegionInfo};
     use crate::testing::simulator::layout;
+    use crate::transfer::{Batch, Ends, Shape};
     use crate::transport::BoardView;
 
     const GRANT: GrantId = GrantId(7);
@@ -221,13 +225,42 @@ mod tests {
         let health = Arc::new(Health::new(0, Arc::default()));
         let table =
             Arc::new(GrantTable::new(&EngineConfig::default(), health, role, Incarnation(1)));
-        let card = Card { layout: layout(0, 1), regions: Vec::new() };
+        let region = RegionInfo { len: 1 << 20, place: Place::Host, elastic: false };
+        let card = Card { layout: layout(0, 1), regions: vec![region] };
         table.open(GRANT, LINK, 1, Arc::new(vec![vec![0]]), &card, &PayloadMap::new(&card.layout));
         table
     }
 
-    fn is_on_board(table: &GrantTable) -> bool {
-        BoardView::new(table.board.notice(), Instant::now()).shows(GRANT, |at| table.board.peek(at))
+    fn is_on_board(table: &Arc<GrantTable>) -> bool {
+        let grants = table.for_link(LINK);
+        let board = grants.board().unwrap();
+        BoardView::new(board.notice(), Instant::now()).shows(GRANT, |at| board.peek(at))
+    }
+
+    #[test]
+    fn a_grant_covers_its_own_blocks_and_no_others() {
+        let grant = with_open_grant(Role::Solo).for_link(LINK).get(GRANT).unwrap();
+        let covers = |source| {
+            let (bases, pages) = (vec![Ends::default()], vec![Ends { source, target: 0 }]);
+            let batches = vec![Batch { bases, pages, shape: Shape::contiguous(1) }];
+            grant.check(&Transfer { batches }).is_ok()
+        };
+        assert_eq!([0, 100, 1 << 20].map(covers), [true, false, false]);
+    }
+
+    #[tokio::test]
+    async fn closing_all_grants_waits_for_the_last_copy_under_any() {
+        let table = with_open_grant(Role::Solo);
+        let grant = table.open.get(&GRANT).unwrap().clone();
+        let mut copies = vec![grant.enter().unwrap(), grant.enter().unwrap()];
+        table.close_all();
+        assert!(!is_on_board(&table) && grant.enter().is_none());
+        let mut draining = Box::pin(table.drain_all());
+        while let Some(_copy) = copies.pop() {
+            assert_eq!((&mut draining).now_or_never(), None);
+        }
+        assert_eq!(draining.now_or_never(), Some(Ok(())));
+        assert!(table.open.is_empty());
     }
 
     #[test]
