@@ -24,15 +24,15 @@ fn row_of(module: &str) -> Option<usize> {
 
 /// What follows each `crate::` in a file or folder, leaving out comments and tests.
 fn imports(path: &Path) -> Vec<String> {
+    if ["tests", "tests.rs", "recorded.rs"].iter().any(|name| path.ends_with(name)) {
+        return Vec::new();
+    }
     if path.is_dir() {
         return path
             .read_dir()
             .unwrap()
             .flat_map(|entry| imports(&entry.unwrap().path()))
             .collect();
-    }
-    if ["tests.rs", "recorded.rs"].iter().any(|name| path.ends_with(name)) {
-        return Vec::new();
     }
     let text = std::fs::read_to_string(path).unwrap();
     let lines = text.split("#[cfg(test)]\nmod tests {").next().unwrap().lines();
