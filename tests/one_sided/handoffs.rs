@@ -131,13 +131,13 @@ pub fn bench(settings: &Value, tokens: u32) -> (std::process::Command, TempDir) 
     std::fs::write(folder.path().join("kvferry.json"), settings.to_string()).unwrap();
     std::fs::write(folder.path().join("config.json"), model_config().to_string()).unwrap();
     let mut command = kvferry(&["bench", "--config", "kvferry.json", "--model", "config.json"]);
-    command.args(["--tokens", &tokens.to_string(), "--rounds", "1", "--json"]).current_dir(&folder);
+    command.args(["--tokens", &tokens.to_string(), "--json"]).current_dir(&folder);
     (command, folder)
 }
 
 pub fn the_command_hands_over_between_processes(fabric: &Fabric) {
     let (mut bench, _folder) = bench(&fabric.settings(), fabric.tokens);
-    let report = bench.args(["--prefill-tp", "1", "--decode-tp", "2"]).json();
+    let report = bench.args(["--rounds=1", "--prefill-tp", "1", "--decode-tp", "2"]).json();
     assert_eq!((&report["transport"], &report["verified"]), (&json!(fabric.name), &json!(true)));
 }
 
@@ -152,7 +152,7 @@ pub fn a_gpu_that_the_transport_cannot_reach_is_staged(fabric: &Fabric) {
     settings["allow_fallback"] = true.into();
     let (mut bench, _folder) = bench(&settings, 32);
     bench.env("LD_LIBRARY_PATH", library_path_with(kvferry_cuda_standin::library_dir()));
-    let report = bench.args(["--memory", "cuda"]).json();
+    let report = bench.args(["--rounds=1", "--memory", "cuda"]).json();
     assert_eq!((&report["transport"], &report["verified"]), (&json!(fabric.name), &json!(true)));
 }
 
@@ -173,7 +173,8 @@ pub fn the_last_release_hands_over_to_this_build_and_back(fabric: &Fabric) {
         };
         for (producer, consumer) in [(&old, &new), (&new, &old)] {
             let listener = Listener::of(&mut bench(producer));
-            let report = bench(consumer).args(["--connect", &listener.address]).json();
+            let report =
+                bench(consumer).args(["--rounds=1", "--connect", &listener.address]).json();
             assert!(report["transport"] == fabric.name && report["verified"] == true, "{report}");
             assert_eq!(report["path"].to_string().contains("staged"), memory == "cuda", "{report}");
         }

@@ -54,7 +54,7 @@ mod cma {
             let (mut bench, folder) = bench(&fabric(false, 250, 0).settings(), 250);
             without_ucx(&mut bench);
             assert_mentions(&bench.fails(), &["cannot load UCX", "pip install nixl"]);
-            let report = bench.env("PYTHONPATH", packages).json();
+            let report = bench.arg("--rounds=1").env("PYTHONPATH", packages).json();
             assert!(report["transport"] == "ucx" && report["verified"] == true, "{report}");
 
             // A loaded extension gives its folder away, as this copy of the executable does.
