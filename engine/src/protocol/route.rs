@@ -168,6 +168,16 @@ mod tests {
     }
 
     #[test]
+    fn a_better_transport_comes_first_again_once_it_has_rested_or_reconnected() {
+        let (mut route, now) = (Route::new([false; 2], true), Instant::now());
+        route.connected(1, ());
+        route.failed(now, 0, TransportError::failed("broken"));
+        assert_eq!((order(&route, now), order(&route, now + FIRST_REST)), (vec![1, 0], vec![0, 1]));
+        route.connected(0, ());
+        assert_eq!(order(&route, now), [0, 1]);
+    }
+
+    #[test]
     fn a_broken_connection_is_given_up_and_a_stale_one_is_tried_once_more_at_the_end() {
         let (mut route, now) = (Route::new([false; 2], true), Instant::now());
         let (mut attempts, error) = (Attempts::default(), TransportError::failed("broken"));
