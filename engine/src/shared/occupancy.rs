@@ -35,6 +35,15 @@ enum Request {
     Pull(Arc<Pull>),
 }
 
+/// Entries of one table, of which a request uses the same tokens.
+struct Stretch<'a> {
+    group: usize,
+    entries: &'a [BlockId],
+    null: Option<BlockId>,
+    /// The tokens within each block, unless it is used whole.
+    tokens: Option<Range<u32>>,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Use {
     Offer,
@@ -86,13 +95,14 @@ impl Occupancy {
 
     fn enter(&self, request: &Request) -> Result<(), Error> {
         let (mut groups, new) = (self.groups.lock(), request.kind());
-        for (group, block, tokens) in request.blocks(&self.layout) {
+        for stretch in request.stretches(&self.layout) {
+            let group = stretch.group;
             let in_others = || {
-                self.overlaid[group].iter().find_map(|other| groups[*other].rival(new, block, None))
+                let mut others = self.overlaid[group].iter();
+                others.find_map(|other| groups[*other].rival(new, stretch.blocks(), None))
             };
-            let Some(rival) = groups[group].rival(new, block, tokens).or_else(in_others) else {
-                continue;
-            };
+            let in_own = groups[group].rival(new, stretch.blocks(), stretch.tokens.as_ref());
+            let Some((block, rival)) = in_own.or_else(in_others) else { continue };
             let (state, event) = match rival {
                 Use::Offer => ("are on offer", "that offer's `Released`"),
                 Use::Pull => ("are being pulled into", "that pull's event"),
@@ -101,16 +111,16 @@ impl Occupancy {
                 "group {group}: these tokens of block {block} {state}; wait for {event}"
             )));
         }
-        for (group, block, tokens) in request.blocks(&self.layout) {
-            groups[group].add(new, block, tokens);
+        for stretch in request.stretches(&self.layout) {
+            groups[stretch.group].add(new, &stretch);
         }
         Ok(())
     }
 
     fn leave(&self, request: &Request) {
         let mut groups = self.groups.lock();
-        for (group, block, tokens) in request.blocks(&self.layout) {
-            groups[group].remove(request.kind(), block, tokens);
+        for stretch in request.stretches(&self.layout) {
+            groups[stretch.group].remove(request.kind(), &stretch);
         }
     }
 }
@@ -129,12 +139,8 @@ impl Request {
         }
     }
 
-    /// Each block's group and id, and the tokens within it unless it is used whole. A table that
-    /// does not fit the layout has none, and is refused elsewhere.
-    fn blocks<'a>(
-        &'a self,
-        layout: &'a Layout,
-    ) -> impl Iterator<Item = (usize, BlockId, Option<Range<u32>>)> + 'a {
+    /// A table that does not fit the layout has none, and is refused elsewhere.
+    fn stretches<'a>(&'a self, layout: &'a Layout) -> impl Iterator<Item = Stretch<'a>> {
         let stored = layout.groups.iter().enumerate().filter(|(_, group)| !group.parts.is_empty());
         let tables = stored.filter_map(move |(index, group)| {
             let (table, tokens) = match self {
@@ -146,9 +152,22 @@ impl Request {
             Some((index, group, group.entries(table, &tokens).ok()?, tokens))
         });
         tables.flat_map(|(index, group, entries, tokens)| {
-            let real = group.positions(&tokens).zip(entries).filter(|(_, it)| !group.is_null(**it));
-            real.map(move |(position, block)| (index, *block, part_of(group, position, &tokens)))
+            // Only the first block and the last can be used in part.
+            let (first, rest) = entries.split_at(entries.len().min(1));
+            let (middle, last) = rest.split_at(rest.len().saturating_sub(1));
+            let mut position = group.positions(&tokens).start;
+            [first, middle, last].into_iter().filter(|it| !it.is_empty()).map(move |entries| {
+                let tokens = part_of(group, position, &tokens);
+                position += entries.len();
+                Stretch { group: index, entries, null: group.null_block, tokens }
+            })
         })
+    }
+}
+
+impl Stretch<'_> {
+    fn blocks(&self) -> impl Iterator<Item = BlockId> {
+        self.entries.iter().copied().filter(|block| Some(*block) != self.null)
     }
 }
 
@@ -165,20 +184,31 @@ fn part_of(group: &Group, position: usize, tokens: &Range<u32>) -> Option<Range<
 }
 
 impl Counts {
-    /// A present use that the `new` one of these `tokens` must wait for.
-    fn rival(&self, new: Use, block: BlockId, tokens: Option<Range<u32>>) -> Option<Use> {
-        let page = self.pages.get(block as usize / PAGE_BLOCKS)?.as_ref()?;
-        let counts = page[block as usize % PAGE_BLOCKS];
-        let is_in_the_way = |old: &Use| {
-            let apart = |new: &Range<u32>| {
-                let partial = self.partial.get(&block).into_iter().flatten();
-                let is_apart = |old: &Range<u32>| old.end <= new.start || new.end <= old.start;
-                partial.filter(|(kind, tokens)| kind == old && is_apart(tokens)).count()
+    /// A block whose present use the `new` one of these `tokens` must wait for.
+    fn rival(
+        &self,
+        new: Use,
+        mut blocks: impl Iterator<Item = BlockId>,
+        tokens: Option<&Range<u32>>,
+    ) -> Option<(BlockId, Use)> {
+        blocks.find_map(|block| {
+            let page = self.pages.get(block as usize / PAGE_BLOCKS)?.as_ref()?;
+            let counts = page[block as usize % PAGE_BLOCKS];
+            let is_in_the_way = |old: &Use| {
+                let count = counts[*old as usize] as usize;
+                count > 0 && count > tokens.map_or(0, |it| self.uses_beside(*old, block, it))
             };
-            let count = counts[*old as usize] as usize;
-            count > 0 && count > tokens.as_ref().map_or(0, apart)
-        };
-        [Use::Pull].into_iter().chain((new == Use::Pull).then_some(Use::Offer)).find(is_in_the_way)
+            let rivals: &[Use] =
+                if new == Use::Pull { &[Use::Pull, Use::Offer] } else { &[Use::Pull] };
+            Some((block, rivals.iter().copied().find(is_in_the_way)?))
+        })
+    }
+
+    /// How many of the block's uses of this `kind` share none of `tokens`.
+    fn uses_beside(&self, kind: Use, block: BlockId, tokens: &Range<u32>) -> usize {
+        let is_apart = |old: &Range<u32>| old.end <= tokens.start || tokens.end <= old.start;
+        let partial = self.partial.get(&block).into_iter().flatten();
+        partial.filter(|old| old.0 == kind && is_apart(&old.1)).count()
     }
 
     fn count(&mut self, kind: Use, block: BlockId) -> &mut u32 {
@@ -190,24 +220,25 @@ impl Counts {
         &mut page[block as usize % PAGE_BLOCKS][kind as usize]
     }
 
-    fn add(&mut self, kind: Use, block: BlockId, tokens: Option<Range<u32>>) {
-        *self.count(kind, block) += 1;
-        if let Some(tokens) = tokens {
-            self.partial.entry(block).or_default().push((kind, tokens));
+    fn add(&mut self, kind: Use, stretch: &Stretch) {
+        stretch.blocks().for_each(|block| *self.count(kind, block) += 1);
+        let Some(tokens) = &stretch.tokens else { return };
+        for block in stretch.blocks() {
+            self.partial.entry(block).or_default().push((kind, tokens.clone()));
         }
     }
 
-    fn remove(&mut self, kind: Use, block: BlockId, tokens: Option<Range<u32>>) {
-        *self.count(kind, block) -= 1;
-        let Some((tokens, uses)) = tokens.and_then(|it| Some((it, self.partial.get_mut(&block)?)))
-        else {
-            return;
-        };
-        if let Some(at) = uses.iter().rposition(|it| it.0 == kind && it.1 == tokens) {
-            uses.swap_remove(at);
-        }
-        if uses.is_empty() {
-            self.partial.remove(&block);
+    fn remove(&mut self, kind: Use, stretch: &Stretch) {
+        stretch.blocks().for_each(|block| *self.count(kind, block) -= 1);
+        let Some(tokens) = &stretch.tokens else { return };
+        for block in stretch.blocks() {
+            let Some(uses) = self.partial.get_mut(&block) else { continue };
+            if let Some(at) = uses.iter().rposition(|it| it.0 == kind && it.1 == *tokens) {
+                uses.swap_remove(at);
+            }
+            if uses.is_empty() {
+                self.partial.remove(&block);
+            }
         }
     }
 }
@@ -220,7 +251,7 @@ mod tests {
     use crate::testing::fuzz::sample_claim;
 
     /// They lie on both sides of a page's end.
-    const BLOCKS: [BlockId; 5] = [0, 1, 1023, 1024, 2049];
+    const BLOCKS: [BlockId; 9] = [0, 1, 2, 1022, 1023, 1024, 1025, 2048, 2049];
 
     /// Blocks of four tokens. The first two groups overlay each other.
     fn layout() -> Arc<Layout> {
@@ -247,12 +278,12 @@ mod tests {
         let (occupancy, mut rng) = (Occupancy::new(layout()), fastrand::Rng::with_seed(1));
         let (mut live, mut outcomes) = (Vec::<(Tokens, HoldId, Option<Occupied>)>::new(), [0; 2]);
         for number in 0..5000 {
-            let (kind, end) = (if rng.bool() { Use::Offer } else { Use::Pull }, rng.u32(1..=8));
+            let (kind, end) = (if rng.bool() { Use::Offer } else { Use::Pull }, rng.u32(1..=16));
             let mut table = || {
                 let first = if kind == Use::Pull { rng.u32(0..=end) } else { 0 };
                 let mut blocks = BLOCKS;
                 rng.shuffle(&mut blocks);
-                Wanted::new(first..end, blocks[..2].into())
+                Wanted::new(first..end, blocks[..4].into())
             };
             let wanted = vec![table(), table(), table()];
             let tokens =
