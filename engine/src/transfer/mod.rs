@@ -9,6 +9,9 @@ pub use self::chunks::{ChunkSize, Chunks};
 /// Pages whose bounds are checked between two yields, which takes some tens of microseconds.
 const PAGES_CHECKED_AT_ONCE: usize = 16 << 10;
 
+/// No allocation is longer.
+const LONGEST_REGION: u64 = i64::MAX as u64;
+
 /// A byte in a region.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Location {
@@ -132,19 +135,28 @@ impl Batch {
         })
     }
 
-    /// Checks one end of `pages`, which are some of the batch's.
-    fn check(
+    /// Checks `pages`, which are some of the batch's. Every walk computes both ends, so the offsets
+    /// of an end whose regions are unknown must still not wrap.
+    fn check(&self, pages: &[Ends<u64>], lens: Ends<Option<&[u64]>>) -> Result<(), OutOfBounds> {
+        self.check_end(pages, lens.source, |it| it.source, |it| it.source)?;
+        self.check_end(pages, lens.target, |it| it.target, |it| it.target)
+    }
+
+    fn check_end(
         &self,
         pages: &[Ends<u64>],
-        region_lens: &[u64],
+        region_lens: Option<&[u64]>,
         base_of: impl Fn(&Ends<Location>) -> Location,
         offset_of: impl Fn(&Ends<u64>) -> u64,
     ) -> Result<(), OutOfBounds> {
         let Some(last_page) = pages.iter().map(&offset_of).max() else { return Ok(()) };
         let reach = last_page.saturating_add(offset_of(&self.shape.extent()));
         for Location { region, offset } in self.bases.iter().map(base_of) {
-            let len = region_lens.get(region as usize).copied();
             let end = offset.saturating_add(reach);
+            let len = match region_lens {
+                Some(lens) => lens.get(region as usize).copied(),
+                None => Some(LONGEST_REGION),
+            };
             if len.is_none_or(|len| end > len) || end == u64::MAX {
                 return Err(OutOfBounds { region, end, len: len.unwrap_or(0) });
             }
@@ -217,24 +229,22 @@ impl Transfer {
         Chunks::of(self, ChunkSize { bytes: max_bytes, ..ChunkSize::ANY }).collect()
     }
 
-    /// Checks that every byte read lies in regions of these lengths.
+    /// Checks that every byte read lies in regions of these lengths, and that no target wraps.
     ///
     /// # Errors
     /// Names the first region that is overrun or missing.
     pub fn check_source(&self, region_lens: &[u64]) -> Result<(), OutOfBounds> {
-        self.batches.iter().try_for_each(|batch| {
-            batch.check(&batch.pages, region_lens, |it| it.source, |it| it.source)
-        })
+        let lens = Ends { source: Some(region_lens), target: None };
+        self.batches.iter().try_for_each(|batch| batch.check(&batch.pages, lens))
     }
 
-    /// Checks that every byte written lies in regions of these lengths.
+    /// Checks that every byte written lies in regions of these lengths, and that no source wraps.
     ///
     /// # Errors
     /// Names the first region that is overrun or missing.
     pub fn check_target(&self, region_lens: &[u64]) -> Result<(), OutOfBounds> {
-        self.batches.iter().try_for_each(|batch| {
-            batch.check(&batch.pages, region_lens, |it| it.target, |it| it.target)
-        })
+        let lens = Ends { source: None, target: Some(region_lens) };
+        self.batches.iter().try_for_each(|batch| batch.check(&batch.pages, lens))
     }
 
     /// Checks both ends, and lets the thread's other tasks run now and then if there are many pages.
@@ -253,8 +263,8 @@ impl Transfer {
                     tokio::task::yield_now().await;
                     checked = 0;
                 }
-                batch.check(pages, source_lens, |it| it.source, |it| it.source)?;
-                batch.check(pages, target_lens, |it| it.target, |it| it.target)?;
+                batch
+                    .check(pages, Ends { source: Some(source_lens), target: Some(target_lens) })?;
                 checked += pages.len();
             }
         }
@@ -346,5 +356,21 @@ mod tests {
         assert!(transfer.check_source(&[642; 2]).is_err());
         transfer.batches[0].pages[0].source = u64::MAX - 3;
         assert!(transfer.check_source(&[u64::MAX; 3]).is_err());
+        assert!(transfer.check_target(&[9000]).is_err());
+    }
+
+    #[test]
+    fn a_peer_whose_targets_wrap_is_refused_by_a_producer_that_checks_only_sources() {
+        let spoilers: [fn(&mut Batch); 4] = [
+            |batch| batch.bases[1].target.offset = u64::MAX,
+            |batch| batch.pages[1].target = u64::MAX,
+            |batch| batch.shape.outer.stride.target = u64::MAX / 2 + 1,
+            |batch| batch.shape.inner.stride.target = u64::MAX / 2,
+        ];
+        for spoil in spoilers {
+            let mut transfer = sample();
+            spoil(&mut transfer.batches[0]);
+            assert!(transfer.check_source(&[642; 3]).is_err(), "{transfer:?}");
+        }
     }
 }

@@ -44,12 +44,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let is_allowed = HELD.check(&transfer).is_ok();
     let is_modest = transfer.bytes() <= PAGE_BYTES * (LAYERS.len() * OFFERED.len()) as u64
         && transfer.batches.iter().all(|batch| batch.shape.bytes() > 0);
-    // Targets are the peer's affair, and may be anything.
-    let mut sources = transfer;
-    for batch in &mut sources.batches {
-        batch.bases.iter_mut().for_each(|base| base.target = base.source);
-        batch.pages.iter_mut().for_each(|page| page.target = 0);
-        (batch.shape.outer.stride.target, batch.shape.inner.stride.target) = (0, 0);
+    assert_eq!(is_allowed, is_modest && transfer.runs().all(is_offered));
+    if is_allowed {
+        assert!(transfer.chunks(3).iter().flat_map(Transfer::runs).all(is_offered));
     }
-    assert_eq!(is_allowed, is_modest && sources.runs().all(is_offered));
 });
