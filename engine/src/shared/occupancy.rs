@@ -251,14 +251,16 @@ mod tests {
     use crate::testing::fuzz::sample_claim;
 
     /// They lie on both sides of a page's end.
-    const BLOCKS: [BlockId; 9] = [0, 1, 2, 1022, 1023, 1024, 1025, 2048, 2049];
+    const BLOCKS: [BlockId; 4] = [0, 1023, 1024, 2049];
+    const NULL: BlockId = 7;
 
     /// Blocks of four tokens. The first two groups overlay each other.
     fn layout() -> Arc<Layout> {
         let strides = Strides { block: 4, token: 1, ..Strides::default() };
         let group = |(name, region)| {
             let part = Part::new(name, "u8", Span::whole(1), Span::whole(1), strides);
-            Group::new(GroupKind::Full, 4, 2050, vec![part.at(region, 0)])
+            let group = Group::new(GroupKind::Full, 4, 2050, vec![part.at(region, 0)]);
+            Group { null_block: Some(NULL), ..group }
         };
         Arc::new(Layout::new("toy", [("a", 0), ("b", 0), ("c", 1)].map(group).into()))
     }
@@ -276,20 +278,25 @@ mod tests {
     #[test]
     fn a_request_is_refused_exactly_when_a_pull_would_share_a_token() {
         let (occupancy, mut rng) = (Occupancy::new(layout()), fastrand::Rng::with_seed(1));
-        let (mut live, mut outcomes) = (Vec::<(Tokens, HoldId, Option<Occupied>)>::new(), [0; 2]);
-        for number in 0..5000 {
+        let (mut live, mut outcomes) = (Vec::<(Tokens, HoldId, Option<Occupied>)>::new(), [0; 3]);
+        for number in 0..20_000 {
             let (kind, end) = (if rng.bool() { Use::Offer } else { Use::Pull }, rng.u32(1..=16));
             let mut table = || {
                 let first = if kind == Use::Pull { rng.u32(0..=end) } else { 0 };
                 let mut blocks = BLOCKS;
                 rng.shuffle(&mut blocks);
-                Wanted::new(first..end, blocks[..4].into())
+                // With full tables, nearly every pull would collide with anything.
+                Wanted::new(
+                    first..end,
+                    blocks.map(|it| if rng.u8(..4) == 0 { it } else { NULL }).into(),
+                )
             };
             let wanted = vec![table(), table(), table()];
             let tokens =
                 wanted.iter().enumerate().flat_map(|(group, Wanted { tokens, blocks })| {
                     tokens.clone().map(move |token| (group, blocks[token as usize / 4], token % 4))
                 });
+            let tokens = tokens.filter(|(_, block, _)| *block != NULL);
             let (tokens, hold) =
                 ((kind, tokens.collect()), HoldId { instance: Incarnation(1), number });
             let outcome = match kind {
@@ -302,13 +309,17 @@ mod tests {
             };
             let collides = live.iter().any(|(other, ..)| collide(&tokens, other));
             assert_eq!(outcome.is_err(), collides, "request {number}");
-            outcomes[usize::from(collides)] += 1;
+            let starts = |(kind, tokens): &Tokens| -> Tokens {
+                (*kind, tokens.iter().map(|(group, block, _)| (*group, *block, 0)).collect())
+            };
+            let shares_a_block = live.iter().any(|it| collide(&starts(&tokens), &starts(&it.0)));
+            outcomes[usize::from(shares_a_block) + usize::from(collides)] += 1;
             live.extend(outcome.map(|occupied| (tokens, hold, occupied)));
-            if !live.is_empty() && rng.u8(..5) < 2 {
+            if live.len() > rng.usize(..12) {
                 occupancy.end_offer(live.swap_remove(rng.usize(..live.len())).1);
             }
         }
-        assert!(outcomes.iter().all(|count| *count > 500), "{outcomes:?}");
+        assert!(outcomes.iter().all(|count| *count > 100), "{outcomes:?}");
         live.into_iter().for_each(|(_, hold, _)| occupancy.end_offer(hold));
         assert!(occupancy.groups.lock().iter().all(|counts| counts.partial.is_empty()));
     }
@@ -319,6 +330,8 @@ mod tests {
         part.tokens_per_cell = 4;
         let group = Group::new(GroupKind::Window { tokens: 6 }, 16, 1, vec![part]);
         assert_eq!(part_of(&group, 1, &(22..25)), Some(4..12));
+        assert_eq!(part_of(&group, 1, &(17..19)), Some(0..4));
+        assert_eq!(part_of(&group, 1, &(29..40)), Some(12..16));
         assert_eq!(part_of(&group, 1, &(3..40)), None);
     }
 }
