@@ -64,6 +64,8 @@ fn a_hold_that_has_ended_is_refused_at_once_and_one_that_never_comes_in_the_end(
     bench.ask(PEER, 0, Ask::Read(reader(0, 1)));
     assert_eq!(bench.refusal(), Some(ErrorKind::SpentTicket));
     bench.ask(PEER, 1, Ask::Read(reader(0, 1)));
+    bench.run_until(29);
+    assert_eq!(bench.ledger.early_count(), 1, "an offer may still come");
     bench.run_until(30);
     assert_eq!(bench.refusal(), Some(ErrorKind::ForeignTicket));
 }
