@@ -37,9 +37,9 @@ enum Request {
 
 /// Entries of one table, of which a request uses the same tokens.
 struct Stretch<'a> {
-    group: usize,
+    index: usize,
+    group: &'a Group,
     entries: &'a [BlockId],
-    null: Option<BlockId>,
     /// The tokens within each block, unless it is used whole.
     tokens: Option<Range<u32>>,
 }
@@ -96,7 +96,7 @@ impl Occupancy {
     fn enter(&self, request: &Request) -> Result<(), Error> {
         let (mut groups, new) = (self.groups.lock(), request.kind());
         for stretch in request.stretches(&self.layout) {
-            let group = stretch.group;
+            let group = stretch.index;
             let in_others = || {
                 let mut others = self.overlaid[group].iter();
                 others.find_map(|other| groups[*other].rival(new, stretch.blocks(), None))
@@ -112,7 +112,7 @@ impl Occupancy {
             )));
         }
         for stretch in request.stretches(&self.layout) {
-            groups[stretch.group].add(new, &stretch);
+            groups[stretch.index].add(new, &stretch);
         }
         Ok(())
     }
@@ -120,7 +120,7 @@ impl Occupancy {
     fn leave(&self, request: &Request) {
         let mut groups = self.groups.lock();
         for stretch in request.stretches(&self.layout) {
-            groups[stretch.group].remove(request.kind(), &stretch);
+            groups[stretch.index].remove(request.kind(), &stretch);
         }
     }
 }
@@ -159,7 +159,7 @@ impl Request {
             [first, middle, last].into_iter().filter(|it| !it.is_empty()).map(move |entries| {
                 let tokens = part_of(group, position, &tokens);
                 position += entries.len();
-                Stretch { group: index, entries, null: group.null_block, tokens }
+                Stretch { index, group, entries, tokens }
             })
         })
     }
@@ -167,7 +167,7 @@ impl Request {
 
 impl Stretch<'_> {
     fn blocks(&self) -> impl Iterator<Item = BlockId> {
-        self.entries.iter().copied().filter(|block| Some(*block) != self.null)
+        self.entries.iter().copied().filter(|block| !self.group.is_null(*block))
     }
 }
 
@@ -319,7 +319,8 @@ mod tests {
                 occupancy.end_offer(live.swap_remove(rng.usize(..live.len())).1);
             }
         }
-        assert!(outcomes.iter().all(|count| *count > 100), "{outcomes:?}");
+        let [apart, beside, refused] = outcomes;
+        assert!(apart > 500 && beside > 100 && refused > 500, "{outcomes:?}");
         live.into_iter().for_each(|(_, hold, _)| occupancy.end_offer(hold));
         assert!(occupancy.groups.lock().iter().all(|counts| counts.partial.is_empty()));
     }
