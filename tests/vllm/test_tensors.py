@@ -159,5 +159,7 @@ def test_an_offer_does_not_wait_for_a_later_step_in_the_middle_of_another_prompt
         prefill.step()
         request = decode.add(prompt, prefill.params[first.request_id])
         run([decode], lambda: decode.scheduler.finished_recving_kv_req_ids)
-    assert decode.stat("kvferry_pulled_bytes_total") > 0
     decode.abort(request)
+    # vLLM polls once more after it has taken a step's statistics, so they may come a step late.
+    decode.step()
+    assert decode.stat("kvferry_pulled_bytes_total") > 0
