@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use kvferry_engine::Engine;
+use kvferry_engine::telemetry::Sample;
 use serde::{Deserialize, Serialize};
 
 use crate::{Outcome, Source};
@@ -135,5 +137,16 @@ impl Meter {
             ..self.stat(name, kind, value)
         });
         stats.collect()
+    }
+
+    /// Its own numbers, and those of the side's engine.
+    pub fn stats_with(&self, engine: &Engine) -> Vec<Stat> {
+        let stat = |kind, sample: Sample| Stat {
+            labels: sample.labels.into_iter().map(|(key, value)| (key.into(), value)).collect(),
+            ..self.stat(sample.name, kind, sample.value)
+        };
+        let counters = engine.counters().into_iter().map(|sample| stat(StatKind::Counter, sample));
+        let gauges = engine.gauges().into_iter().map(|sample| stat(StatKind::Gauge, sample));
+        self.stats().into_iter().chain(counters).chain(gauges).collect()
     }
 }

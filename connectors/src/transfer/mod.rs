@@ -8,14 +8,12 @@ mod worker;
 use std::net::SocketAddr;
 
 use kvferry_engine::layout::Wanted;
-use kvferry_engine::telemetry::Sample;
 use kvferry_engine::transport::TransportRegistry;
 use kvferry_engine::{Claim, Engine, EngineConfig, Error, Role};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::stats::Meter;
-use crate::{Connector, Instance, RequestId, SchedulerSide, Stat, StatKind, WorkerSide};
+use crate::{Connector, Instance, RequestId, SchedulerSide, WorkerSide};
 use scheduler::TransferScheduler;
 use worker::TransferWorker;
 
@@ -136,15 +134,4 @@ struct Load {
     /// None if the host asked for tokens that were not on offer.
     claim: Option<Claim>,
     wanted: Vec<Wanted>,
-}
-
-/// A side's own numbers, and those of its engine.
-fn stats(meter: &Meter, engine: &Engine) -> Vec<Stat> {
-    let stat = |kind, sample: Sample| Stat {
-        labels: sample.labels.into_iter().map(|(key, value)| (key.into(), value)).collect(),
-        ..meter.stat(sample.name, kind, sample.value)
-    };
-    let counters = engine.counters().into_iter().map(|sample| stat(StatKind::Counter, sample));
-    let gauges = engine.gauges().into_iter().map(|sample| stat(StatKind::Gauge, sample));
-    meter.stats().into_iter().chain(counters).chain(gauges).collect()
 }

@@ -119,6 +119,6 @@ impl SchedulerSide for TransferScheduler {
     fn reset(&mut self) {}
 
     fn stats(&self) -> Vec<Stat> {
-        super::stats(&self.shared.meter, &self.shared.engine)
+        self.shared.meter.stats_with(&self.shared.engine)
     }
 }

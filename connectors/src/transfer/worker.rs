@@ -128,6 +128,6 @@ impl WorkerSide for TransferWorker {
     }
 
     fn stats(&self) -> Vec<Stat> {
-        super::stats(&self.meter, &self.engine)
+        self.meter.stats_with(&self.engine)
     }
 }

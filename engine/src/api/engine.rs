@@ -22,7 +22,7 @@ use crate::protocol::{ledger, roster, session};
 use crate::runtime::Runtime;
 use crate::shared::Basics;
 use crate::shared::transports::no_cache;
-use crate::telemetry::{CLAIM_FAILURES, HOLDS, OFFERS, OLDEST_HOLD_SECONDS, Sample};
+use crate::telemetry::{CLAIM_FAILURES, OFFERS};
 use crate::ticket::{Terms, Ticket};
 use crate::types::{
     Claim, Event, Inspection, Offer, Pull, ReleaseCause, Role, Status, TransportReport,
@@ -112,7 +112,7 @@ impl Engine {
         }
     }
 
-    fn running(&self) -> Option<&Runtime> {
+    pub(super) fn running(&self) -> Option<&Runtime> {
         (!self.lineage.is_forked()).then_some(&self.runtime)
     }
 
@@ -161,6 +161,9 @@ impl Engine {
     pub fn offer(&self, offer: Offer) -> Result<Ticket, Error> {
         self.require(Role::schedules, "offer")?;
         let Runtime { basics, role, trust, ledger, outlet, address, .. } = &*self.runtime;
+        if basics.standing.is_draining() {
+            return Err(Error::new(ErrorKind::Withdrawn, "this instance is draining"));
+        }
         let Offer { request, tokens, digest, blocks, family, lease, after } = offer;
         let lease = lease.unwrap_or(basics.config.lease);
         check_duration("lease", lease).map_err(Error::invalid)?;
@@ -189,8 +192,7 @@ impl Engine {
             return Err(error);
         }
         *next_hold += 1;
-        let ticket =
-            trust.ticket_key.mint(Terms { address: *address, hold, tokens, digest, lease });
+        let ticket = trust.mint(Terms { address: *address, hold, tokens, digest, lease });
         let seal = ticket.seal();
         let terms = HoldTerms { hold, seal, request, tokens, blocks, family, lease, generation };
         let after = after.map(|event| self.runtime.janitor.adopt(event));
@@ -322,7 +324,7 @@ impl Engine {
     /// Whether this engine will dial the ticket's address.
     fn admit(&self, ticket: &Ticket) -> Result<ProducerId, Error> {
         let Runtime { trust, plan_caches, .. } = &*self.runtime;
-        trust.ticket_key.check(ticket)?;
+        trust.check(ticket)?;
         trust.permit("dialling", ticket.address())?;
         let producer = ticket.producer();
         plan_caches.check_room(producer)?;
@@ -412,34 +414,6 @@ impl Engine {
     pub fn inspect(&self, address: &str) -> Result<Inspection, Error> {
         let (runtime, address) = (self.runtime.clone(), resolve("the address", address)?);
         self.block_on(async move { runtime.planner.inspect(address).await })
-    }
-
-    /// Every counter of this engine. [`telemetry`](crate::telemetry) has their names.
-    pub fn counters(&self) -> Vec<Sample> {
-        self.running().map_or_else(Vec::new, |runtime| runtime.basics.telemetry.samples())
-    }
-
-    /// Its live holds, and the oldest one's age in whole seconds. A rank leaves these to its
-    /// scheduler.
-    pub fn gauges(&self) -> Vec<Sample> {
-        let Runtime { role, outlet, .. } = &*self.runtime;
-        if !role.schedules() || self.lineage.is_forked() {
-            return Vec::new();
-        }
-        let age = outlet.oldest_hold().map_or(0, |since| since.elapsed().as_secs());
-        let gauges = [(HOLDS, outlet.hold_count() as u64), (OLDEST_HOLD_SECONDS, age)];
-        gauges.map(|(name, value)| Sample { name, labels: Vec::new(), value }).into()
-    }
-
-    /// The sum of this engine's counters called `name` that have all of `labels`.
-    pub fn counter(&self, name: &str, labels: &[(&str, &str)]) -> u64 {
-        let matches = |sample: &Sample| {
-            let has = |&(key, value): &(&str, &str)| {
-                sample.labels.iter().any(|label| label.0 == key && label.1 == value)
-            };
-            sample.name == name && labels.iter().all(has)
-        };
-        self.counters().into_iter().filter(matches).map(|sample| sample.value).sum()
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod builder;
 mod engine;
+mod metrics;
 
 pub use builder::EngineBuilder;
 pub use engine::Engine;

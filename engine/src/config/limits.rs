@@ -37,6 +37,10 @@ pub(crate) const OFFER_BLOCKS: usize = 3_000_000;
 pub(crate) const TICKET_BYTES: usize = 512;
 /// A request's id, which is logged and sent to every rank.
 pub(crate) const REQUEST_ID_BYTES: usize = 1024;
+/// Facets in a fingerprint, which travels with every offer. A model's config has under a hundred.
+pub(crate) const FACETS: usize = 1024;
+/// A facet's name or value, which an error may quote.
+pub(crate) const FACET_BYTES: usize = 128;
 /// Ranks in one instance.
 pub(crate) const RANKS: u32 = 1024;
 /// Claims on one hold over its life: one per sibling of the largest sampled family.

@@ -45,6 +45,8 @@ pub struct EngineConfig {
     pub secret_file: Option<PathBuf>,
     /// Allows addresses other than loopback without a secret.
     pub insecure: bool,
+    /// Refuses peers that have no fingerprint, in place of going by their model's name.
+    pub require_fingerprint: bool,
     /// How long a hold lasts when nobody renews it.
     #[serde(with = "humantime_serde")]
     pub lease: Duration,
@@ -86,6 +88,7 @@ impl Default for EngineConfig {
             secret: None,
             secret_file: None,
             insecure: false,
+            require_fingerprint: false,
             lease: Duration::from_secs(30),
             max_lease: Duration::from_secs(600),
             peer_timeout: Duration::from_secs(10),

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::config::EngineConfig;
 use crate::error::{Error, ErrorKind};
-use crate::ticket::TicketKey;
+use crate::ticket::{Terms, Ticket, TicketKey};
 
 const SECRET_VARIABLE: &str = "KVFERRY_SECRET";
 /// A recorded handshake or ticket lets anyone guess offline, so a password will not do.
@@ -48,6 +48,14 @@ impl Trust {
             ticket_key: TicketKey(derive("kvferry 1 ticket seal")),
             insecure,
         }
+    }
+
+    pub fn mint(&self, terms: Terms) -> Ticket {
+        self.ticket_key.mint(terms)
+    }
+
+    pub fn check(&self, ticket: &Ticket) -> Result<(), Error> {
+        self.ticket_key.check(ticket)
     }
 
     pub fn permit(&self, doing: &str, address: SocketAddr) -> Result<(), Error> {

@@ -27,6 +27,7 @@ use crate::shared::health::Health;
 use crate::shared::janitor::Janitor;
 use crate::shared::outlet::Outlet;
 use crate::shared::planners::Planners;
+use crate::shared::standing::Standing;
 use crate::shared::transports::{CacheSlot, Transports};
 use crate::telemetry::Telemetry;
 use crate::types::Role;
@@ -103,7 +104,8 @@ async fn open(setup: Setup) -> Result<Runtime, Error> {
     })?;
     let address = SocketAddr::new(advertise, bound.port());
 
-    let basics = Arc::new(Basics { config, telemetry, health, control_thread: Arbiter::current() });
+    let (standing, control_thread) = (Standing::default(), Arbiter::current());
+    let basics = Arc::new(Basics { config, telemetry, health, standing, control_thread });
     let cache = Arc::new(CacheSlot::default());
     let grants =
         Arc::new(GrantTable::new(&basics.config, basics.health.clone(), role, incarnation));

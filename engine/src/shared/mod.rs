@@ -7,6 +7,7 @@ pub(crate) mod janitor;
 pub(crate) mod occupancy;
 pub(crate) mod outlet;
 pub(crate) mod planners;
+pub(crate) mod standing;
 pub(crate) mod transports;
 #[cfg(feature = "testing")]
 pub(crate) mod tripwires;
@@ -19,6 +20,7 @@ use actix::ArbiterHandle;
 use futures_util::FutureExt;
 
 use self::health::Health;
+use self::standing::Standing;
 use crate::config::EngineConfig;
 use crate::telemetry::Telemetry;
 
@@ -27,6 +29,7 @@ pub(crate) struct Basics {
     pub config: EngineConfig,
     pub telemetry: Arc<Telemetry>,
     pub health: Arc<Health>,
+    pub standing: Standing,
     pub control_thread: ArbiterHandle,
 }
 

@@ -48,6 +48,7 @@ class Settings:
             self._options.setdefault("idle_timeout", f"{round(seconds * 1000)}ms")
 
         self.model_name: str | None = self._take("model_name", str, "a string")
+        self.hash_all_weights: bool = self._take("hash_all_weights", bool, "true or false") or False
         self._export_fd: bool = self._take("export_fd", bool, "true or false") or False
         kvcached = os.environ.get("ENABLE_KVCACHED", "").lower() in ("1", "true")
         self.elastic: bool = self._take("elastic", bool, "true or false") or kvcached
