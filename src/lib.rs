@@ -7,9 +7,11 @@
 //! |---|---|
 //! | Describe a cache | [`layout`] and [`memory`]; or [`model`], for a published model |
 //! | Hand a request over | [`Engine::offer`], [`Engine::claim`], [`Engine::pull`], [`Event`] |
+//! | Tell one model's weights from another's | [`checkpoint`] |
 //! | Check the bytes in a test | [`pattern`] |
 //! | Add a transport | [`transport`], [`Config::start_with`] |
 
+pub mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
 mod input;

@@ -26,7 +26,7 @@ from kvferry._errors import (
 )
 from kvferry._events import Claimed, ClaimFailed, EngineFailed, Event, Failed, Pulled, Released
 from kvferry._layout import Attention, Group, Layer, State, Wanted
-from kvferry._native import Cache, Claim, CudaEvent, Ticket, digest
+from kvferry._native import Cache, Claim, CudaEvent, Ticket, checkpoint_digest, digest
 
 __version__ = _native.VERSION
 
@@ -68,5 +68,6 @@ __all__ = [
     "UntrustedError",
     "Wanted",
     "WithdrawnError",
+    "checkpoint_digest",
     "digest",
 ]

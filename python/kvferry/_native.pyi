@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any, Self, final
 
@@ -19,6 +20,7 @@ __all__ = [
     "Stack",
     "Ticket",
     "WorkerSide",
+    "checkpoint_digest",
     "digest",
     "run",
 ]
@@ -27,6 +29,7 @@ _Tables = Sequence[Sequence[int]]
 
 VERSION: str
 
+def checkpoint_digest(*paths: str | PathLike[str], full: bool = False) -> str: ...
 def digest(data: bytes) -> bytes: ...
 def run(launcher: Sequence[str], args: Sequence[str]) -> int: ...
 

@@ -3,6 +3,7 @@
 //! Whatever can wait releases the GIL first, and no thread of an engine ever takes it.
 
 mod cache;
+mod checkpoint;
 mod engine;
 mod errors;
 mod events;
@@ -22,6 +23,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::cache::Cache;
+    #[pymodule_export]
+    use crate::checkpoint::checkpoint_digest;
     #[pymodule_export]
     use crate::engine::{Claim, Engine, Ticket, digest};
     #[pymodule_export]

@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod doctor;
+mod fingerprint;
 mod handoff;
 mod options;
 mod output;
@@ -34,6 +35,7 @@ Examples:
   kvferry plan --model llama-3.1-70b --prefill-tp 4 --decode-tp 8 --tokens 4096
   kvferry replay trace.jsonl --model qwen3-0.6b --offload 4GiB
   kvferry status 10.0.0.5:5600
+  kvferry fingerprint /models/Qwen3-0.6B
 
 Environment:
   KVFERRY_SECRET  The secret shared with engines on other hosts
@@ -63,6 +65,8 @@ enum Command {
     Doctor(doctor::Args),
     /// List a running engine's peers, holds and pulls
     Status(status::Args),
+    /// Print the digest by which a checkpoint's weights are known
+    Fingerprint(fingerprint::Args),
     #[command(hide = true)]
     Node,
     #[command(hide = true)]
@@ -109,6 +113,7 @@ fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {
         Command::Replay(args) => replay::run(args, launcher, out),
         Command::Doctor(args) => doctor::run(args, launcher, out),
         Command::Status(args) => status::run(args, out),
+        Command::Fingerprint(args) => fingerprint::run(args, out),
         Command::Node => handoff::node::run(),
         Command::ReplayProducer => replay::producer::run(),
     }?;

@@ -4,6 +4,7 @@ mod bench;
 mod command;
 mod config;
 mod doctor;
+mod fingerprint;
 mod plan;
 mod processes;
 mod replay;
