@@ -6,6 +6,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use kvferry_engine::process::{self, Lobby, NotInherited};
+use kvferry_engine::telemetry::{BYTES_BOUNDS, SECONDS_BOUNDS};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -20,9 +21,6 @@ const SCRAPE_TIME: Duration = Duration::from_secs(10);
 const REQUEST_BYTES: u64 = 16 << 10;
 /// How often recorded times are folded into buckets, which bounds their memory.
 const UPKEEP: Duration = Duration::from_secs(5);
-/// From a short pull on one host to one that outlasts its lease.
-const SECONDS_BUCKETS: [f64; 12] =
-    [0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0];
 
 /// The `metrics` crate has one recorder a process, so endpoints last as long as the process.
 static EXPORTER: Mutex<Option<Exporter>> = Mutex::new(None);
@@ -71,7 +69,8 @@ pub(crate) fn serve(address: SocketAddr) -> Result<(), Error> {
 
 fn install() -> Result<PrometheusHandle, Error> {
     PrometheusBuilder::new()
-        .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &SECONDS_BUCKETS)
+        .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), SECONDS_BOUNDS)
+        .and_then(|it| it.set_buckets_for_metric(Matcher::Suffix("_bytes".into()), BYTES_BOUNDS))
         .and_then(PrometheusBuilder::install_recorder)
         .map_err(|cause| {
             Error::config(format!(

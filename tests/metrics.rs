@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use kvferry::model::{Arrangement, Deployment, Model, wanted};
 use kvferry::{Config, Digest, Event, Offer, Pull, Role};
+use kvferry_engine::telemetry::{DRAINING, HOLDS, OLDEST_HOLD_SECONDS};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -51,7 +52,10 @@ fn a_hold_is_counted_once_while_it_lives_and_its_pull_is_timed() {
     assert!(matches!(consumer.wait(PATIENCE), Some(Event::Claimed { .. })));
     await_value(port, "kvferry_oldest_hold_seconds", |age| age >= 1.0);
     assert_eq!(value(port, "kvferry_holds"), Some(1.0));
-    assert!(scheduler.gauges().iter().all(|gauge| gauge.value >= 1) && rank.gauges().is_empty());
+    assert_eq!(value(port, "kvferry_draining"), Some(0.0));
+    let gauges = scheduler.gauges().into_iter().map(|gauge| (gauge.name, gauge.value >= 1));
+    let expected = [(HOLDS, true), (OLDEST_HOLD_SECONDS, true), (DRAINING, false)];
+    assert!(gauges.eq(expected) && rank.gauges().is_empty());
 
     consumer.pull(Pull::new(&claim, wanted(&tables, 0..16))).unwrap();
     let Some(Event::Pulled { elapsed, .. }) = consumer.wait(PATIENCE) else { panic!("no pull") };
@@ -63,7 +67,16 @@ fn a_hold_is_counted_once_while_it_lives_and_its_pull_is_timed() {
         ("kvferry_pulled_bytes_total{transport=\"tcp\"}", 16.0 * 114_688.0),
         ("kvferry_pull_seconds_count{transport=\"tcp\"}", 1.0),
         ("kvferry_pull_seconds_sum{transport=\"tcp\"}", elapsed.as_secs_f64()),
+        ("kvferry_pull_bytes_bucket{transport=\"tcp\",le=\"1000000\"}", 0.0),
+        ("kvferry_pull_bytes_bucket{transport=\"tcp\",le=\"3000000\"}", 1.0),
+        ("kvferry_pull_moving_seconds_bucket{transport=\"tcp\",le=\"100\"}", 1.0),
+        ("kvferry_pull_waiting_seconds_bucket{transport=\"tcp\",le=\"100\"}", 1.0),
     ] {
         assert_eq!(value(ranks_port, series), Some(expected), "{series}");
     }
+    let [moving, waiting] = ["moving", "waiting"].map(|part| {
+        value(port, &format!("kvferry_pull_{part}_seconds_sum{{transport=\"tcp\"}}")).unwrap()
+    });
+    assert!(moving > 0.0 && waiting > 0.0);
+    assert!((moving + waiting - elapsed.as_secs_f64()).abs() < 1e-9);
 }

@@ -1,9 +1,10 @@
 //! What connectors count.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvferry_engine::Engine;
-use kvferry_engine::telemetry::Sample;
+use kvferry_engine::telemetry::{Bucket, PULLS, Sample};
 use serde::{Deserialize, Serialize};
 
 use crate::{Outcome, Source};
@@ -85,11 +86,13 @@ type Label = (&'static str, &'static str);
 pub(crate) struct Meter {
     connector: String,
     values: BTreeMap<(&'static str, Option<Label>), (StatKind, u64)>,
+    /// The engine's count of pulls when its histograms were last listed.
+    listed_pulls: AtomicU64,
 }
 
 impl Meter {
     pub fn new(connector: &str) -> Self {
-        Self { connector: connector.into(), values: BTreeMap::new() }
+        Self { connector: connector.into(), values: BTreeMap::new(), listed_pulls: 0.into() }
     }
 
     pub fn add(&mut self, name: &'static str, amount: u64) {
@@ -139,14 +142,34 @@ impl Meter {
         stats.collect()
     }
 
-    /// Its own numbers, and those of the side's engine.
+    /// Its own numbers, and those of the side's engine. A host asks at every step, so the many
+    /// numbers of the histograms are listed only if a pull has ended since it last did.
     pub fn stats_with(&self, engine: &Engine) -> Vec<Stat> {
-        let stat = |kind, sample: Sample| Stat {
-            labels: sample.labels.into_iter().map(|(key, value)| (key.into(), value)).collect(),
-            ..self.stat(sample.name, kind, sample.value)
-        };
-        let counters = engine.counters().into_iter().map(|sample| stat(StatKind::Counter, sample));
-        let gauges = engine.gauges().into_iter().map(|sample| stat(StatKind::Gauge, sample));
-        self.stats().into_iter().chain(counters).chain(gauges).collect()
+        let (counters, mut stats) = (engine.counters(), self.stats());
+        let pulls = counters.iter().filter(|it| it.name == PULLS).map(|it| it.value).sum();
+        for (kind, samples) in [(StatKind::Counter, counters), (StatKind::Gauge, engine.gauges())] {
+            let stat = |Sample { name, labels, value, .. }| Stat {
+                labels: owned(labels),
+                ..self.stat(name, kind, value)
+            };
+            stats.extend(samples.into_iter().map(stat));
+        }
+        if self.listed_pulls.swap(pulls, Ordering::Relaxed) != pulls {
+            stats.extend(engine.buckets().into_iter().flat_map(|bucket| self.bucket_stats(bucket)));
+        }
+        stats
     }
+
+    fn bucket_stats(&self, bucket: Bucket) -> [Stat; 2] {
+        let Bucket { name, mut labels, index, count, sum, .. } = bucket;
+        labels.push(("bucket", index.to_string()));
+        [("count", count), ("sum", sum)].map(|(suffix, value)| Stat {
+            labels: owned(labels.clone()),
+            ..self.stat(&format!("{name}_{suffix}"), StatKind::Counter, value)
+        })
+    }
+}
+
+fn owned(labels: Vec<(&'static str, String)>) -> Vec<(String, String)> {
+    labels.into_iter().map(|(key, value)| (key.into(), value)).collect()
 }

@@ -4,10 +4,12 @@
 //! for hosts that export them another way: see [`Engine::counters`](crate::Engine::counters).
 //! Label values come from fixed sets and from transports' names, never from a peer or a client.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use dashmap::DashMap;
 use metrics::Label;
+use parking_lot::Mutex;
 
 /// Offers made.
 pub const OFFERS: &str = "kvferry_offers_total";
@@ -23,6 +25,14 @@ pub const PULLED_BYTES: &str = "kvferry_pulled_bytes_total";
 pub const PULL_SECONDS: &str = "kvferry_pull_seconds";
 /// The sum of those times, for hosts that export only counters.
 pub const PULL_MICROSECONDS: &str = "kvferry_pull_microseconds_total";
+/// A histogram of the part of each in which a transport was reading, by `transport`.
+pub const PULL_MOVING_SECONDS: &str = "kvferry_pull_moving_seconds";
+/// A histogram of the rest of each, by `transport`.
+pub const PULL_WAITING_SECONDS: &str = "kvferry_pull_waiting_seconds";
+/// A histogram of those pulls' sizes, by `transport`.
+pub const PULL_BYTES: &str = "kvferry_pull_bytes";
+/// Pulls that took far longer than is usual for their producer, by the `stage` that was late.
+pub const SLOW_PULLS: &str = "kvferry_slow_pulls_total";
 /// Pulls that failed, by `reason`.
 pub const PULL_FAILURES: &str = "kvferry_pull_failures_total";
 /// Reads that broke their connection, by `transport`.
@@ -43,6 +53,14 @@ pub const DROPPED_EVENTS: &str = "kvferry_dropped_events_total";
 pub const HOLDS: &str = "kvferry_holds";
 /// A gauge of the oldest live hold's age, refreshed every second while there is one.
 pub const OLDEST_HOLD_SECONDS: &str = "kvferry_oldest_hold_seconds";
+/// A gauge that is 1 while the instance takes no new holds, and otherwise 0.
+pub const DRAINING: &str = "kvferry_draining";
+
+/// The upper bounds of a time's buckets: from a short pull on one host to one that outlasts its lease.
+pub const SECONDS_BOUNDS: &[f64] =
+    &[0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0];
+/// The upper bounds of a size's buckets: from one small block to a very long prompt.
+pub const BYTES_BOUNDS: &[f64] = &[1e5, 3e5, 1e6, 3e6, 1e7, 3e7, 1e8, 3e8, 1e9, 3e9, 1e10, 3e10];
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -58,8 +76,25 @@ pub struct Sample {
     pub value: u64,
 }
 
+/// What has fallen into one bucket of a histogram, and into none below it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Bucket {
+    /// One of this module's names.
+    pub name: &'static str,
+    /// Its labels.
+    pub labels: Vec<(&'static str, String)>,
+    /// Its place in [`SECONDS_BOUNDS`] or [`BYTES_BOUNDS`]; one past the end if it has no bound.
+    pub index: usize,
+    /// How many values.
+    pub count: u64,
+    /// Their sum, in nanoseconds or bytes. It wraps.
+    pub sum: u64,
+}
+
 #[derive(Default)]
 pub(crate) struct Telemetry {
+    buckets: Mutex<BTreeMap<(&'static str, String, usize), Bucket>>,
     counters: DashMap<(&'static str, Labels), u64>,
 }
 
@@ -75,11 +110,45 @@ impl Telemetry {
         *self.counters.entry((name, labels)).or_default() += amount;
     }
 
-    pub fn pulled(&self, transport: &str, bytes: u64, elapsed: Duration) {
-        self.count(PULLS, &[("transport", transport)]);
+    /// The pull is counted last, so whoever sees it counted finds it in the histograms.
+    pub fn pulled(&self, transport: &str, bytes: u64, elapsed: Duration, moving: Duration) {
+        let times = [
+            (PULL_SECONDS, elapsed),
+            (PULL_MOVING_SECONDS, moving),
+            (PULL_WAITING_SECONDS, elapsed.saturating_sub(moving)),
+        ];
+        for (name, time) in times {
+            self.observe(
+                name,
+                transport,
+                SECONDS_BOUNDS,
+                time.as_secs_f64(),
+                time.as_nanos() as u64,
+            );
+        }
+        self.observe(PULL_BYTES, transport, BYTES_BOUNDS, bytes as f64, bytes);
         self.add(PULLED_BYTES, &[("transport", transport)], bytes);
         self.add(PULL_MICROSECONDS, &[("transport", transport)], elapsed.as_micros() as u64);
-        metrics::histogram!(PULL_SECONDS, "transport" => transport.to_owned()).record(elapsed);
+        self.count(PULLS, &[("transport", transport)]);
+    }
+
+    fn observe(&self, name: &'static str, transport: &str, bounds: &[f64], value: f64, units: u64) {
+        metrics::histogram!(name, "transport" => transport.to_owned()).record(value);
+        let index = bounds.partition_point(|&bound| bound < value);
+        let mut buckets = self.buckets.lock();
+        let bucket = buckets.entry((name, transport.into(), index)).or_insert_with(|| Bucket {
+            name,
+            labels: vec![("transport", transport.into())],
+            index,
+            count: 0,
+            sum: 0,
+        });
+        bucket.count += 1;
+        bucket.sum = bucket.sum.wrapping_add(units);
+    }
+
+    pub fn buckets(&self) -> Vec<Bucket> {
+        self.buckets.lock().values().cloned().collect()
     }
 
     pub fn fallback(&self, transport: &str, cause: &str) {

@@ -9,5 +9,6 @@ mod once;
 mod scripted;
 mod simulation;
 mod single_group;
+mod stats;
 mod support;
 mod transfer;

@@ -2,7 +2,7 @@
 
 use crate::api::Engine;
 use crate::runtime::Runtime;
-use crate::telemetry::{HOLDS, OLDEST_HOLD_SECONDS, Sample};
+use crate::telemetry::{Bucket, DRAINING, HOLDS, OLDEST_HOLD_SECONDS, Sample};
 
 /// Counting.
 impl Engine {
@@ -11,14 +11,24 @@ impl Engine {
         self.running().map_or_else(Vec::new, |runtime| runtime.basics.telemetry.samples())
     }
 
-    /// Its live holds, and the oldest one's age in whole seconds. A rank leaves these to its
-    /// scheduler.
+    /// The buckets of its histograms that are not empty.
+    pub fn buckets(&self) -> Vec<Bucket> {
+        self.running().map_or_else(Vec::new, |runtime| runtime.basics.telemetry.buckets())
+    }
+
+    /// Its live holds, the oldest one's age in whole seconds, and whether it is draining. A rank
+    /// leaves these to its scheduler.
     pub fn gauges(&self) -> Vec<Sample> {
-        let Some(Runtime { outlet, .. }) = self.running().filter(|it| it.role.schedules()) else {
+        let Some(Runtime { outlet, basics, .. }) = self.running().filter(|it| it.role.schedules())
+        else {
             return Vec::new();
         };
         let age = outlet.oldest_hold().map_or(0, |since| since.elapsed().as_secs());
-        let gauges = [(HOLDS, outlet.hold_count() as u64), (OLDEST_HOLD_SECONDS, age)];
+        let gauges = [
+            (HOLDS, outlet.hold_count() as u64),
+            (OLDEST_HOLD_SECONDS, age),
+            (DRAINING, basics.standing.is_draining().into()),
+        ];
         gauges.map(|(name, value)| Sample { name, labels: Vec::new(), value }).into()
     }
 

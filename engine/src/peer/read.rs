@@ -14,7 +14,7 @@ use crate::protocol::route::Attempts;
 use crate::protocol::session::{Delivery, ReadOrder};
 use crate::shared::Basics;
 use crate::shared::events::DeviceEvents;
-use crate::shared::outlet::Ending;
+use crate::shared::outlet::{Ending, Stage, Stopwatch};
 use crate::shared::planners::Planners;
 use crate::transfer::Transfer;
 use crate::transport::{Fence, Read, TransportError};
@@ -54,13 +54,18 @@ impl Reads {
         ending: Arc<Ending>,
         fence: &mut Option<Fence>,
     ) -> Result<Delivery, Error> {
+        let mut stopwatch = Stopwatch::new(&ending);
+        stopwatch.enter(Stage::Connecting);
         let transfer = Arc::new(self.transfer(&order).await?);
         if let Some(event) = &order.request.after {
+            stopwatch.enter(Stage::Device);
             self.device_events.completion_of(event).await?;
         }
         let mut attempts = Attempts::default();
         loop {
+            stopwatch.enter(Stage::Connecting);
             let connected = route.next(&mut attempts).await?;
+            stopwatch.enter(Stage::Reading);
             let moved_before = connected.progress.load(Ordering::Relaxed);
             let guard = (ending.clone(), route.in_use.clone());
             let progress = connected.progress.clone();

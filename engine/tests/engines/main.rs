@@ -15,4 +15,5 @@ mod rig;
 mod simulation;
 mod spans;
 mod supervision;
+mod timing;
 mod trust;

@@ -3,6 +3,10 @@
 //! An operation is entered here when it is accepted, apart from any actor. Its first terminal event
 //! strikes it out, and any other is dropped; whatever is left when the engine stops is ended then.
 
+mod course;
+mod pace;
+mod recorder;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -14,6 +18,9 @@ use event_listener::Listener;
 use parking_lot::Mutex;
 use tracing::Span;
 
+use self::course::Course;
+pub(crate) use self::course::Stage;
+use self::recorder::{Recorder, Timing};
 use super::occupancy::Occupied;
 use super::waker::Waker;
 use crate::config::Limits;
@@ -32,7 +39,7 @@ pub(crate) struct Outlet {
 struct Open {
     holds: BTreeMap<HoldId, OpenHold>,
     claims: BTreeMap<ClaimId, OpenClaim>,
-    pulls: BTreeMap<PullId, (Arc<str>, ProducerId, Arc<Ending>)>,
+    pulls: BTreeMap<PullId, (Arc<str>, Arc<Ending>)>,
     closed: Option<Error>,
 }
 
@@ -56,7 +63,7 @@ impl Open {
         let claims = claims.filter_map(|(&claim, open)| {
             Some(Event::ClaimFailed { request: open.request.clone()?, claim, error: error.clone() })
         });
-        let pulls = self.pulls.iter().filter(|(_, (_, producer, _))| is_meant(*producer));
+        let pulls = self.pulls.iter().filter(|(_, (_, ending))| is_meant(ending.producer));
         let pulls = pulls.map(|(&pull, (request, ..))| Event::Failed {
             request: request.clone(),
             pull,
@@ -71,6 +78,8 @@ impl Open {
 pub(crate) struct Ending {
     event: OnceLock<Event>,
     blocks: Option<Occupied>,
+    producer: ProducerId,
+    course: Mutex<Course>,
     pub span: Span,
     queue: Arc<Queue>,
 }
@@ -79,8 +88,32 @@ impl Drop for Ending {
     fn drop(&mut self) {
         self.blocks = None;
         if let Some(event) = self.event.take() {
-            self.queue.push(event, std::mem::replace(&mut self.span, Span::none()));
+            let spent = self.course.get_mut().end(Instant::now());
+            let timing = Timing { producer: self.producer, spent };
+            self.queue.push(event, std::mem::replace(&mut self.span, Span::none()), Some(timing));
         }
+    }
+}
+
+/// Tells a pull's course what one of its reads is doing, until it is dropped.
+pub(crate) struct Stopwatch<'a> {
+    course: &'a Mutex<Course>,
+    stage: Option<Stage>,
+}
+
+impl<'a> Stopwatch<'a> {
+    pub fn new(ending: &'a Ending) -> Self {
+        Self { course: &ending.course, stage: None }
+    }
+
+    pub fn enter(&mut self, stage: Stage) {
+        self.course.lock().shift(Instant::now(), self.stage.replace(stage), Some(stage));
+    }
+}
+
+impl Drop for Stopwatch<'_> {
+    fn drop(&mut self) {
+        self.course.lock().shift(Instant::now(), self.stage, None);
     }
 }
 
@@ -88,9 +121,7 @@ struct Queue {
     waiting: Mutex<Waiting>,
     changed: event_listener::Event,
     waker: OnceLock<Waker>,
-    telemetry: Arc<Telemetry>,
-    /// A rank has only shares of its scheduler's holds, and would count and log each again.
-    records_holds: bool,
+    recorder: Recorder,
 }
 
 #[derive(Default)]
@@ -119,11 +150,11 @@ impl Kind {
 }
 
 impl Queue {
-    fn push(&self, event: Event, span: Span) {
+    fn push(&self, event: Event, span: Span, timing: Option<Timing>) {
         // This runs the host's logger and recorder, whose panic must not cost the event.
         let _ = catch_unwind(AssertUnwindSafe(|| {
             let _ends_here = span.entered();
-            self.record(&event);
+            self.recorder.record(&event, timing);
         }));
         let mut waiting = self.waiting.lock();
         if waiting.events.is_empty() && !waiting.finished {
@@ -134,52 +165,13 @@ impl Queue {
         drop(waiting);
         self.changed.notify(usize::MAX);
     }
-
-    fn record_holds(&self, change: f64) {
-        if self.records_holds {
-            metrics::gauge!(telemetry::HOLDS).increment(change);
-        }
-    }
-
-    /// Requests' ids and peers' messages are logged as `Debug`, which escapes them.
-    fn record(&self, event: &Event) {
-        let telemetry = &self.telemetry;
-        match event {
-            Event::Released { .. } if !self.records_holds => {}
-            Event::Released { request, cause, .. } => {
-                self.record_holds(-1.0);
-                match cause {
-                    ReleaseCause::Expired => tracing::warn!(?request, "a hold's lease ran out"),
-                    _ => tracing::debug!(?request, cause = cause.name(), "released"),
-                }
-                telemetry.count(telemetry::RELEASES, &[("cause", cause.name())]);
-            }
-            Event::Claimed { request, .. } => tracing::debug!(?request, "claimed"),
-            Event::ClaimFailed { request, error, .. } => {
-                tracing::info!(?request, error = ?error.to_string(), "a claim failed");
-                telemetry.count(telemetry::CLAIM_FAILURES, &[("reason", error.kind().name())]);
-            }
-            Event::Pulled { request, bytes, transport, elapsed, .. } => {
-                tracing::debug!(?request, bytes, transport, ?elapsed, "pulled");
-                telemetry.pulled(transport, *bytes, *elapsed);
-            }
-            Event::Failed { request, error, .. } => {
-                match error.kind() {
-                    ErrorKind::Cancelled => tracing::debug!(?request, "a pull was cancelled"),
-                    _ => tracing::warn!(?request, error = ?error.to_string(), "a pull failed"),
-                }
-                telemetry.count(telemetry::PULL_FAILURES, &[("reason", error.kind().name())]);
-            }
-            Event::EngineFailed { .. } => {}
-        }
-    }
 }
 
 impl Outlet {
     pub fn new(role: Role, limits: Limits, telemetry: Arc<Telemetry>) -> Self {
         let (waiting, changed, waker) = Default::default();
-        let queue =
-            Arc::new(Queue { waiting, changed, waker, telemetry, records_holds: role.schedules() });
+        let recorder = Recorder::new(role, limits, telemetry);
+        let queue = Arc::new(Queue { waiting, changed, waker, recorder });
         Self { open: Mutex::default(), queue, limits }
     }
 
@@ -204,7 +196,7 @@ impl Outlet {
         let mut open = self.open.lock();
         self.check_room(&open, Kind::Hold)?;
         if open.holds.insert(hold, OpenHold { request, since: Instant::now(), span }).is_none() {
-            self.queue.record_holds(1.0);
+            self.queue.recorder.record_holds(1.0);
         }
         Ok(())
     }
@@ -231,13 +223,23 @@ impl Outlet {
         let span = tracing::debug_span!("pull", ?request, producer = %from.address);
         let mut open = self.open.lock();
         self.check_room(&open, Kind::Pull)?;
-        let ending = Ending { event: OnceLock::new(), blocks, span, queue: self.queue.clone() };
-        open.pulls.insert(pull, (request, from, Arc::new(ending)));
+        let (course, queue) = (Course::new(Instant::now()).into(), self.queue.clone());
+        let ending = Ending { event: OnceLock::new(), blocks, producer: from, course, span, queue };
+        open.pulls.insert(pull, (request, Arc::new(ending)));
         Ok(())
     }
 
+    /// Until now, the pulls from `producer` were waiting for its links and its plan.
+    #[allow(dead_code)]
+    pub fn planned(&self, producer: ProducerId) {
+        let open = self.open.lock();
+        for (_, ending) in open.pulls.values().filter(|(_, ending)| ending.producer == producer) {
+            ending.course.lock().planned(Instant::now());
+        }
+    }
+
     pub fn producer_of(&self, pull: PullId) -> Option<ProducerId> {
-        self.open.lock().pulls.get(&pull).map(|(_, producer, _)| *producer)
+        self.open.lock().pulls.get(&pull).map(|(_, ending)| ending.producer)
     }
 
     /// Holds back the pull's event. `None` if it has ended: its blocks must not be written.
@@ -254,7 +256,7 @@ impl Outlet {
     }
 
     pub fn has_holds_to_record(&self) -> bool {
-        self.queue.records_holds && self.hold_count() > 0
+        self.queue.recorder.records_holds && self.hold_count() > 0
     }
 
     pub fn record_oldest_hold(&self) {
@@ -289,7 +291,7 @@ impl Outlet {
         };
         drop(open);
         if due {
-            self.queue.push(event, span);
+            self.queue.push(event, span, None);
         }
     }
 
