@@ -41,6 +41,8 @@ class Mamba(Layer):
     conv_channels_first: bool
     one_group: bool
     """Whether Mamba2's B and C have one group, which every rank then holds whole."""
+    householders: int | None = None
+    """The steps that a gated delta product takes for each token. Its mixer says `GDN_ATTN`."""
 
     @property
     def projections(self) -> list[tuple[str, int, bool]] | None:
@@ -54,6 +56,8 @@ class Mamba(Layer):
                 return []
             case "SHORT_CONV", [(_, _) as conv]:
                 return [("conv", conv[axis], False)]
+            case "GDN_ATTN", [(_, _) as conv, (heads, head_size, _)] if self.householders:
+                return _delta_product(conv[axis], heads * head_size, self.householders)
             case "MAMBA2" | "GDN_ATTN", [(_, _) as conv, (heads, head_size, _)]:
                 values = heads * head_size
                 half, odd = divmod(conv[axis] - values, 2)
@@ -72,6 +76,21 @@ class Mamba(Layer):
                     ("conv.c", half, shared),
                 ]
         return None
+
+
+def _delta_product(channels: int, values: int, steps: int) -> list[tuple[str, int, bool]] | None:
+    """A value for each step, a key for each step and one query, each sharded by itself."""
+    keys, rest = divmod(channels - steps * values, steps + 1)
+    if keys <= 0 or rest:
+        return None
+    # Released peers take it for a delta net. They cut equal thirds rightly, under these labels.
+    if steps == 1 and keys == values:
+        return [(label, keys, False) for label in ("conv.q", "conv.k", "conv.v")]
+    return [
+        *((f"conv.v{step}", values, False) for step in range(steps)),
+        *((f"conv.k{step}", keys, False) for step in range(steps)),
+        ("conv.q", keys, False),
+    ]
 
 
 class Instance:
@@ -209,7 +228,13 @@ def _packing(
     raw_bytes = spec.dtype == torch.uint8 and spec.kv_quant_mode == KVQuantMode.NONE
     if raw_bytes or spec.num_head_slots or spec.state_content_bytes or spec.cache_role == "indexer":
         layer = config.compilation_config.static_forward_context.get(name)
-        return str(layer.get_attn_backend().get_name()) if layer else type(spec).__name__
+        if not layer:
+            return type(spec).__name__
+        backend = str(layer.get_attn_backend().get_name())
+        # FlashInfer swizzles NVFP4's V scales on SM100 alone. Those pages keep the released name.
+        if spec.kv_quant_mode.is_nvfp4 and not getattr(layer.impl, "nvfp4_trtllm", True):
+            return f"{backend} with linear V scales"
+        return backend
     return None
 
 
@@ -227,4 +252,5 @@ def _mamba(config: VllmConfig, name: str, spec: MambaSpec, tensor: torch.Tensor)
         alignment_bytes=spec.state_alignment,
         conv_channels_first=is_conv_state_dim_first(),
         one_group=getattr(model, "mamba_n_groups", getattr(model, "n_groups", None)) == 1,
+        householders=getattr(model, "gdp_num_householder", None),
     )
