@@ -38,7 +38,7 @@ pub(crate) struct Terms {
 }
 
 /// Seals tickets, and checks them.
-#[derive(Clone)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct TicketKey(pub [u8; 32]);
 
 impl TicketKey {

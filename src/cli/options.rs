@@ -1,6 +1,10 @@
 //! Flags that several commands share.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+
+use kvferry_connectors::ConnectorConfig;
+use serde_json::Value;
 
 use crate::{Config, Error};
 
@@ -42,13 +46,58 @@ pub(super) fn load_config(path: Option<&Path>) -> Result<Config, Error> {
     path.map_or_else(|| Ok(Config::default()), Config::load)
 }
 
-/// `config` for an engine that runs beside the one that it was written for: same host, free ports.
+/// `config` for an engine that runs beside the one that it was written for: on the same host, but
+/// on free ports of its own, and not behind its forwarder.
 pub(super) fn beside(config: &Config) -> Config {
     let mut config = config.clone();
-    if let Some((host, _port)) = config.engine.listen.rsplit_once(':') {
-        config.engine.listen = format!("{host}:0");
+    let engine = &mut config.engine;
+    if let Some((host, _port)) = engine.listen.rsplit_once(':') {
+        engine.listen = format!("{host}:0");
     }
-    config.engine.scheduler = None;
-    config.metrics_listen = None;
+    let wildcard =
+        engine.listen.trim().parse().ok().filter(|it: &SocketAddr| it.ip().is_unspecified());
+    engine.advertise = wildcard.map(|it| if it.is_ipv4() { "127.0.0.1" } else { "::1" }.into());
+    (engine.ports, engine.scheduler, config.metrics_listen) = (None, None, None);
+    engine.transport.iter_mut().for_each(free_tcp_ports);
+    inherit_addresses(&mut config.connectors);
     config
+}
+
+fn inherit_addresses(connectors: &mut [ConnectorConfig]) {
+    for ConnectorConfig { options, connectors, .. } in connectors {
+        options.retain(|key, _| !["listen", "ports", "advertise", "scheduler"].contains(&&**key));
+        let transports = options.get_mut("transport").and_then(Value::as_object_mut);
+        transports.into_iter().flatten().for_each(free_tcp_ports);
+        inherit_addresses(connectors);
+    }
+}
+
+fn free_tcp_ports((transport, options): (&String, &mut Value)) {
+    if let Some(options) = options.as_object_mut().filter(|_| transport.eq_ignore_ascii_case("tcp"))
+    {
+        options.remove("ports");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_engine_beside_an_instance_keeps_off_its_ports_and_its_forwarder() {
+        let instance = "ports = [5600, 5609]\nadvertise = '192.0.2.1:15600'\n\
+                        transport.tcp = { ports = [5608, 5609], streams = 2 }";
+        let (rest, transfer) = ("transport.tcp.streams = 2", "[[connectors]]\nkind = 'transfer'");
+        for (host, advertise) in [
+            ("10.0.0.5", ""),
+            ("0.0.0.0", "advertise = '127.0.0.1'"),
+            ("[::]", "advertise = '::1'"),
+        ] {
+            let keys = format!("listen = '{host}:5600'\n{instance}");
+            let config: Config = format!("{keys}\n{transfer}\n{keys}").parse().unwrap();
+            let expected = format!("listen = '{host}:0'\n{advertise}\n{rest}\n{transfer}\n{rest}");
+            let keys_of = |config: Config| serde_json::to_value(config).unwrap();
+            assert_eq!(keys_of(beside(&config)), keys_of(expected.parse().unwrap()));
+        }
+    }
 }

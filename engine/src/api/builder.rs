@@ -1,6 +1,5 @@
 //! Starting an engine.
 
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 
 use crate::api::Engine;
@@ -10,6 +9,7 @@ use crate::error::Error;
 use crate::ids::Incarnation;
 use crate::link::network::{Network, Tcp};
 use crate::link::trust::Trust;
+pub(super) use crate::runtime::resolve;
 use crate::runtime::{self, Addresses, Setup};
 use crate::shared::health::Health;
 use crate::shared::transports::{self, Transports};
@@ -63,7 +63,8 @@ impl EngineBuilder {
         let health = Arc::new(Health::new(config.limits.restarts, telemetry.clone()));
         let transports = if role.has_memory() {
             let factories = transports::chosen(&config, &transports)?;
-            Transports::start(&config, &factories, addresses.listen.ip(), &health, &telemetry)?
+            let (host, ports) = (addresses.listen.ip(), &addresses.ports);
+            Transports::start(&config, &factories, host, ports, &health, &telemetry)?
         } else {
             Transports::default()
         };
@@ -95,43 +96,7 @@ impl EngineBuilder {
         }
 
         let trust = Trust::new(config)?;
-        let mut listen = resolve("`listen`", &config.listen)?;
-        trust.permit("listening on", listen)?;
-        let advertise = match &config.advertise {
-            Some(host) => lookup((host.trim().trim_matches(['[', ']']), 0)).map_err(|why| {
-                Error::config(format!("`advertise` is {host:?}, not a host: {why}"))
-            })?,
-            None => listen,
-        };
-        if advertise.ip().is_unspecified() {
-            let message =
-                format!("peers cannot dial {}; set `advertise` to this host", advertise.ip());
-            return Err(Error::config(message));
-        }
-        let mut scheduler = None;
-        if let Role::Rank { .. } = role {
-            let address = match &config.scheduler {
-                Some(address) => resolve("`scheduler`", address)?,
-                None => SocketAddr::new(advertise.ip(), listen.port()),
-            };
-            trust.permit("dialling", address)?;
-            scheduler = (address.port() != 0).then_some(address);
-            listen.set_port(0);
-        }
-        Ok((trust, Addresses { listen, advertise: advertise.ip(), scheduler }))
+        let addresses = Addresses::new(config, *role, &trust)?;
+        Ok((trust, addresses))
     }
-}
-
-pub(super) fn resolve(what: &str, address: &str) -> Result<SocketAddr, Error> {
-    lookup(address.trim()).map_err(|why| {
-        Error::config(format!(
-            "{what} is {address:?}, not a HOST:PORT such as 127.0.0.1:5600: {why}"
-        ))
-    })
-}
-
-/// Prefers IPv4, so that every process takes `localhost` for the same address.
-fn lookup(address: impl ToSocketAddrs) -> std::io::Result<SocketAddr> {
-    let found = address.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
-    found.ok_or_else(|| std::io::Error::other("the name has no address"))
 }

@@ -27,7 +27,10 @@ use crate::error::Error;
 pub struct EngineConfig {
     /// `HOST:PORT` of the instance; port 0 takes a free one. A rank takes a free port on this host.
     pub listen: String,
-    /// The host that peers dial, where it is not the one in `listen`.
+    /// The first and last port that the instance may listen on; by default any.
+    pub ports: Option<[u16; 2]>,
+    /// The host that peers dial, where it is not the one in `listen`. As `HOST:PORT`, it is where a
+    /// forwarder shows `listen`, and every other port is shifted alike.
     pub advertise: Option<String>,
     /// `HOST:PORT` at which a rank finds its scheduler; by default `listen`. With port 0 it
     /// looks for none, and only pulls.
@@ -41,8 +44,12 @@ pub struct EngineConfig {
     /// The shared secret. By default it comes from `secret_file`, or else from `KVFERRY_SECRET`.
     #[serde(skip)]
     pub secret: Option<Secret>,
-    /// A file that holds the shared secret.
+    /// A file that holds the shared secret, and may change while the engine runs. The same path
+    /// with `.also` added may hold a second one to accept.
     pub secret_file: Option<PathBuf>,
+    /// How much later than this engine its peers may see that `secret_file` was overwritten.
+    #[serde(with = "humantime_serde")]
+    pub secret_overlap: Duration,
     /// Allows addresses other than loopback without a secret.
     pub insecure: bool,
     /// Refuses peers that have no fingerprint, in place of going by their model's name.
@@ -80,6 +87,7 @@ impl Default for EngineConfig {
     fn default() -> Self {
         Self {
             listen: "127.0.0.1:0".into(),
+            ports: None,
             advertise: None,
             scheduler: None,
             instance: String::new(),
@@ -87,6 +95,7 @@ impl Default for EngineConfig {
             allow_fallback: true,
             secret: None,
             secret_file: None,
+            secret_overlap: Duration::from_secs(180),
             insecure: false,
             require_fingerprint: false,
             lease: Duration::from_secs(30),
@@ -121,6 +130,7 @@ impl EngineConfig {
 
     fn check_durations(&self) -> Result<(), Error> {
         [
+            ("secret_overlap", self.secret_overlap),
             ("lease", self.lease),
             ("max_lease", self.max_lease),
             ("peer_timeout", self.peer_timeout),

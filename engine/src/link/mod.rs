@@ -1,10 +1,13 @@
 //! The control link: an authenticated, encrypted stream of messages between two engines.
 
 mod codec;
+mod credentials;
 pub(crate) mod network;
 mod pump;
 #[cfg(test)]
 mod recorded;
+pub(crate) mod rotation;
+pub(crate) mod secrets;
 pub(crate) mod secure;
 #[cfg(test)]
 mod tests;
@@ -45,6 +48,8 @@ struct State {
     /// Encoded only as the peer reads, so that a burst of long block tables takes no memory.
     backlog: Vec<Message>,
     backlog_bytes: usize,
+    /// A frame of the link's own, to go before the backlog.
+    proofs: Vec<u8>,
     queries: HashMap<u64, oneshot::Sender<Reply>>,
     closed: Option<Error>,
     closed_here: bool,

@@ -7,9 +7,12 @@ use std::task::{Context, Poll};
 
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::process::NotInherited;
+
+/// Linux's own limit by default. A whole fleet may dial at once.
+const BACKLOG: u32 = 4096;
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -18,7 +21,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 #[async_trait]
 pub(crate) trait Network: Send + Sync {
     /// Returns the address that was taken.
-    async fn listen(&self, address: SocketAddr) -> io::Result<(Box<dyn Listener>, SocketAddr)>;
+    fn listen(&self, address: SocketAddr) -> io::Result<(Box<dyn Listener>, SocketAddr)>;
 
     async fn dial(&self, address: SocketAddr) -> io::Result<Box<dyn Stream>>;
 }
@@ -39,8 +42,11 @@ fn without_delay(stream: TcpStream) -> io::Result<Box<dyn Stream>> {
 
 #[async_trait]
 impl Network for Tcp {
-    async fn listen(&self, address: SocketAddr) -> io::Result<(Box<dyn Listener>, SocketAddr)> {
-        let listener = NotInherited::new(TcpListener::bind(address).await?);
+    fn listen(&self, address: SocketAddr) -> io::Result<(Box<dyn Listener>, SocketAddr)> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        let listener = NotInherited::new(socket.listen(BACKLOG)?);
         let address = listener.local_addr()?;
         Ok((Box::new(listener), address))
     }

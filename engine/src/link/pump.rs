@@ -1,6 +1,7 @@
 //! Moves a link's messages over its channel, and notices when the far end falls silent.
 
 use std::io;
+use std::mem::take;
 use std::pin::pin;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -12,7 +13,8 @@ use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
 use super::Link;
-use super::codec::{Decoder, encode};
+use super::codec::{Decoder, encode, encode_proofs};
+use super::credentials::{Credentials, Proof};
 use super::secure::{Channel, FIRST_NONCE, RECORD_BYTES, TAG_BYTES, read_record};
 use crate::config::limits::{BLOCKS_PLANNED_AT_ONCE, LINGER, SHORTEST_PING_INTERVAL};
 use crate::error::Error;
@@ -40,7 +42,8 @@ impl Link {
     ) -> Error {
         let (reader, writer) = tokio::io::split(channel.stream);
         let (cipher, version, stalls) = (&channel.cipher, channel.version, Stalls::default());
-        let receiving = self.receive(reader, cipher, version, &stalls, deliver);
+        let receiving =
+            self.receive(reader, cipher, version, &stalls, &channel.credentials, deliver);
         let mut talking =
             pin!(try_join(receiving, self.transmit(writer, cipher, version, &stalls)));
         let why = tokio::select! {
@@ -49,6 +52,10 @@ impl Link {
                 // Closing a socket with unread bytes resets it, and could cut off our last words.
                 let _ = timeout(LINGER, talking).await;
                 return self.why_closed();
+            }
+            () = channel.credentials.keep_up(|proofs| self.send_proofs(version, proofs)) => {
+                tracing::warn!(peer = %self.peer(), "closed a link whose secret has been retired");
+                io::Error::other("it has proved no secret that is still accepted")
             }
             Err(error) = &mut talking => error,
             trouble = self.watch(patience, channel.patience, &stalls) => {
@@ -62,12 +69,18 @@ impl Link {
         self.why_closed()
     }
 
+    fn send_proofs(&self, version: Version, proofs: &[Proof]) {
+        self.0.state.lock().proofs = encode_proofs(version, proofs);
+        self.send(Message::Ping);
+    }
+
     async fn receive(
         &self,
         reader: impl AsyncRead + Unpin,
         cipher: &StatelessTransportState,
         version: Version,
         stalls: &Stalls,
+        credentials: &Credentials,
         mut deliver: impl FnMut(Message),
     ) -> io::Result<()> {
         let mut reader = BufReader::new(reader);
@@ -87,6 +100,9 @@ impl Link {
                     blocks = 0;
                     yield_now().await;
                 }
+            }
+            if let Some(proofs) = decoder.proofs.take() {
+                *credentials.heard.lock() = proofs;
             }
             if len == PLAIN_BYTES {
                 yield_now().await;
@@ -122,14 +138,14 @@ impl Link {
         let (mut nonce, mut record) = (FIRST_NONCE, Vec::new());
         loop {
             self.0.wake.notified().await;
-            let (backlog, closed) = {
+            let (mut proofs, backlog, closed) = {
                 let mut state = self.0.state.lock();
                 state.backlog_bytes = 0;
-                (std::mem::take(&mut state.backlog), state.closed.is_some())
+                (take(&mut state.proofs), take(&mut state.backlog), state.closed.is_some())
             };
             let mut backlog = backlog.into_iter().peekable();
             while backlog.peek().is_some() {
-                let (mut frames, mut blocks) = (Vec::new(), 0);
+                let (mut frames, mut blocks) = (take(&mut proofs), 0);
                 while let Some(message) = backlog
                     .next_if(|_| frames.len() < PLAIN_BYTES && blocks < BLOCKS_PLANNED_AT_ONCE)
                 {

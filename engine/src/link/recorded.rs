@@ -7,6 +7,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
+use super::secrets::Keys;
 use super::secure::{Handshake, Side};
 use super::trust::Trust;
 use super::{Decoder, Link};
@@ -57,7 +58,7 @@ fn the_recorded_ticket_parses_and_its_seal_holds() {
 
 #[test]
 fn a_secret_gives_the_recorded_ticket_key() {
-    let key = Trust::with_secret(Some(b"sixteen bytes or more"), false).ticket_key;
+    let key = Keys::derive(b"sixteen bytes or more").ticket;
     assert_eq!(STANDARD.encode(key.0), "dxKQD3vGGqLD3T0wMkKtRWV4PTl5BsyfmIfXZfBKDRM=");
 }
 

@@ -6,10 +6,12 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use snow::StatelessTransportState;
+use snow::{HandshakeState, StatelessTransportState};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
+use super::credentials::Credentials;
 use super::network::Stream;
+use super::secrets::LinkKey;
 use super::trust::Trust;
 use crate::error::{Error, ErrorKind};
 use crate::process::Stranger;
@@ -44,6 +46,7 @@ pub(crate) struct Channel {
     pub(super) patience: Duration,
     /// The newest that both ends speak.
     pub(super) version: Version,
+    pub(super) credentials: Credentials,
     /// The far end's.
     pub features: Features,
 }
@@ -51,6 +54,8 @@ pub(crate) struct Channel {
 pub(crate) struct Handshake<'a> {
     pub side: Side,
     pub trust: &'a Trust,
+    /// A dialler offers the first, and a listener takes any.
+    pub keys: Vec<LinkKey>,
     pub patience: Duration,
     pub versions: RangeInclusive<Version>,
     pub features: Features,
@@ -66,6 +71,7 @@ impl<'a> Handshake<'a> {
         Self {
             side,
             trust,
+            keys: trust.link_keys(),
             patience,
             versions: oldest..=newest,
             features,
@@ -77,26 +83,35 @@ impl<'a> Handshake<'a> {
     pub async fn run(self, mut stream: Box<dyn Stream>) -> Result<Channel, Error> {
         let (version, prologue) = self.greet(&mut stream).await?;
         self.stranger.inspect(|stranger| stranger.has_spoken());
-        let mut noise = self.noise(&prologue).map_err(broken)?;
         // Version 1 has only the first word.
         let words = [self.patience.as_millis() as u64, self.features.0].map(u64::to_le_bytes);
         let mine = words[..if version == Version::V1 { 1 } else { 2 }].concat();
         let (mut theirs, mut record) = ([[0; 8]; 2], Vec::new());
-        while !noise.is_handshake_finished() {
-            if noise.is_my_turn() {
-                let mut message = [0; 128];
-                let len = noise.write_message(&mine, &mut message).map_err(broken)?;
-                let header = (len as u16).to_le_bytes();
-                stream.write_all(&[&header, &message[..len]].concat()).await.map_err(broken)?;
-            } else {
-                read_record(&mut stream, &mut record).await.map_err(broken)?;
-                if noise.read_message(&record, theirs.as_flattened_mut()).is_err() {
-                    // An empty record fails the far end's check too, so that it can say why.
-                    let _ = stream.write_all(&[0, 0]).await;
-                    return Err(Error::new(ErrorKind::Untrusted, "it has another secret"));
-                }
-            }
+        let start = |key| self.noise(&prologue, key).map(|noise| (noise, key)).map_err(broken);
+        let mut candidates = self.keys.iter().map(start).collect::<Result<Vec<_>, _>>()?;
+        if self.side == Side::Dialler {
+            candidates.truncate(1);
+            say(&mut stream, &mut candidates[0].0, &mine).await?;
         }
+        read_record(&mut stream, &mut record).await.map_err(broken)?;
+        let understood = candidates.into_iter().find_map(|(mut noise, key)| {
+            noise.read_message(&record, theirs.as_flattened_mut()).ok().map(|_| (noise, *key))
+        });
+        let Some((mut noise, opened_with)) = understood else {
+            // An empty record fails the far end's check too, so that it can say why.
+            let _ = stream.write_all(&[0, 0]).await;
+            return Err(Error::new(ErrorKind::Untrusted, "it has another secret"));
+        };
+        if self.side != Side::Dialler {
+            say(&mut stream, &mut noise, &mine).await?;
+        }
+        let credentials = Credentials {
+            trust: self.trust.clone(),
+            opened_with,
+            handshake_hash: noise.get_handshake_hash().into(),
+            is_dialler: self.side == Side::Dialler,
+            heard: Default::default(),
+        };
         let cipher = noise.into_stateless_transport_mode().map_err(broken)?;
         // The dialler's first message could be a replay. This record, which needs the new keys, cannot.
         if self.side == Side::Dialler {
@@ -110,7 +125,7 @@ impl<'a> Handshake<'a> {
         }
         let [patience_ms, features] = theirs.map(u64::from_le_bytes);
         let (patience, features) = (Duration::from_millis(patience_ms), Features(features));
-        Ok(Channel { stream, cipher, patience, version, features })
+        Ok(Channel { stream, cipher, patience, version, credentials, features })
     }
 
     /// Returns the version to speak, and both greetings, which the handshake then authenticates.
@@ -150,9 +165,8 @@ impl<'a> Handshake<'a> {
         Ok((version, greetings.concat()))
     }
 
-    fn noise(&self, prologue: &[u8]) -> Result<snow::HandshakeState, snow::Error> {
-        let mut builder =
-            snow::Builder::new(NOISE.parse()?).prologue(prologue)?.psk(0, &self.trust.link_key)?;
+    fn noise(&self, prologue: &[u8], key: &LinkKey) -> Result<HandshakeState, snow::Error> {
+        let mut builder = snow::Builder::new(NOISE.parse()?).prologue(prologue)?.psk(0, key)?;
         if let Some(key) = self.ephemeral {
             builder = builder.fixed_ephemeral_key_for_testing_only(key);
         }
@@ -161,6 +175,17 @@ impl<'a> Handshake<'a> {
             Side::Listener { .. } => builder.build_responder(),
         }
     }
+}
+
+async fn say(
+    stream: &mut Box<dyn Stream>,
+    noise: &mut HandshakeState,
+    payload: &[u8],
+) -> Result<(), Error> {
+    let mut message = [0; 128];
+    let len = noise.write_message(payload, &mut message).map_err(broken)?;
+    let header = (len as u16).to_le_bytes();
+    stream.write_all(&[&header, &message[..len]].concat()).await.map_err(broken)
 }
 
 /// A record is a Noise message after its length, as two little-endian bytes.

@@ -1,61 +1,55 @@
-//! The shared secret, and which addresses may be used without one.
+//! The secrets in force, and which addresses may be used without one.
 
 use std::net::SocketAddr;
-use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
 
+use tokio::sync::watch;
+
+use super::secrets::{Keyring, Keys, LinkKey, SECRET_VARIABLE};
 use crate::config::EngineConfig;
 use crate::error::{Error, ErrorKind};
-use crate::ticket::{Terms, Ticket, TicketKey};
+use crate::ticket::{Terms, Ticket};
 
-const SECRET_VARIABLE: &str = "KVFERRY_SECRET";
-/// A recorded handshake or ticket lets anyone guess offline, so a password will not do.
-const SECRET_BYTES: std::ops::RangeInclusive<usize> = 16..=4096;
-
+/// Clones share their secrets.
 #[derive(Clone)]
 pub(crate) struct Trust {
     pub has_secret: bool,
-    pub link_key: [u8; 32],
-    pub ticket_key: TicketKey,
+    pub(super) keyring: watch::Sender<Keyring>,
     insecure: bool,
 }
 
 impl Trust {
     pub fn new(config: &EngineConfig) -> Result<Self, Error> {
-        let secret = match (&config.secret, &config.secret_file) {
-            (Some(secret), _) => Some(secret.0.clone()),
-            (None, Some(path)) => Some(as_typed(&read(path)?)),
-            (None, None) => std::env::var_os(SECRET_VARIABLE)
-                .filter(|value| !value.is_empty())
-                .map(|value| as_typed(&value.into_vec())),
+        let keyring = match (&config.secret, &config.secret_file) {
+            (Some(secret), _) => Some(Keyring::of(Keys::checked("the secret", &secret.0)?)),
+            (None, Some(path)) => Some(Keyring::read(path)?),
+            (None, None) => Keys::from_environment().transpose()?.map(Keyring::of),
         };
-        if let Some(secret) = secret.as_ref().filter(|it| !SECRET_BYTES.contains(&it.len())) {
-            return Err(Error::config(format!(
-                "the secret has {} bytes; it needs {} to {}, such as from `openssl rand -hex 32`",
-                secret.len(),
-                SECRET_BYTES.start(),
-                SECRET_BYTES.end()
-            )));
-        }
-        Ok(Self::with_secret(secret.as_deref(), config.insecure))
+        Ok(Self::with_keyring(keyring, config.insecure))
     }
 
+    #[cfg(feature = "testing")]
     pub fn with_secret(secret: Option<&[u8]>, insecure: bool) -> Self {
-        let derive = |purpose| blake3::derive_key(purpose, secret.unwrap_or_default());
-        Self {
-            has_secret: secret.is_some(),
-            link_key: derive("kvferry 1 control link"),
-            ticket_key: TicketKey(derive("kvferry 1 ticket seal")),
-            insecure,
-        }
+        Self::with_keyring(secret.map(Keys::derive).map(Keyring::of), insecure)
+    }
+
+    fn with_keyring(keyring: Option<Keyring>, insecure: bool) -> Self {
+        let known_to_all = Keyring::of(Keys::derive(b""));
+        let has_secret = keyring.is_some();
+        Self { has_secret, keyring: watch::Sender::new(keyring.unwrap_or(known_to_all)), insecure }
     }
 
     pub fn mint(&self, terms: Terms) -> Ticket {
-        self.ticket_key.mint(terms)
+        self.keyring.borrow().used.ticket.mint(terms)
     }
 
     pub fn check(&self, ticket: &Ticket) -> Result<(), Error> {
-        self.ticket_key.check(ticket)
+        let Keyring { used, also } = *self.keyring.borrow();
+        used.ticket.check(ticket).or_else(|error| also.ok_or(error)?.ticket.check(ticket))
+    }
+
+    /// In the order in which to try them.
+    pub fn link_keys(&self) -> Vec<LinkKey> {
+        self.keyring.borrow().accepted().map(|keys| keys.link).collect()
     }
 
     pub fn permit(&self, doing: &str, address: SocketAddr) -> Result<(), Error> {
@@ -68,18 +62,4 @@ impl Trust {
         );
         Err(Error::new(ErrorKind::Untrusted, message))
     }
-}
-
-fn read(path: &Path) -> Result<Vec<u8>, Error> {
-    use std::io::Read;
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(2 * *SECRET_BYTES.end() as u64).read_to_end(&mut bytes))
-        .map_err(|error| Error::config(format!("cannot read `secret_file` {path:?}: {error}")))?;
-    Ok(bytes)
-}
-
-/// Without the byte-order mark and line end that an editor may have added.
-fn as_typed(bytes: &[u8]) -> Vec<u8> {
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii().to_vec()
 }

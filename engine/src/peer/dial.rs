@@ -13,7 +13,8 @@ use crate::config::limits::RANKS;
 use crate::error::{Error, ErrorKind};
 use crate::ids::{Incarnation, ProducerId};
 use crate::link::Link;
-use crate::link::secure::Side;
+use crate::link::secrets::LinkKey;
+use crate::link::secure::{Channel, Handshake, Side};
 use crate::message::{Answer, Message, Query, Reply};
 use crate::process;
 
@@ -46,20 +47,27 @@ impl Peers {
     ) -> Result<Links, Error> {
         self.trust.permit("dialling", address)?;
         let opening = async {
-            let stream = self.network.dial(address).await;
-            let stream = stream.map_err(|error| {
-                let is_ours = process::is_shortage(&error);
-                let kind = if is_ours { ErrorKind::Overloaded } else { ErrorKind::PeerLost };
-                Error::new(kind, process::explain(&error))
-            })?;
-            self.handshake(Side::Dialler).run(stream).await
+            let keys = self.trust.link_keys();
+            let mut outcome = self.open_channel(address, keys[0]).await;
+            // During a rotation the peer may have only the other secret.
+            if outcome.as_ref().is_err_and(|why| why.kind() == ErrorKind::Untrusted)
+                && let [_, other] = keys[..]
+            {
+                outcome = self.open_channel(address, other).await;
+            }
+            outcome.map_err(|why| Error::new(why.kind(), format!("cannot reach {address}: {why}")))
         };
-        let explained = async {
-            (opening.await)
-                .map_err(|why| Error::new(why.kind(), format!("cannot reach {address}: {why}")))
-        };
-        let channel = self.patiently(address, explained).await?;
+        let channel = self.patiently(address, opening).await?;
         Ok(Links(vec![self.run_link(channel, address, false, hear)]))
+    }
+
+    async fn open_channel(&self, address: SocketAddr, key: LinkKey) -> Result<Channel, Error> {
+        let stream = self.network.dial(address).await.map_err(|error| {
+            let is_ours = process::is_shortage(&error);
+            let kind = if is_ours { ErrorKind::Overloaded } else { ErrorKind::PeerLost };
+            Error::new(kind, process::explain(&error))
+        })?;
+        Handshake { keys: vec![key], ..self.handshake(Side::Dialler) }.run(stream).await
     }
 
     pub(super) async fn ask_ranks(

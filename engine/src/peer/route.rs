@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -16,6 +16,9 @@ use crate::shared::Basics;
 use crate::shared::transports::{InUse, NamedEndpoint, Registered, none_usable};
 use crate::telemetry::TRANSPORT_FAILURES;
 use crate::transport::{Connection, Producer, TransportError};
+
+/// Lets a transport that keeps its deadline be the one to say what went wrong.
+const LAST_WORD: Duration = Duration::from_millis(50);
 
 pub(crate) struct Route {
     basics: Arc<Basics>,
@@ -116,11 +119,12 @@ impl Route {
         let service = Arc::new(RemoteService::new(&self.link, &name));
         let mut producer =
             Producer::new(self.link.peer().ip(), self.regions.clone(), service.clone());
-        producer.features = self.link.features();
         let patience = self.basics.config.peer_timeout;
+        producer.features = self.link.features();
+        producer.deadline = Some(Instant::now() + patience);
         let connecting =
             self.basics.health.contain(&name, async { endpoint.connect(producer).await });
-        match timeout(patience, connecting).await {
+        match timeout(patience + LAST_WORD, connecting).await {
             Ok(Ok(connection)) => {
                 let (progress, _service) = (Arc::default(), service);
                 Ok(Connected { choice, name, serves_under_grant, connection, progress, _service })

@@ -1,14 +1,16 @@
 //! Starts the control thread, connects the engine's parts, and stops them.
 
+mod addresses;
 mod stop;
 
 use std::cell::Cell;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use actix::{Arbiter, System};
 
+pub(crate) use self::addresses::{Addresses, resolve};
 use crate::actors::{
     Bulletin, CacheHandles, Enquiries, ExpiryReaper, LedgerHandles, Mailbox, NotificationLedger,
     PlanCaches, RegionRegistry, RegistryHandles,
@@ -17,6 +19,7 @@ use crate::config::EngineConfig;
 use crate::error::{Error, ErrorKind};
 use crate::ids::Incarnation;
 use crate::link::network::Network;
+use crate::link::rotation::SecretWatch;
 use crate::link::trust::Trust;
 use crate::peer::{Peers, Planner, Reads, Reception};
 use crate::process;
@@ -45,12 +48,6 @@ pub(crate) struct Setup {
     pub health: Arc<Health>,
 }
 
-pub(crate) struct Addresses {
-    pub listen: SocketAddr,
-    pub advertise: IpAddr,
-    pub scheduler: Option<SocketAddr>,
-}
-
 /// A running engine's parts. Only the host's handle and the steps that stop it see them all.
 pub(crate) struct Runtime {
     pub basics: Arc<Basics>,
@@ -70,6 +67,7 @@ pub(crate) struct Runtime {
     peers: Arc<Peers>,
     grants: Arc<GrantTable>,
     device_events: Arc<DeviceEvents>,
+    secret_watch: SecretWatch,
 }
 
 pub(crate) fn start(setup: Setup) -> Result<(Arc<Runtime>, JoinHandle<()>), Error> {
@@ -83,7 +81,7 @@ pub(crate) fn start(setup: Setup) -> Result<(Arc<Runtime>, JoinHandle<()>), Erro
             Err(error) => return drop(started.send(Err(no_thread(&process::explain(&error))))),
         };
         System::with_tokio_rt(|| executor.take().expect("it is asked for once")).block_on(async {
-            let opened = open(setup).await.map(Arc::new);
+            let opened = open(setup).map(Arc::new);
             let _ = started.send(opened.clone());
             if let Ok(runtime) = opened {
                 runtime.stop_when_told().await;
@@ -95,14 +93,11 @@ pub(crate) fn start(setup: Setup) -> Result<(Arc<Runtime>, JoinHandle<()>), Erro
     Ok((outcome.recv().map_err(|error| no_thread(&error))??, thread))
 }
 
-async fn open(setup: Setup) -> Result<Runtime, Error> {
+fn open(setup: Setup) -> Result<Runtime, Error> {
     let Setup { config, role, incarnation, trust, network, transports, telemetry, health, .. } =
         setup;
-    let Addresses { listen, advertise, scheduler } = setup.addresses;
-    let (listener, bound) = (network.listen(listen).await).map_err(|error| {
-        Error::config(format!("cannot listen on {listen}: {}", process::explain(&error)))
-    })?;
-    let address = SocketAddr::new(advertise, bound.port());
+    let (listener, address) = setup.addresses.open(&*network)?;
+    let secret_watch = SecretWatch::start(&config, &trust, &health.workers("secret"))?;
 
     let (standing, control_thread) = (Standing::default(), Arbiter::current());
     let basics = Arc::new(Basics { config, telemetry, health, standing, control_thread });
@@ -168,7 +163,7 @@ async fn open(setup: Setup) -> Result<Runtime, Error> {
     let reception =
         Reception { peers: peers.clone(), cache: cache.clone(), grants: grants.clone(), engine };
     basics.spawn(Arc::new(reception).accept(listener));
-    if let Some(scheduler) = scheduler {
+    if let Some(scheduler) = setup.addresses.scheduler {
         basics.spawn(peers.clone().stay_joined(scheduler, enquiries.clone()));
     }
     Ok(Runtime {
@@ -189,5 +184,6 @@ async fn open(setup: Setup) -> Result<Runtime, Error> {
         peers,
         grants,
         device_events,
+        secret_watch,
     })
 }

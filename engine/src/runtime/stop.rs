@@ -56,6 +56,7 @@ impl Runtime {
             let planners = &self.planner.threads;
             join3(self.transports.drain(), self.device_events.stop(), planners.drain()).await;
             self.janitor.stop().await;
+            self.secret_watch.stop().await;
         };
         let _ = timeout(config.fence_timeout, threads).await;
         tell_of_failure();

@@ -16,7 +16,7 @@ use crate::plan::PayloadMap;
 use crate::staging;
 use crate::telemetry::Telemetry;
 use crate::transport::{
-    Capabilities, Context, Endpoint, Transport, TransportError, TransportFactory,
+    Capabilities, Context, Endpoint, Ports, Transport, TransportError, TransportFactory,
     TransportRegistry, Workers,
 };
 use crate::types::TransportReport;
@@ -105,6 +105,7 @@ impl Transports {
         config: &EngineConfig,
         factories: &[&dyn TransportFactory],
         listen: IpAddr,
+        ports: &Ports,
         health: &Arc<Health>,
         telemetry: &Arc<Telemetry>,
     ) -> Result<Self, Error> {
@@ -116,6 +117,7 @@ impl Transports {
             let workers = Workers::new(move || health.panicked(&actor));
             let mut context = Context {
                 listen,
+                ports: ports.clone(),
                 named,
                 stall_timeout: config.stall_timeout,
                 workers: workers.clone(),

@@ -65,7 +65,7 @@ impl EngineBuilder {
 
 #[async_trait]
 impl Network for MemoryNetwork {
-    async fn listen(&self, mut address: SocketAddr) -> io::Result<(Box<dyn Listener>, SocketAddr)> {
+    fn listen(&self, mut address: SocketAddr) -> io::Result<(Box<dyn Listener>, SocketAddr)> {
         let mut hosts = self.0.lock();
         if address.port() == 0 {
             hosts.last_port += 1;

@@ -15,12 +15,14 @@ mod board;
 mod features;
 mod grant;
 mod jobs;
+mod ports;
 mod read;
 mod registry;
 mod workers;
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
 pub use allocator::AllocatorGuard;
 pub use async_trait::async_trait;
@@ -30,6 +32,7 @@ pub use features::Features;
 pub use grant::{Grant, GrantId, Grants};
 #[doc(hidden)]
 pub use jobs::JobPool;
+pub use ports::Ports;
 pub use read::{Fence, Read};
 pub use registry::{Context, OptionTable, TransportFactory, TransportRegistry, option_table};
 pub use workers::Workers;
@@ -180,12 +183,14 @@ pub struct Producer {
     pub service: Arc<dyn Caller>,
     /// What its release can do.
     pub features: Features,
+    /// When to stop connecting, and say what did not answer. Just after, the engine gives up itself.
+    pub deadline: Option<Instant>,
 }
 
 impl Producer {
     /// A producer at `host`, of this release.
     pub fn new(host: IpAddr, regions: Vec<RegionInfo>, service: Arc<dyn Caller>) -> Self {
-        Self { host, regions, service, features: Features::ALL }
+        Self { host, regions, service, features: Features::ALL, deadline: None }
     }
 }
 

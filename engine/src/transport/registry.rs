@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Capabilities, Transport, TransportError, Workers};
+use super::{Capabilities, Ports, Transport, TransportError, Workers};
 use crate::config;
 
 /// A transport's table in a config.
@@ -27,6 +27,8 @@ pub fn option_table(options: &impl Serialize) -> OptionTable {
 pub struct Context {
     /// The address that the engine listens on. A transport listens on no other.
     pub listen: IpAddr,
+    /// The ports that it may listen on there, and how peers know them.
+    pub ports: Ports,
     /// Whether the config asks for it by name, rather than for whatever is usable.
     pub named: bool,
     /// How long a part of a connection may move no byte before the transport should give it up.
@@ -59,6 +61,7 @@ impl Default for Context {
         let options = serde_json::Value::Object(serde_json::Map::new());
         Self {
             listen: Ipv4Addr::LOCALHOST.into(),
+            ports: Ports::default(),
             named: true,
             stall_timeout: crate::config::EngineConfig::default().stall_timeout,
             workers: Workers::default(),

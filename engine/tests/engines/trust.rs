@@ -1,4 +1,7 @@
-//! Secrets, limits and bad input.
+//! Secrets, addresses, limits and bad input.
+
+mod ports;
+mod rotation;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;

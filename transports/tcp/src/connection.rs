@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use kvferry_engine::transfer::Ends;
@@ -71,14 +71,16 @@ impl TcpConnection {
                 return TransportError::failed(format!("cannot open a stream: {cause}"));
             }
             TransportError::failed(format!(
-                "cannot open a stream to {address}: {cause}; if a firewall lies between, set \
-                 `transport.tcp.ports` on the producer to ports that it lets through"
+                "cannot open a stream to {address}: {cause}; if a firewall lies between, it must let \
+                 through the producer's `ports`"
             ))
         };
         let dials = try_join_all(
             tokens.into_iter().map(|token| dial(address, token, shared.stall_timeout)),
         );
-        let sockets = tokio::time::timeout(HANDSHAKE_TIMEOUT, dials).await;
+        let latest = Instant::now() + HANDSHAKE_TIMEOUT;
+        let deadline = producer.deadline.map_or(latest, |deadline| deadline.min(latest));
+        let sockets = tokio::time::timeout_at(deadline.into(), dials).await;
         let sockets = sockets.map_err(io::Error::from).flatten().map_err(unreachable)?;
 
         let drive = |(socket, seat)| {

@@ -53,7 +53,8 @@ impl TransportFactory for Tcp {
 
     fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {
         let options = context.parse_options::<Options>()?.checked()?;
-        let listener = Listener::new(context.listen, options.clone());
+        let ports = options.ports_within(&context.ports)?;
+        let listener = Listener::new(context.listen, ports, options.clone());
         let stall_timeout = context.stall_timeout;
         let pool = Pool::new(context.workers, options.threads);
         Ok(Arc::new(TcpTransport(Arc::new(Shared { options, listener, pool, stall_timeout }))))

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use kvferry_engine::process::{Lobby, NotInherited};
+use kvferry_engine::transport::Ports;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -31,26 +32,25 @@ type Invitations = Arc<Mutex<HashMap<Key, Invitation>>>;
 
 pub(crate) struct Listener {
     host: IpAddr,
+    ports: Ports,
     options: Options,
     invitations: Invitations,
     open: Mutex<Option<(u16, JoinHandle<()>)>>,
 }
 
 impl Listener {
-    pub fn new(host: IpAddr, options: Options) -> Self {
-        Self { host, options, invitations: Arc::default(), open: Mutex::default() }
+    pub fn new(host: IpAddr, ports: Ports, options: Options) -> Self {
+        Self { host, ports, options, invitations: Arc::default(), open: Mutex::default() }
     }
 
-    /// Starts to listen on first use, so that an engine which only pulls opens no port.
+    /// The port for peers to dial. It opens on first use, so an engine which only pulls has none.
     pub fn port(&self) -> io::Result<u16> {
         let mut open = self.open.lock();
         if let Some((port, _)) = *open {
             return Ok(port);
         }
-        let [first, last] = self.options.ports;
-        let listener = (first..last).find_map(|port| self.bind(port).ok());
-        let listener = NotInherited::new(listener.map_or_else(|| self.bind(last), Ok)?);
-        let port = listener.local_addr()?.port();
+        let listener = NotInherited::new(self.ports.take(|port| self.bind(port))?);
+        let port = self.ports.advertised(listener.local_addr()?.port());
         *open = Some((port, tokio::spawn(accept(listener, self.invitations.clone()))));
         Ok(port)
     }

@@ -3,7 +3,7 @@
 use std::num::NonZero;
 
 use kvferry_engine::config::ByteSize;
-use kvferry_engine::transport::TransportError;
+use kvferry_engine::transport::{Ports, TransportError};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpSocket;
 
@@ -23,8 +23,8 @@ pub(crate) struct Options {
     streams: Option<usize>,
     /// Bytes asked for ahead, on each stream.
     pub window: ByteSize,
-    /// The first and last port that may be listened on; by default any.
-    pub ports: [u16; 2],
+    /// The first and last port that may be listened on; by default any of the instance's.
+    ports: [u16; 2],
     /// The algorithm with which a producer sends; by default the system's, unless that is BBR.
     pub congestion_control: Option<String>,
 }
@@ -58,10 +58,6 @@ impl Options {
                 "`window` is 0; give the link's rate times its round trip, or more".into(),
             );
         }
-        let [first, last] = self.ports;
-        if first > last {
-            return wrong(format!("`ports` is [{first}, {last}]; write the lower port first"));
-        }
         if let Some(name) = &self.congestion_control
             && let Ok(socket) = TcpSocket::new_v4()
             && let Err(cause) = set_congestion_control(&socket, Some(name))
@@ -72,6 +68,13 @@ impl Options {
             ));
         }
         Ok(self)
+    }
+
+    pub fn ports_within(&self, instance: &Ports) -> Result<Ports, TransportError> {
+        match self.ports {
+            [0, _] => Ok(instance.clone()),
+            own => instance.within("transport.tcp.ports", own).map_err(TransportError::Config),
+        }
     }
 
     pub fn streams(&self) -> usize {

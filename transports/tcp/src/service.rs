@@ -53,10 +53,8 @@ impl Service for TcpService {
         }
         let Shared { listener, pool, .. } = &*self.shared;
         let port = listener.port().map_err(|cause| {
-            TransportError::Unusable(format!(
-                "the producer cannot listen for streams: {cause}; `transport.tcp.ports` needs a \
-                 free port for each rank of the host"
-            ))
+            let cause = kvferry_engine::process::explain(&cause);
+            TransportError::Unusable(format!("the producer cannot listen for streams: {cause}"))
         })?;
 
         let tokens = (0..streams).map(|_| Token::random()).collect::<Result<Vec<_>, _>>();

@@ -9,6 +9,7 @@ mod inbox;
 mod lane;
 mod link;
 mod local;
+mod ports;
 #[cfg(test)]
 mod recorded;
 mod settings;
@@ -33,7 +34,8 @@ use crate::endpoint::UcxEndpoint;
 use crate::gate::Gate;
 use crate::lane::Lane;
 use crate::local::Setup;
-use crate::settings::Machine;
+use crate::ports::PortRange;
+use crate::settings::{Machine, PORT_RANGE};
 use crate::sys::Library;
 pub use crate::wire::fuzz;
 
@@ -87,12 +89,15 @@ impl TransportFactory for Ucx {
             version: library.version(),
             lanes: &lanes,
             interface: sys::interface_of(context.listen),
+            ports: context.ports.spare(),
             is_set: &|key| std::env::var_os(format!("UCX_{key}")).is_some(),
         };
         let settings = machine.settings(allow_emulation);
+        let ports = machine.ports.filter(|_| settings.iter().any(|(key, _)| *key == PORT_RANGE));
+        let ports = ports.map(|range| PortRange { host: context.listen, range });
         let gate = Gate::of(&library).filter(|_| Lane::has(&lanes, "cuda_ipc"));
         Ok(Arc::new(UcxTransport {
-            setup: Arc::new(Setup { library, settings, allow_emulation, gate }),
+            setup: Arc::new(Setup { library, settings, allow_emulation, gate, ports }),
             file,
             lanes,
             workers: context.workers,

@@ -7,6 +7,7 @@ use kvferry_engine::memory::Region;
 use kvferry_engine::transport::TransportError;
 
 use crate::gate::Gate;
+use crate::ports::PortRange;
 use crate::settings::Setting;
 use crate::step::STEP_BYTES;
 use crate::sys::{Context, Library, Memory, Worker};
@@ -18,6 +19,7 @@ pub(crate) struct Setup {
     pub settings: Vec<Setting>,
     pub allow_emulation: bool,
     pub gate: Option<Gate>,
+    pub ports: Option<PortRange>,
 }
 
 /// In the order of teardown.
@@ -34,6 +36,7 @@ pub(crate) struct Local {
     /// Never for GPU memory, which the engine stages far better than UCX emulates.
     pub allow_emulation: bool,
     pub gate: Option<Gate>,
+    ports: Option<PortRange>,
 }
 
 impl Local {
@@ -54,6 +57,7 @@ impl Local {
             region_lens: Region::lens(regions),
             allow_emulation: setup.allow_emulation && gpu.is_none(),
             gate: setup.gate.clone(),
+            ports: setup.ports.clone(),
         })
     }
 
@@ -65,6 +69,7 @@ impl Local {
         if let Some(worker) = self.worker.get() {
             return Ok(worker);
         }
+        self.ports.as_ref().map(PortRange::check_room).transpose()?;
         let worker = Worker::new(&self.context)?;
         Ok(self.worker.get_or_init(|| worker))
     }

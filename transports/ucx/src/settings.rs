@@ -1,9 +1,13 @@
 //! Where kvferry departs from UCX's defaults. A `UCX_*` variable that is set wins, but for one.
 
+use std::ops::RangeInclusive;
+
 use crate::lane::Lane;
 
 /// A name without its `UCX_`, and a value.
 pub(crate) type Setting = (&'static str, String);
+
+pub(crate) const PORT_RANGE: &str = "TCP_PORT_RANGE";
 
 /// With a registration cache, unmapping leaves a region pinned and its keys valid.
 pub(crate) fn always() -> Vec<Setting> {
@@ -15,6 +19,8 @@ pub(crate) struct Machine<'a> {
     pub lanes: &'a [Lane],
     /// The one that has the engine's address, unless that is a wildcard.
     pub interface: Option<String>,
+    /// Those that it may listen on, unless any will do.
+    pub ports: Option<RangeInclusive<u16>>,
     pub is_set: &'a dyn Fn(&str) -> bool,
 }
 
@@ -26,10 +32,12 @@ impl Machine<'_> {
         // UCX's tcp ports take requests from anyone, so none is opened unless it was asked for.
         let tcp = has("tcp") && (allow_emulation || (self.is_set)("TLS"));
         let devices = self.devices();
+        let ports = self.ports.as_ref().map(|it| format!("{}-{}", it.start(), it.end()));
         let mm_errors = !(self.is_set)("MM_ERROR_HANDLING");
         let defaults = [
             (has("tcp") && !tcp, "TLS", "^tcp"),
             (tcp && self.interface.is_some(), "NET_DEVICES", &devices),
+            (tcp && ports.is_some(), PORT_RANGE, ports.as_deref().unwrap_or_default()),
             (tcp, "TCP_CONN_NB", "y"),
             // Endpoints that survive a peer's death shun these three otherwise.
             (has("cma"), "CMA_MEMORY_INVALIDATE", "y"),
@@ -75,7 +83,8 @@ mod tests {
     fn settings(minor: u32, lanes: &str, set: &[&str], allow_emulation: bool) -> Vec<String> {
         let lanes: Vec<_> = lanes.split(' ').filter_map(Lane::parse).collect();
         let (interface, is_set) = (Some("eth0".into()), &|key: &str| set.contains(&key));
-        let machine = Machine { version: [1, minor, 0], lanes: &lanes, interface, is_set };
+        let machine =
+            Machine { version: [1, minor, 0], lanes: &lanes, interface, ports: None, is_set };
         machine.settings(allow_emulation).iter().map(|(key, to)| format!("{key}={to}")).collect()
     }
 

@@ -23,7 +23,7 @@ pub use pair::{Link, Pair, Side};
 pub use transfers::{contiguous, random_transfer};
 
 use crate::memory::Region;
-use crate::transport::{Context, Transport, TransportError, TransportFactory};
+use crate::transport::{Context, Ports, Transport, TransportError, TransportFactory};
 
 /// Long enough for a writer that was not stopped to show itself.
 const CANARY_WAIT: Duration = Duration::from_millis(200);
@@ -78,6 +78,7 @@ pub struct Subject {
     factory: Arc<dyn TransportFactory>,
     options: serde_json::Value,
     listen: IpAddr,
+    ports: Option<[u16; 2]>,
     allocate: Arc<dyn Fn(u64) -> Region + Send + Sync>,
     large_bytes: u64,
     overtaken_bytes: u64,
@@ -92,6 +93,7 @@ impl Subject {
             factory: Arc::new(factory),
             options: Context::default().options,
             listen: Ipv4Addr::LOCALHOST.into(),
+            ports: None,
             allocate: Arc::new(|bytes| Region::allocate(bytes).expect("memory for a test")),
             large_bytes: 64 << 20,
             overtaken_bytes: 2 << 30,
@@ -108,6 +110,11 @@ impl Subject {
     /// Sets the address of this machine that both ends listen on and dial.
     pub fn listen(self, listen: IpAddr) -> Self {
         Self { listen, ..self }
+    }
+
+    /// Sets the first and last port that both ends may listen on.
+    pub fn ports(self, ports: [u16; 2]) -> Self {
+        Self { ports: Some(ports), ..self }
     }
 
     /// Sets where the regions of both ends come from.
@@ -157,7 +164,8 @@ impl Subject {
     /// The factory's.
     pub fn start(&self) -> Result<Arc<dyn Transport>, TransportError> {
         let options = self.options.clone();
-        self.factory.start(Context { listen: self.listen, options, ..Context::default() })
+        let ports = Ports::new(self.ports, 0, 0).map_err(TransportError::Config)?;
+        self.factory.start(Context { listen: self.listen, ports, options, ..Context::default() })
     }
 }
 

@@ -38,6 +38,7 @@ impl Node {
         let name = subject.factory.name().to_owned();
         let mut config = EngineConfig {
             listen: SocketAddr::new(subject.listen, 0).to_string(),
+            ports: subject.ports,
             secret: Some(Secret::new("the secret of the conformance suite")),
             transports: vec![name.clone()],
             transport: [(name, subject.options.clone())].into(),

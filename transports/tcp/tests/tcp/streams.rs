@@ -46,6 +46,13 @@ fn a_taken_port_is_passed_over_and_a_full_range_is_named() {
 }
 
 #[test]
+fn its_own_ports_must_lie_within_the_instances() {
+    let subject = Subject::new(Tcp).ports([5600, 5609]).options(json!({ "ports": [5605, 5610] }));
+    let refusal = subject.start().err().unwrap().to_string();
+    assert!(refusal.ends_with("must lie within `ports` = [5600, 5609]"), "{refusal}");
+}
+
+#[test]
 fn fifty_thousand_reads_open_no_further_connection() {
     let subject = Subject::new(Tcp);
     subject.run(async {

@@ -1,10 +1,12 @@
 //! What UCX may not do to the process that it is loaded into. These run one at a time.
 
+use std::collections::BTreeSet;
 use std::fs::{read_dir, read_link, read_to_string};
 use std::time::Duration;
 
-use kvferry_engine::testing::conformance::{Pair, Subject, contiguous, eventually};
+use kvferry_engine::testing::conformance::{Pair, Side, Subject, contiguous, eventually};
 use kvferry_ucx::Ucx;
+use serde_json::json;
 
 fn while_connected(check: impl AsyncFnOnce()) {
     let subject = Subject::new(Ucx);
@@ -27,16 +29,42 @@ fn no_signal_handler_is_left_installed() {
     });
 }
 
+/// This process's TCP sockets: the port of each, and whether it listens.
+fn tcp_sockets() -> Vec<(u16, bool)> {
+    let open = read_dir("/proc/self/fd").unwrap().flat_map(|fd| read_link(fd.unwrap().path()));
+    let open = Vec::from_iter(open);
+    let tables = ["tcp", "tcp6"].map(|name| read_to_string(format!("/proc/net/{name}")));
+    let rows = tables.iter().flatten().flat_map(|table| table.lines());
+    let rows = rows.map(|row| Vec::from_iter(row.split_whitespace()));
+    let ours = rows.filter(|row| open.contains(&format!("socket:[{}]", row[9]).into()));
+    let port = |address: &str| u16::from_str_radix(address.rsplit(':').next().unwrap(), 16);
+    ours.map(|row| (port(row[1]).unwrap(), row[3] == "0A")).collect()
+}
+
 #[test]
 fn no_tcp_port_is_opened() {
-    while_connected(async || {
-        let tables = ["tcp", "tcp6"].map(|name| read_to_string(format!("/proc/net/{name}")));
-        let rows = tables.iter().flatten().flat_map(|table| table.lines());
-        let inodes = rows.filter_map(|row| row.split_whitespace().nth(9));
-        let sockets: Vec<_> = inodes.map(|inode| format!("socket:[{inode}]")).collect();
-        let open = read_dir("/proc/self/fd").unwrap().flat_map(|fd| read_link(fd.unwrap().path()));
-        let ours: Vec<_> = open.filter(|file| sockets.iter().any(|each| file == each)).collect();
-        assert!(ours.is_empty(), "{ours:?}");
+    while_connected(async || assert_eq!(tcp_sockets(), []));
+}
+
+#[test]
+fn the_tcp_lane_keeps_to_the_instances_ports_and_says_when_they_are_full() {
+    // Below those that the kernel hands out, and not those of a run just before.
+    let first = fastrand::u16(10_000..30_000);
+    let subject = Subject::new(Ucx).options(json!({ "allow_emulation": true }));
+    let subject = subject.ports([first, first + 1]);
+    subject.run(async {
+        let pair = Pair::start(&subject, &[8192]).await;
+        pair.read_and_check(&contiguous(0, 0, 8192), "within the range").await;
+        let listening = tcp_sockets().into_iter().filter(|(_, listens)| *listens);
+        assert_eq!(BTreeSet::from_iter(listening.map(|it| it.0)), [first, first + 1].into());
+
+        let third = Side::start(&subject, &[8192], 3);
+        let (service, producer) = pair.producer.serve();
+        let refusal = third.endpoint.connect(producer).await.err().unwrap().to_string();
+        assert!(refusal.contains("widen `ports`"), "{refusal}");
+        third.close().await;
+        drop(service);
+        pair.close().await;
     });
 }
 
