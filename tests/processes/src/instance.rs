@@ -29,6 +29,8 @@ pub struct Setup {
     pub memory: Memory,
     /// The network namespace to run in, if not this process's.
     pub site: Option<Arc<Site>>,
+    /// The port to listen on, or 0 for a free one.
+    pub port: u16,
 }
 
 impl Setup {
@@ -45,6 +47,7 @@ impl Setup {
             geometry,
             memory: Memory::Fixed,
             site: None,
+            port: 0,
         }
     }
 
@@ -62,11 +65,13 @@ impl Setup {
     pub fn start(&self, name: &str, ranks: u32) -> Arc<Instance> {
         let mut setup = self.clone();
         let host = self.site.as_ref().map_or_else(own_loopback_address, |site| site.address());
-        setup.config.listen = SocketAddr::new(host, 0).to_string();
+        setup.config.listen = SocketAddr::new(host, self.port).to_string();
         let role = if ranks == 1 { Role::Solo } else { Role::Scheduler { ranks } };
         let scheduler = setup.spawn(name, role);
         let address = scheduler.address();
-        setup.config.listen = address.to_string();
+        if self.port == 0 {
+            setup.config.listen = address.to_string();
+        }
 
         let rank = |rank| match role {
             Role::Solo => scheduler.clone(),

@@ -1,4 +1,4 @@
-//! Network namespaces around a bridge, and filters that drop packets between them without a word.
+//! Network namespaces around a bridge, and filters that drop, reject or forward their packets.
 //!
 //! A namespace lasts as long as a process that this one feeds, so nothing is left behind and nothing
 //! touches the machine's own network. This needs root, iproute2 and nftables.
@@ -82,7 +82,8 @@ pub struct Site {
 }
 
 impl Site {
-    pub(crate) fn address(&self) -> IpAddr {
+    /// Its address on the bridge.
+    pub fn address(&self) -> IpAddr {
         self.address
     }
 
@@ -106,14 +107,49 @@ impl Site {
         self.drop_packets(&format!("ip saddr {}", sender.address));
     }
 
-    /// Loses every packet from or to these TCP ports.
+    /// Loses every packet that arrives from or for these TCP ports.
     pub fn ignore_ports(&self, ports: &RangeInclusive<u16>) {
         for end in ["sport", "dport"] {
-            self.drop_packets(&format!("tcp {end} {}-{}", ports.start(), ports.end()));
+            self.drop_packets(&format!("iif eth0 tcp {end} {}-{}", ports.start(), ports.end()));
         }
     }
 
-    /// Loses nothing any more.
+    /// Answers connections to these TCP ports with a reset.
+    pub fn reject_ports(&self, ports: &RangeInclusive<u16>) {
+        let (first, last) = (ports.start(), ports.end());
+        self.namespace.run(&format!(
+            "nft add rule ip faults in iif eth0 tcp dport {first}-{last} reject with tcp reset"
+        ));
+    }
+
+    /// From now on loses every packet from elsewhere, but those from `sender` to these TCP ports.
+    pub fn admit_only(&self, sender: &Self, ports: &RangeInclusive<u16>) {
+        let (sender, first, last) = (sender.address, ports.start(), ports.end());
+        self.namespace.run(&format!(
+            "nft 'add chain ip faults wall {{ type filter hook input priority 0; policy drop; }}'
+             nft add rule ip faults wall iif lo accept
+             nft add rule ip faults wall ip saddr {sender} tcp dport {first}-{last} accept"
+        ));
+    }
+
+    /// Shows these TCP ports of `target` as its own, `shift` higher, to all but `target` itself.
+    pub fn forward(&self, target: &Self, ports: &RangeInclusive<u16>, shift: u16) {
+        let (own, target) = (self.address, target.address);
+        self.namespace.run(&format!(
+            "echo 1 >/proc/sys/net/ipv4/ip_forward
+             nft 'add chain ip faults arriving {{ type nat hook prerouting priority -100; }}'
+             nft 'add chain ip faults leaving {{ type nat hook postrouting priority 100; }}'
+             nft add rule ip faults leaving ip daddr {target} snat to {own}"
+        ));
+        for port in ports.clone() {
+            let matching = format!("ip saddr != {target} tcp dport {}", port + shift);
+            self.namespace.run(&format!(
+                "nft add rule ip faults arriving {matching} dnat to {target}:{port}"
+            ));
+        }
+    }
+
+    /// Undoes the ignoring and the rejecting.
     pub fn mend(&self) {
         self.namespace.run("nft flush chain ip faults in");
     }
