@@ -11,7 +11,7 @@ use crate::layout::{BlockId, Layout};
 use crate::memory::RegionInfo;
 use crate::ticket::{Seal, Ticket};
 use crate::transport::{GrantId, TransportError};
-use crate::types::{ReleaseCause, Status};
+use crate::types::{Fingerprint, ReleaseCause, Status};
 
 pub(crate) type BlockTables = Arc<Vec<Vec<BlockId>>>;
 
@@ -47,7 +47,7 @@ impl Message {
     pub fn block_count(&self) -> usize {
         match self {
             Self::Answer(Answer::Granted { blocks, .. })
-            | Self::Order(Order::Offer { terms: HoldTerms { blocks, .. }, .. }) => {
+            | Self::Order(Order::Offer(Offering { terms: HoldTerms { blocks, .. }, .. })) => {
                 blocks.iter().map(Vec::len).sum()
             }
             _ => 0,
@@ -100,6 +100,19 @@ pub(crate) enum Ask {
     Release(Option<Attempt>),
 }
 
+impl Ask {
+    /// How it is refused, if it expects an answer.
+    pub fn refusal(self, error: Error) -> Option<Answer> {
+        match self {
+            Self::Claim(attempt) => Some(Answer::ClaimRefused(attempt.claim, error)),
+            Self::Read(reader) | Self::Done { reader, confirm: Some(_), .. } => {
+                Some(Answer::PullRefused(reader.pull, error))
+            }
+            Self::Done { confirm: None, .. } | Self::Release(_) => None,
+        }
+    }
+}
+
 /// A claim and its set of readers, ranks `0..readers`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Attempt {
@@ -118,7 +131,7 @@ pub(crate) struct Reader {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Answer {
     /// Answers a claim, or a repeated read of KV that is still being computed.
-    Kept(ClaimId),
+    Kept(ClaimId, Option<Fingerprint>),
     /// The attempt has run its course, and needs no more renewing.
     Over(ClaimId),
     ClaimRefused(ClaimId, Error),
@@ -126,6 +139,7 @@ pub(crate) enum Answer {
         pull: PullId,
         grant: GrantId,
         blocks: BlockTables,
+        fingerprint: Option<Fingerprint>,
     },
     Lasted(PullId),
     PullRefused(PullId, Error),
@@ -141,14 +155,19 @@ pub(crate) enum Order {
         valid_for: Duration,
         floor: u64,
     },
-    /// Holds numbered below `floor` have ended.
-    Offer {
-        terms: HoldTerms,
-        floor: u64,
-    },
+    Offer(Offering),
     Withdraw(HoldId, ReleaseCause),
+    /// Withdraw it as soon as nobody is reading it.
+    Recall(HoldId),
     /// The rank does not fit this instance.
     Reject(Error),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Offering {
+    pub terms: HoldTerms,
+    /// Holds numbered below this have ended.
+    pub floor: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -162,6 +181,7 @@ pub(crate) struct HoldTerms {
     pub lease: Duration,
     /// The registration that the KV was computed in.
     pub generation: u64,
+    pub fingerprint: Option<Fingerprint>,
 }
 
 /// From a rank to its scheduler.
@@ -202,7 +222,16 @@ pub(crate) enum Query {
     Ranks,
     Card,
     Status,
-    Transport { service: u64, name: String, request: Vec<u8> },
+    Transport {
+        service: u64,
+        name: String,
+        request: Vec<u8>,
+    },
+    /// Answered with a status.
+    SetDraining(bool),
+    Withdraw {
+        request: Arc<str>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -216,6 +245,9 @@ pub(crate) enum Reply {
     Card(Card),
     Status(Status),
     Transport(Result<Vec<u8>, TransportError>),
+    Withdrawn {
+        holds: usize,
+    },
 }
 
 /// A rank's registered cache.

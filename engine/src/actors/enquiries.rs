@@ -26,6 +26,16 @@ pub(crate) struct Enquiries {
     pub ranks: watch::Receiver<Option<Vec<SocketAddr>>>,
 }
 
+impl Enquiries {
+    fn check_schedules(&self) -> Result<(), Error> {
+        if self.role.schedules() {
+            return Ok(());
+        }
+        let (address, role) = (self.address, self.role.in_words());
+        Err(Error::invalid(format!("{address} is {role}; give its instance's `listen` address")))
+    }
+}
+
 #[async_trait]
 impl Respondent for Enquiries {
     fn hear(&self, link: LinkId, heard: Heard) {
@@ -73,6 +83,24 @@ impl Respondent for Enquiries {
             claim_count,
             early_messages: ledger.early_messages,
             peers: self.peers.statuses(),
+            fingerprint: self.basics.standing.fingerprint.lock().clone(),
+            draining: self.basics.standing.is_draining(),
         })
+    }
+
+    fn set_draining(&self, draining: bool) -> Result<(), Error> {
+        self.check_schedules().map(|()| self.basics.standing.set_draining(draining))
+    }
+
+    async fn withdraw(&self, request: Arc<str>) -> Result<usize, Error> {
+        self.check_schedules()?;
+        let (reply, mut from_ledger) = mpsc::unbounded_channel();
+        self.ledger.post(LedgerInput::HoldsFor(request.clone(), reply));
+        let holds = from_ledger.recv().await.unwrap_or_default();
+        for hold in &holds {
+            tracing::warn!(?request, %hold, "an operator has ended a hold");
+            self.ledger.post(LedgerInput::Withdraw(*hold));
+        }
+        self.basics.health.check().map(|()| holds.len())
     }
 }

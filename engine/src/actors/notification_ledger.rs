@@ -25,13 +25,17 @@ use crate::shared::outlet::Outlet;
 use crate::shared::transports::CacheSlot;
 use crate::telemetry::{DROPPED_EVENTS, EARLY_MESSAGES};
 use crate::transport::GrantId;
-use crate::types::{Event, HoldStatus, Role};
+use crate::types::{Event, HoldStatus, ReleaseCause, Role};
 
 pub(crate) enum LedgerInput {
     Ledger(ledger::Input),
     Roster(roster::Input),
     Heard(LinkId, Heard),
+    /// Of a hold that this engine has offered.
+    Withdraw(HoldId),
+    Recall(HoldId),
     Status(ReplyTo<LedgerStatus>),
+    HoldsFor(Arc<str>, ReplyTo<Vec<HoldId>>),
     Stop,
 }
 
@@ -46,6 +50,7 @@ pub(crate) enum LedgerEffect {
     Ledger(ledger::Effect),
     Roster(roster::Effect),
     Status(ReplyTo<LedgerStatus>),
+    HoldsFor(Arc<str>, ReplyTo<Vec<HoldId>>),
 }
 
 #[derive(Default)]
@@ -123,6 +128,7 @@ impl Supervised for NotificationLedger {
     fn decide(&mut self, input: LedgerInput) {
         use ledger::Input as ToLedger;
         use roster::Input as ToRoster;
+        let is_solo = self.role == Role::Solo;
         let (for_ledger, for_roster) = match input {
             _ if self.is_in_doubt => return,
             LedgerInput::Ledger(input) => (Some(input), None),
@@ -134,6 +140,16 @@ impl Supervised for NotificationLedger {
                 Heard::Report(report) => (None, Some(ToRoster::Report(link, report))),
                 Heard::Lost => (Some(ToLedger::LinkLost(link)), Some(ToRoster::LinkLost(link))),
             },
+            LedgerInput::Withdraw(hold) => {
+                let withdrawal = ToLedger::Withdraw(hold, ReleaseCause::Withdrawn);
+                (is_solo.then_some(withdrawal), Some(ToRoster::Withdraw(hold)))
+            }
+            LedgerInput::Recall(hold) => {
+                (is_solo.then_some(ToLedger::Recall(hold)), Some(ToRoster::Recall(hold)))
+            }
+            LedgerInput::HoldsFor(request, reply) => {
+                return self.effects.push_back(LedgerEffect::HoldsFor(request, reply));
+            }
             LedgerInput::Stop => (Some(ToLedger::Stop), Some(ToRoster::Stop)),
             LedgerInput::Status(reply) => {
                 return self.effects.push_back(LedgerEffect::Status(reply));
@@ -159,6 +175,10 @@ impl Supervised for NotificationLedger {
             LedgerEffect::Ledger(effect) => return self.for_ledger(effect).map(Into::into),
             LedgerEffect::Roster(effect) => self.for_roster(effect),
             LedgerEffect::Status(reply) => _ = reply.send(self.status()),
+            LedgerEffect::HoldsFor(request, reply) => {
+                let from_roster = self.roster.as_ref().map(|roster| roster.holds_for(&request));
+                let _ = reply.send(from_roster.unwrap_or_else(|| self.ledger.holds_for(&request)));
+            }
         }
         None
     }

@@ -18,7 +18,7 @@ use crate::message::Message;
 use crate::peer::{Links, Peers, Planner, Reads, Route};
 use crate::plan::Plan;
 use crate::protocol::Effects;
-use crate::protocol::session::{Effect, Epoch, Input, ReadOrder, Session};
+use crate::protocol::session::{Effect, Epoch, Input, ReadOrder, Readers, Session};
 use crate::protocol::supervised::Supervised;
 use crate::shared::Basics;
 use crate::shared::outlet::Outlet;
@@ -115,6 +115,8 @@ struct Connection {
     routes: Vec<Arc<Route>>,
     /// Dropping it abandons the task that dials, or that plans.
     task: oneshot::Sender<()>,
+    /// The same for the task that fits the readers' layouts.
+    fitting: Option<oneshot::Sender<()>>,
 }
 
 impl Behaviour for PlanCache {
@@ -148,6 +150,12 @@ impl Supervised for PlanCache {
         match effect {
             Effect::Dial(epoch) => self.dial(epoch),
             Effect::Plan(epoch, turn) => self.plan(epoch, turn),
+            Effect::Fit(epoch, readers) => self.fit(epoch, readers),
+            Effect::WarnOfNamesAlone => tracing::warn!(
+                producer = %producer.address,
+                "the producer has no fingerprint, so only its model's name is compared; \
+                 `require_fingerprint` would refuse it"
+            ),
             Effect::HangUp => self.connection = None,
             Effect::Send(rank, request) => {
                 self.links().get(rank as usize)?.send(Message::Request(request));
@@ -235,7 +243,8 @@ impl PlanCache {
                 Err(error) => CacheInput::Session(Input::Lost(epoch, error)),
             }
         });
-        self.connection = Some(Connection { epoch, links: None, routes: Vec::new(), task });
+        self.connection =
+            Some(Connection { epoch, links: None, routes: Vec::new(), task, fitting: None });
     }
 
     fn plan(&mut self, epoch: Epoch, turn: u32) {
@@ -248,6 +257,17 @@ impl PlanCache {
         });
         if let Some(connection) = &mut self.connection {
             connection.task = task;
+        }
+    }
+
+    fn fit(&mut self, epoch: Epoch, readers: Readers) {
+        let (planner, links) = (self.all.handles.planner.clone(), self.links().to_vec());
+        let task = self.spawn(async move {
+            let fit = planner.fit(&links, readers.clone()).await;
+            CacheInput::Session(Input::Fitted(epoch, readers, fit))
+        });
+        if let Some(connection) = &mut self.connection {
+            connection.fitting = Some(task);
         }
     }
 

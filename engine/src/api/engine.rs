@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::builder::resolve;
 use crate::actors::{LedgerInput, RegistryInput, ReplyTo, Tenancy};
 use crate::api::EngineBuilder;
 use crate::config::limits::{LONGEST_DURATION, REQUEST_ID_BYTES};
@@ -16,7 +15,6 @@ use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, Digest, HoldId, Numbers, ProducerId, PullId};
 use crate::memory::{Cache, DeviceEvent};
 use crate::message::{HoldTerms, check_size};
-use crate::peer::Respondent;
 use crate::process::Lineage;
 use crate::protocol::{ledger, roster, session};
 use crate::runtime::Runtime;
@@ -24,9 +22,7 @@ use crate::shared::Basics;
 use crate::shared::transports::no_cache;
 use crate::telemetry::{CLAIM_FAILURES, OFFERS};
 use crate::ticket::{Terms, Ticket};
-use crate::types::{
-    Claim, Event, Inspection, Offer, Pull, ReleaseCause, Role, Status, TransportReport,
-};
+use crate::types::{Claim, Event, Fingerprint, Offer, Pull, Role, TransportReport};
 
 /// One process's kvferry. It owns its threads, and any thread may call it.
 ///
@@ -116,7 +112,7 @@ impl Engine {
         (!self.lineage.is_forked()).then_some(&self.runtime)
     }
 
-    fn require(&self, able: fn(Role) -> bool, action: &str) -> Result<(), Error> {
+    pub(super) fn require(&self, able: fn(Role) -> bool, action: &str) -> Result<(), Error> {
         self.lineage.check()?;
         self.runtime.basics.health.check()?;
         match self.runtime.role {
@@ -139,7 +135,7 @@ impl Engine {
     }
 
     /// Runs `work` on the engine's thread, so that the caller may be inside any runtime or none.
-    fn block_on<T: Send + 'static>(
+    pub(super) fn block_on<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T, Error>> + Send + 'static,
     ) -> Result<T, Error> {
@@ -155,16 +151,17 @@ impl Engine {
     /// Holds a request's blocks for whoever brings the ticket, until [`Event::Released`].
     ///
     /// # Errors
-    /// A block id or the token count does not fit the cache, those tokens are being pulled into, or
-    /// a limit is reached. A scheduler does not know the cache: there, such an offer ends with
-    /// [`ReleaseCause::Refused`].
+    /// A block id or the token count does not fit the cache, those tokens are being pulled into, a
+    /// limit is reached, or the instance is [draining](Self::set_draining). A scheduler does not
+    /// know the cache: there, an offer that does not fit ends with [`Refused`](crate::ReleaseCause::Refused).
     pub fn offer(&self, offer: Offer) -> Result<Ticket, Error> {
         self.require(Role::schedules, "offer")?;
         let Runtime { basics, role, trust, ledger, outlet, address, .. } = &*self.runtime;
         if basics.standing.is_draining() {
             return Err(Error::new(ErrorKind::Withdrawn, "this instance is draining"));
         }
-        let Offer { request, tokens, digest, blocks, family, lease, after } = offer;
+        let Offer { request, tokens, digest, blocks, family, facets, lease, after } = offer;
+        let fingerprint = basics.standing.fingerprint_with(facets)?;
         let lease = lease.unwrap_or(basics.config.lease);
         check_duration("lease", lease).map_err(Error::invalid)?;
         check_request(&request)?;
@@ -194,7 +191,17 @@ impl Engine {
         *next_hold += 1;
         let ticket = trust.mint(Terms { address: *address, hold, tokens, digest, lease });
         let seal = ticket.seal();
-        let terms = HoldTerms { hold, seal, request, tokens, blocks, family, lease, generation };
+        let terms = HoldTerms {
+            hold,
+            seal,
+            request,
+            tokens,
+            blocks,
+            family,
+            lease,
+            generation,
+            fingerprint,
+        };
         let after = after.map(|event| self.runtime.janitor.adopt(event));
         ledger.post(match role {
             Role::Solo => ledger::Input::Offer(terms, after).into(),
@@ -207,10 +214,13 @@ impl Engine {
     /// Takes back one of this engine's offers. Pulls that have not been confirmed fail.
     pub fn withdraw(&self, ticket: &Ticket) {
         let Some(runtime) = self.running() else { return };
-        runtime.ledger.post(match runtime.role {
-            Role::Solo => ledger::Input::Withdraw(ticket.hold(), ReleaseCause::Withdrawn).into(),
-            _ => LedgerInput::Roster(roster::Input::Withdraw(ticket.hold())),
-        });
+        runtime.ledger.post(LedgerInput::Withdraw(ticket.hold()));
+    }
+
+    /// As [`withdraw`](Self::withdraw), but pulls that have begun get one more lease to finish.
+    pub fn recall(&self, ticket: &Ticket) {
+        let Some(runtime) = self.running() else { return };
+        runtime.ledger.post(LedgerInput::Recall(ticket.hold()));
     }
 
     /// Lets nobody read offers that reach this rank from now on before `event` has completed. A
@@ -235,16 +245,31 @@ impl Engine {
     ///
     /// # Errors
     /// The ticket is for other tokens or is not authentic, or a limit is reached. What only the
-    /// producer can tell comes as [`Event::ClaimFailed`].
+    /// producer can tell, such as that its fingerprint differs, comes as [`Event::ClaimFailed`].
     pub fn claim(
         &self,
         request: impl Into<Arc<str>>,
         ticket: &Ticket,
         digest: Digest,
     ) -> Result<Claim, Error> {
+        self.claim_with(request, ticket, digest, None)
+    }
+
+    /// As [`claim`](Self::claim), for a request that may have [facets](Offer::facets) of its own.
+    ///
+    /// # Errors
+    /// As for [`claim`](Self::claim).
+    pub fn claim_with(
+        &self,
+        request: impl Into<Arc<str>>,
+        ticket: &Ticket,
+        digest: Digest,
+        facets: Option<Fingerprint>,
+    ) -> Result<Claim, Error> {
         self.require(Role::schedules, "claim")?;
         let (request, Runtime { basics, role, .. }) = (request.into(), &*self.runtime);
         check_request(&request)?;
+        let fingerprint = basics.standing.fingerprint_with(facets)?;
         let admitted = self.admit(ticket).and_then(|producer| {
             if digest != ticket.digest() {
                 let message = "the ticket is for other tokens than this request's";
@@ -255,8 +280,10 @@ impl Engine {
         let (producer, id) = admitted.inspect_err(|error| {
             basics.telemetry.count(CLAIM_FAILURES, &[("reason", error.kind().name())]);
         })?;
-        let claim = Claim { id, request, ticket: ticket.clone(), readers: role.ranks() };
-        self.give(producer, session::Input::Claim(claim.clone()));
+        let claim =
+            Claim { id, request, ticket: ticket.clone(), readers: role.ranks(), fingerprint };
+        let readers = basics.standing.readers.lock().clone();
+        self.give(producer, session::Input::Claim(claim.clone(), readers));
         Ok(claim)
     }
 
@@ -396,24 +423,6 @@ impl Engine {
     pub fn failure(&self) -> Option<Error> {
         let failure = || self.runtime.basics.health.halt().filter(|halt| halt.failed);
         self.lineage.check().err().or_else(|| Some(failure()?.error))
-    }
-
-    /// Its holds, pulls and peers. Blocks until its actors have answered.
-    ///
-    /// # Errors
-    /// The engine has stopped.
-    pub fn status(&self) -> Result<Status, Error> {
-        let runtime = self.runtime.clone();
-        self.block_on(async move { runtime.enquiries.status().await })
-    }
-
-    /// Shakes hands with the instance at `HOST:PORT`, and blocks until it has described itself.
-    ///
-    /// # Errors
-    /// It cannot be reached, or has another secret or wire version.
-    pub fn inspect(&self, address: &str) -> Result<Inspection, Error> {
-        let (runtime, address) = (self.runtime.clone(), resolve("the address", address)?);
-        self.block_on(async move { runtime.planner.inspect(address).await })
     }
 }
 

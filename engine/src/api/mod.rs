@@ -3,6 +3,7 @@
 mod builder;
 mod engine;
 mod metrics;
+mod operating;
 
 pub use builder::EngineBuilder;
 pub use engine::Engine;

@@ -41,7 +41,12 @@ async fn ends_with(
 /// Its ids lie far apart, and take five bytes each.
 fn long_grant() -> Message {
     let blocks = Arc::new(vec![(0..100_000).map(|n| n % 2 * (u32::MAX / 2)).collect()]);
-    Message::Answer(Answer::Granted { pull: PullId(0), grant: GrantId(0), blocks })
+    Message::Answer(Answer::Granted {
+        pull: PullId(0),
+        grant: GrantId(0),
+        blocks,
+        fingerprint: None,
+    })
 }
 
 #[tokio::test]
@@ -60,7 +65,12 @@ async fn a_burst_of_long_block_tables_waits_for_its_reader() {
 async fn tables_that_are_short_on_the_wire_are_taken_in_a_few_at_a_time() {
     let [(near, sending), (far, receiving)] = ends(LONG).await;
     let blocks = Arc::new(vec![(0..BLOCKS_PLANNED_AT_ONCE as u32).collect()]);
-    let grant = Message::Answer(Answer::Granted { pull: PullId(0), grant: GrantId(0), blocks });
+    let grant = Message::Answer(Answer::Granted {
+        pull: PullId(0),
+        grant: GrantId(0),
+        blocks,
+        fingerprint: None,
+    });
     (0..50).for_each(|_| near.send(grant.clone()));
     near.close();
     near.pump(sending, LONG, drop).await;

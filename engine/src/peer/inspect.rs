@@ -1,6 +1,7 @@
-//! Looking into another instance.
+//! Looking into another instance, and giving it commands.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
@@ -9,6 +10,7 @@ use crate::error::{Error, ErrorKind};
 use crate::link::Link;
 use crate::message::{Card, Query, Reply};
 use crate::protocol::route::Attempts;
+use crate::transport::Features;
 use crate::types::{Inspection, RankReport, Role, Status};
 
 impl Planner {
@@ -25,6 +27,29 @@ impl Planner {
             vec![self.inspect_rank(&link[0]).await?]
         };
         Ok(Inspection { status, ranks })
+    }
+
+    pub async fn set_draining(&self, address: SocketAddr, draining: bool) -> Result<Status, Error> {
+        match self.command(address, Query::SetDraining(draining)).await? {
+            (Reply::Status(status), _) => Ok(status),
+            (_, link) => Err(out_of_turn(&link)),
+        }
+    }
+
+    pub async fn withdraw(&self, address: SocketAddr, request: Arc<str>) -> Result<usize, Error> {
+        match self.command(address, Query::Withdraw { request }).await? {
+            (Reply::Withdrawn { holds }, _) => Ok(holds),
+            (_, link) => Err(out_of_turn(&link)),
+        }
+    }
+
+    async fn command(&self, address: SocketAddr, command: Query) -> Result<(Reply, Link), Error> {
+        let links = self.peers.dial(address, |_, _| {}).await?;
+        if !links[0].features().contains(Features::COMMANDS) {
+            let message = format!("{address} runs an older release, which takes no commands");
+            return Err(Error::new(ErrorKind::Incompatible, message));
+        }
+        Ok((self.peers.patiently(address, links[0].query(command)).await?, links[0].clone()))
     }
 
     async fn ask_status(&self, link: &Link) -> Result<Status, Error> {

@@ -10,7 +10,8 @@ use crate::config::limits::{CARD_BYTES, CARDS_AT_ONCE};
 use crate::error::{Error, ErrorKind};
 use crate::link::Link;
 use crate::message::{Card, Query, Reply};
-use crate::plan::Plan;
+use crate::plan::{Fit, Plan};
+use crate::protocol::session::Readers;
 use crate::shared::planners::Planners;
 use crate::shared::transports::CacheSlot;
 use crate::wire;
@@ -36,6 +37,12 @@ impl Planner {
         let cache = self.cache.get()?;
         let route = |(link, regions)| Route::new(&self.peers.basics, &cache, link, regions);
         Ok((plan, links.iter().zip(regions).map(route).collect()))
+    }
+
+    pub async fn fit(&self, links: &[Link], readers: Readers) -> Result<Fit, Error> {
+        let cards = self.ask_cards(links).await?;
+        let layouts = Vec::from_iter(cards.into_iter().map(|it| Arc::unwrap_or_clone(it.layout)));
+        self.threads.run(move || Fit::of_all(&readers, &layouts)).await
     }
 
     /// The checked cards of a producer's ranks, in order.

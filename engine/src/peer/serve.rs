@@ -1,6 +1,7 @@
 //! Answering engines that dial this one.
 
 use std::collections::HashMap;
+use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,11 +18,12 @@ use crate::ids::{Incarnation, LinkId};
 use crate::link::Link;
 use crate::link::network::{Listener, Stream};
 use crate::link::secure::{Handshake, Side};
-use crate::message::{Message, Order, Query, Reply, Report, Request};
+use crate::message::{Ask, Message, Order, Query, Reply, Report, Request};
 use crate::process::{Lobby, Stranger};
 use crate::shared::grants::GrantTable;
 use crate::shared::transports::CacheSlot;
 use crate::telemetry::REFUSED_LINKS;
+use crate::transport::Features;
 use crate::types::Status;
 
 /// Refusals for one reason are logged as warnings no more often, since a scanner makes many.
@@ -46,6 +48,11 @@ pub(crate) trait Respondent: Send + Sync {
     async fn ranks(&self) -> Result<(Incarnation, Vec<SocketAddr>), Error>;
 
     async fn status(&self) -> Result<Status, Error>;
+
+    fn set_draining(&self, draining: bool) -> Result<(), Error>;
+
+    /// Returns how many holds the request had.
+    async fn withdraw(&self, request: Arc<str>) -> Result<usize, Error>;
 }
 
 pub(crate) struct Reception {
@@ -110,6 +117,7 @@ impl Reception {
             reception: self.clone(),
             services: Services::default(),
             queries: Arc::new(Semaphore::new(SERVICES_PER_LINK)),
+            has_warned: false,
             _seat: seat,
         };
         self.peers.run_link(channel, peer, true, move |link, heard| guest.hear(link, heard));
@@ -122,6 +130,7 @@ struct Guest {
     reception: Arc<Reception>,
     services: Services,
     queries: Arc<Semaphore>,
+    has_warned: bool,
     _seat: OwnedSemaphorePermit,
 }
 
@@ -129,13 +138,31 @@ impl Guest {
     fn hear(&mut self, link: &Link, heard: Result<Message, Error>) {
         let engine = &self.reception.engine;
         match heard {
-            Ok(Message::Request(request)) => engine.hear(link.id(), Heard::Request(request)),
+            Ok(Message::Request(request)) => self.request(link, request),
             Ok(Message::Report(report)) => engine.hear(link.id(), Heard::Report(report)),
             Ok(Message::Query { id, query }) => self.query(link, id, query),
             Ok(Message::CloseService(service)) => self.services.close(service),
             Ok(_) => link.close(),
             Err(_) => engine.hear(link.id(), Heard::Lost),
         }
+    }
+
+    /// It is the consumer that compares fingerprints, and one of the first release cannot.
+    fn request(&mut self, link: &Link, request: Request) {
+        if !link.features().contains(Features::FINGERPRINTS) {
+            let is_refused = self.reception.peers.basics.config.require_fingerprint;
+            if matches!(request.ask, Ask::Claim(_)) && !mem::replace(&mut self.has_warned, true) {
+                let outcome = if is_refused { "is refused" } else { "goes by the model's name" };
+                let consumer = link.peer();
+                tracing::warn!(%consumer, "a consumer cannot compare fingerprints, and {outcome}");
+            }
+            let cause = "the producer has `require_fingerprint` set; upgrade this consumer";
+            if is_refused && matches!(request.ask, Ask::Claim(_) | Ask::Read(_)) {
+                let refusal = request.ask.refusal(Error::new(ErrorKind::Incompatible, cause));
+                return refusal.into_iter().for_each(|answer| link.send(Message::Answer(answer)));
+            }
+        }
+        self.reception.engine.hear(link.id(), Heard::Request(request));
     }
 
     fn query(&mut self, link: &Link, id: u64, query: Query) {
@@ -157,6 +184,13 @@ impl Guest {
                     async move { reception.engine.status().await.map(Reply::Status) },
                 );
             }
+            Query::SetDraining(draining) => self.reply(link, id, async move {
+                reception.engine.set_draining(draining)?;
+                reception.engine.status().await.map(Reply::Status)
+            }),
+            Query::Withdraw { request } => self.reply(link, id, async move {
+                Ok(Reply::Withdrawn { holds: reception.engine.withdraw(request).await? })
+            }),
             Query::Transport { service, name, request } => {
                 let answer = self.services.call(&reception, link.id(), service, &name, request);
                 self.reply(link, id, async move { Ok(Reply::Transport(answer.await)) });

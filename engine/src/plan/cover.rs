@@ -41,6 +41,11 @@ pub(super) fn views(rank: usize, layout: &Layout) -> impl Iterator<Item = View<'
     })
 }
 
+pub(super) fn unlike_names(local: &Layout, remote: &[Layout]) -> Option<String> {
+    let mut remote = remote.iter().enumerate();
+    remote.find_map(|(rank, layout)| same("model", &local.model, &layout.model, rank).err())
+}
+
 /// Cuts `local` into disjoint pieces that leave nothing out, each held by one remote view.
 pub(super) fn cover<'a>(
     local: &'a Layout,
@@ -50,7 +55,6 @@ pub(super) fn cover<'a>(
     let mut by_name = HashMap::<&str, Vec<View>>::new();
     for (source, layout) in remote.iter().enumerate() {
         layout.check_form().map_err(|cause| format!("producer rank {source}: {cause}"))?;
-        same("model", &local.model, &layout.model, source)?;
         views(source, layout)
             .for_each(|view| by_name.entry(&view.part.name).or_default().push(view));
     }

@@ -6,6 +6,7 @@
 mod block_set;
 mod bundle;
 mod cover;
+mod fit;
 mod fuse;
 mod held;
 mod packing;
@@ -14,6 +15,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use self::bundle::{Bundle, Bundles};
+pub(crate) use self::fit::Fit;
 #[doc(hidden)]
 pub use self::held::HeldBytes;
 pub(crate) use self::held::PayloadMap;
@@ -34,6 +36,7 @@ pub struct Plan {
     /// Sets of local groups in which equal block ids mean the same memory.
     overlays: BTreeSet<Vec<usize>>,
     sources: Vec<Source>,
+    pub(crate) fit: Fit,
 }
 
 /// One producer rank.
@@ -56,16 +59,21 @@ impl Plan {
         if rank >= ranks {
             return Err(Error::config(format!("there is no rank {rank} among {ranks} ranks")));
         }
-        Self::taking_turn(local, rank, remote)
+        let plan = Self::taking_turn(local, rank, remote)?;
+        plan.fit.check_names().map(|()| plan)
     }
 
-    /// Where there are replicas, consecutive turns read different ones.
+    /// Where there are replicas, consecutive turns read different ones. Whether the models' names
+    /// matter is the caller's to say.
     pub(crate) fn taking_turn(local: &Layout, turn: u32, remote: &[Layout]) -> Result<Self, Error> {
         local.check_form().map_err(Error::config)?;
         let mut bundles: Vec<_> = remote.iter().map(|_| Bundles::default()).collect();
-        for piece in cover::cover(local, turn, remote).map_err(incompatible)? {
-            bundles[piece.source.rank].add(&piece);
-        }
+        let names = cover::unlike_names(local, remote);
+        let pieces = cover::cover(local, turn, remote).map_err(|cause| match &names {
+            Some(names) => incompatible(format!("{names}; and {cause}")),
+            None => incompatible(cause),
+        })?;
+        pieces.iter().for_each(|piece| bundles[piece.source.rank].add(piece));
         let source = |(layout, bundles): (&Layout, Bundles)| Source {
             groups: layout
                 .groups
@@ -75,7 +83,12 @@ impl Plan {
             bundles: bundles.finish(),
         };
         let sources = remote.iter().zip(bundles).map(source).collect();
-        Ok(Self { local: local.clone(), overlays: local.overlays(), sources })
+        Ok(Self {
+            local: local.clone(),
+            overlays: local.overlays(),
+            sources,
+            fit: Fit::new(names, &pieces),
+        })
     }
 
     /// The producer ranks that a pull of `wanted` reads, in order.

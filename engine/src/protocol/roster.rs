@@ -10,13 +10,14 @@ use crate::config::EngineConfig;
 use crate::config::limits::STATUS_ROWS;
 use crate::error::Error;
 use crate::ids::{HoldId, Incarnation, LinkId};
-use crate::message::{Beat, HoldTerms, Order, Report, Seating};
+use crate::message::{Beat, HoldTerms, Offering, Order, Report, Seating};
 use crate::types::{HoldStatus, ReleaseCause};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Input {
     Offer(HoldTerms),
     Withdraw(HoldId),
+    Recall(HoldId),
     Report(LinkId, Report),
     LinkLost(LinkId),
     Timer(Timer),
@@ -67,6 +68,7 @@ struct Hold {
     /// Ranks that may still serve it, each with its generation at the time of the offer.
     waiting: BTreeMap<u32, u64>,
     withdrawn: Option<ReleaseCause>,
+    recalled: bool,
     cause: Option<ReleaseCause>,
 }
 
@@ -121,7 +123,8 @@ impl Roster {
             Input::Withdraw(hold) if hold.instance == self.instance => {
                 self.withdraw(hold.number, ReleaseCause::Withdrawn);
             }
-            Input::Withdraw(_) => {}
+            Input::Recall(hold) if hold.instance == self.instance => self.recall(hold.number),
+            Input::Withdraw(_) | Input::Recall(_) => {}
             Input::Report(link, report) => self.report(now, link, report),
             Input::LinkLost(link) => {
                 if let Some(rank) = self.rank_on(link) {
@@ -156,6 +159,11 @@ impl Roster {
         self.holds.values().take(STATUS_ROWS).map(status).collect()
     }
 
+    pub fn holds_for(&self, request: &str) -> Vec<HoldId> {
+        let terms = self.holds.values().map(|hold| &hold.terms);
+        terms.filter(|terms| *terms.request == *request).map(|terms| terms.hold).collect()
+    }
+
     fn member(&self, rank: u32) -> Option<&Member> {
         match self.seats.get(rank as usize)? {
             Seat::Taken(member) => Some(member),
@@ -185,7 +193,8 @@ impl Roster {
         let whole = waiting.len() == self.seats.len();
         self.effects
             .push_back(Effect::Alarm(Alarm(Timer::Remind(number), Some(now + terms.lease))));
-        let hold = Hold { terms, offered_at: now, waiting, withdrawn: None, cause: None };
+        let hold =
+            Hold { terms, offered_at: now, waiting, withdrawn: None, recalled: false, cause: None };
         self.holds.insert(number, hold);
         self.next_number = number + 1;
         self.ranks().for_each(|rank| self.tell(rank, number));
@@ -205,18 +214,19 @@ impl Roster {
             return;
         };
         let floor = self.holds.keys().next().copied().unwrap_or(number);
-        let offer = Order::Offer { terms: HoldTerms { generation, ..hold.terms.clone() }, floor };
+        let offer =
+            Order::Offer(Offering { terms: HoldTerms { generation, ..hold.terms.clone() }, floor });
         let withdrawal = hold.withdrawn.map(|cause| Order::Withdraw(hold.terms.hold, cause));
+        let ending = withdrawal.or(hold.recalled.then_some(Order::Recall(hold.terms.hold)));
         let link = member.link;
-        self.effects
-            .extend([offer].into_iter().chain(withdrawal).map(|it| Effect::Order(link, it)));
+        self.effects.extend([offer].into_iter().chain(ending).map(|it| Effect::Order(link, it)));
     }
 
     fn remind(&mut self, now: Instant, number: u64) {
         let Some(hold) = self.holds.get(&number) else { return };
         let due = Some(now + hold.terms.lease);
         self.effects.push_back(Effect::Alarm(Alarm(Timer::Remind(number), due)));
-        if self.seats.iter().any(|seat| matches!(seat, Seat::NeverJoined)) {
+        if self.has_vacancy() {
             self.withdraw(number, ReleaseCause::Expired);
         }
         self.ranks().for_each(|rank| self.tell(rank, number));
@@ -233,6 +243,20 @@ impl Roster {
             }
         }
         self.settle(number);
+    }
+
+    fn recall(&mut self, number: u64) {
+        let Some(hold) = self.holds.get_mut(&number) else { return };
+        hold.recalled = true;
+        // No consumer gets the ranks' addresses while one is missing.
+        if self.has_vacancy() {
+            return self.withdraw(number, ReleaseCause::Withdrawn);
+        }
+        self.ranks().for_each(|rank| self.tell(rank, number));
+    }
+
+    fn has_vacancy(&self) -> bool {
+        self.seats.iter().any(|seat| matches!(seat, Seat::NeverJoined))
     }
 
     fn withdraw_all(&mut self, cause: ReleaseCause) {

@@ -15,8 +15,8 @@ use crate::link::secure::{Handshake, Side};
 use crate::link::trust::Trust;
 use crate::link::{Decoder, encode};
 use crate::message::{
-    Answer, Ask, Attempt, Beat, Card, HoldTerms, Message, Order, Query, Reader, Reply, Report,
-    Request, Seating,
+    Answer, Ask, Attempt, Beat, Card, HoldTerms, Message, Offering, Order, Query, Reader, Reply,
+    Report, Request, Seating,
 };
 use crate::plan::Plan;
 use crate::protocol::ledger::{self, Ledger};
@@ -24,7 +24,7 @@ use crate::protocol::roster::{self, Roster};
 use crate::protocol::session::{self, Session};
 use crate::ticket::{Terms, Ticket, TicketKey};
 use crate::transport::{Features, GrantId};
-use crate::types::{Claim, Pull, ReleaseCause, Role};
+use crate::types::{Claim, Fingerprint, Pull, ReleaseCause, Role};
 use crate::wire::Version;
 
 const INSTANCE: Incarnation = Incarnation(1);
@@ -88,7 +88,9 @@ pub fn sample_ticket() -> Ticket {
 
 /// A valid input for [`wire`], to start from: one message of each kind.
 pub fn sample_stream() -> Vec<u8> {
-    sample_stream_in(Version::V2)
+    let mut stream = Vec::new();
+    appended_messages().iter().for_each(|message| encode(Version::V2, message, &mut stream));
+    [sample_stream_in(Version::V2), stream].concat()
 }
 
 pub(crate) fn sample_stream_in(version: Version) -> Vec<u8> {
@@ -108,12 +110,13 @@ pub(crate) fn sample_terms() -> HoldTerms {
         family: Some(Digest([4; 32])),
         lease: ticket.lease(),
         generation: 0,
+        fingerprint: None,
     }
 }
 
 pub(crate) fn sample_claim() -> Claim {
     let id = ClaimId { instance: Incarnation(2), number: 3 };
-    Claim { id, request: "request".into(), ticket: sample_ticket(), readers: 1 }
+    Claim { id, request: "request".into(), ticket: sample_ticket(), readers: 1, fingerprint: None }
 }
 
 pub(crate) fn sample_messages() -> Vec<Message> {
@@ -148,11 +151,13 @@ pub(crate) fn sample_messages() -> Vec<Message> {
         claim_count: 6,
         early_messages: 7,
         peers: vec![crate::types::PeerStatus { address: ticket.address(), inbound: true }],
+        fingerprint: None,
+        draining: false,
     };
 
     let orders = [
         Order::Vouch { instance: INSTANCE, beat, valid_for: second, floor: 0 },
-        Order::Offer { terms: terms.clone(), floor: 0 },
+        Order::Offer(Offering { terms: terms.clone(), floor: 0 }),
         Order::Reject(error.clone()),
     ];
     let asks = [
@@ -162,8 +167,8 @@ pub(crate) fn sample_messages() -> Vec<Message> {
         Ask::Release(Some(attempt)),
     ];
     let answers = [
-        Answer::Kept(claim),
-        Answer::Granted { pull, grant, blocks: terms.blocks },
+        Answer::Kept(claim, None),
+        Answer::Granted { pull, grant, blocks: terms.blocks, fingerprint: None },
         Answer::Lasted(pull),
         Answer::Over(claim),
         Answer::ClaimRefused(claim, error.clone()),
@@ -198,6 +203,26 @@ pub(crate) fn sample_messages() -> Vec<Message> {
         .collect()
 }
 
+pub(crate) fn sample_fingerprint() -> Fingerprint {
+    Fingerprint::new([("dtype", "u8"), ("weights", "3fa9")]).expect("two facets are few")
+}
+
+/// Those that version 2 gained with fingerprints and commands.
+pub(crate) fn appended_messages() -> Vec<Message> {
+    let fingerprint = Some(sample_fingerprint());
+    let terms = HoldTerms { fingerprint: fingerprint.clone(), ..sample_terms() };
+    let (pull, grant, blocks) = (PullId(4), GrantId(0), terms.blocks.clone());
+    vec![
+        Message::Order(Order::Recall(terms.hold)),
+        Message::Order(Order::Offer(Offering { terms, floor: 0 })),
+        Message::Answer(Answer::Kept(sample_claim().id, fingerprint.clone())),
+        Message::Answer(Answer::Granted { pull, grant, blocks, fingerprint }),
+        Message::Query { id: 8, query: Query::SetDraining(true) },
+        Message::Query { id: 8, query: Query::Withdraw { request: "a".into() } },
+        Message::Reply { id: 8, reply: Reply::Withdrawn { holds: 2 } },
+    ]
+}
+
 /// A rank, a scheduler and a consumer, each in the middle of a handoff.
 struct Listeners {
     now: Instant,
@@ -223,7 +248,10 @@ impl Listeners {
         let mut session = Session::new(now, &config, 0, address);
         let plan = Plan::new(&layout(0, 1), 0, 1, &[(*layout(0, 1)).clone()]).map(Arc::new);
         for input in [
-            session::Input::Claim(sample_claim()),
+            session::Input::Claim(
+                Claim { fingerprint: Some(sample_fingerprint()), ..sample_claim() },
+                None,
+            ),
             session::Input::Pull(PullId(4), Arc::new(Pull::new(&sample_claim(), wanted()))),
             session::Input::Linked(session::Epoch::default(), 1),
             session::Input::Planned(session::Epoch::default(), plan),

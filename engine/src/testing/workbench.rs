@@ -75,7 +75,12 @@ pub fn grant_round_trip(blocks: u32) -> impl FnMut() -> usize {
     let mut blocks = Vec::from_iter(0..blocks);
     fastrand::Rng::with_seed(1).shuffle(&mut blocks);
     let blocks = Arc::new(vec![blocks]);
-    let message = Message::Answer(Answer::Granted { pull: PullId(1), grant: GrantId(1), blocks });
+    let message = Message::Answer(Answer::Granted {
+        pull: PullId(1),
+        grant: GrantId(1),
+        blocks,
+        fingerprint: None,
+    });
     let (mut frame, mut decoder) = (Vec::new(), Decoder::new(Version::V2));
     move || {
         frame.clear();

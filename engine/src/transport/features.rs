@@ -8,8 +8,12 @@ pub struct Features(pub(crate) u64);
 impl Features {
     /// Staging can be asked whether it packs small pieces.
     pub const PACKING: Self = Self(1);
+    /// It sends its holds' fingerprints, and compares those that it is sent.
+    pub const FINGERPRINTS: Self = Self(2);
+    /// It can be told to drain, or to end a hold.
+    pub const COMMANDS: Self = Self(4);
     /// Those of this release.
-    pub const ALL: Self = Self::PACKING;
+    pub const ALL: Self = Self(Self::PACKING.0 | Self::FINGERPRINTS.0 | Self::COMMANDS.0);
 
     /// Whether it has all of `others`.
     pub fn contains(self, others: Self) -> bool {

@@ -56,6 +56,10 @@ impl Fingerprint {
         self.0.iter().map(|(name, value)| (&name[..], &value[..]))
     }
 
+    pub(crate) fn insists_on_name(&self) -> bool {
+        self.0.contains_key(Self::MODEL_NAME)
+    }
+
     /// Says which facets differ, or `None` if KV may move between the two.
     pub fn differences(&self, other: &Self) -> Option<String> {
         if self == other {

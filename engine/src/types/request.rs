@@ -9,6 +9,7 @@ use crate::ids::{ClaimId, Digest};
 use crate::layout::{BlockId, Wanted};
 use crate::memory::DeviceEvent;
 use crate::ticket::Ticket;
+use crate::types::Fingerprint;
 
 /// A request's KV, for [`Engine::offer`](crate::Engine::offer).
 #[derive(Clone, Debug)]
@@ -18,6 +19,7 @@ pub struct Offer {
     pub(crate) digest: Digest,
     pub(crate) blocks: Vec<Vec<BlockId>>,
     pub(crate) family: Option<Digest>,
+    pub(crate) facets: Option<Fingerprint>,
     pub(crate) lease: Option<Duration>,
     pub(crate) after: Option<Arc<dyn DeviceEvent>>,
 }
@@ -32,13 +34,29 @@ impl Offer {
         blocks: Vec<Vec<BlockId>>,
     ) -> Self {
         let request = request.into();
-        Self { request, tokens, digest, blocks, family: None, lease: None, after: None }
+        Self {
+            request,
+            tokens,
+            digest,
+            blocks,
+            family: None,
+            facets: None,
+            lease: None,
+            after: None,
+        }
     }
 
     /// Joins a family of siblings, of which only one is pulled. Releasing one releases them all.
     #[must_use]
     pub fn family(self, family: Digest) -> Self {
         Self { family: Some(family), ..self }
+    }
+
+    /// Adds facets that only this request has, such as its adapter, to the
+    /// [engine's fingerprint](crate::Engine::set_fingerprint).
+    #[must_use]
+    pub fn facets(self, facets: Fingerprint) -> Self {
+        Self { facets: Some(facets), ..self }
     }
 
     /// Replaces the configured lease.
@@ -64,6 +82,8 @@ pub struct Claim {
     pub(crate) ticket: Ticket,
     /// How many ranks will pull.
     pub(crate) readers: u32,
+    #[serde(default)]
+    pub(crate) fingerprint: Option<Fingerprint>,
 }
 
 impl Claim {

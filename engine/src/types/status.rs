@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use crate::error::Error;
 use crate::layout::Layout;
-use crate::types::Role;
+use crate::types::{Fingerprint, Role};
 
 /// What an engine is doing. Lists hold the oldest thousand entries; counts are complete.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +33,12 @@ pub struct Status {
     pub early_messages: usize,
     /// Its control links.
     pub peers: Vec<PeerStatus>,
+    /// What computes its KV, if its host has said. A rank leaves that to its scheduler.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<Fingerprint>,
+    /// Whether it refuses new offers.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub draining: bool,
 }
 
 /// A live hold.

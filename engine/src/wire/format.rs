@@ -54,6 +54,14 @@ macro_rules! as_postcard {
 
 as_postcard!(bool, u8, u32, u64, usize, i64, [u8; 32], String, Arc<str>, Duration, SocketAddr);
 
+macro_rules! put_each {
+    ($writer:ident: $($value:expr),*) => { $($value.put($writer);)* };
+}
+
+macro_rules! take_each {
+    ($reader:ident: $($name:ident),*) => { $(let $name = Format::take($reader)?;)* };
+}
+
 /// A struct is its fields, in the order given.
 macro_rules! fields {
     ($($type:ident { $($field:tt),* })*) => {$(
@@ -69,21 +77,23 @@ macro_rules! fields {
     )*};
 }
 
-/// An enum is a variant's tag, and then its fields in the order given. A variant that is newer
-/// than a version is sent there as the older one after `=>`.
+/// An enum is a variant's tag, and then its fields in the order given. Those after a `+` are
+/// [`Appended`]. A variant that is newer than a version is sent there as the older one after `=>`.
 macro_rules! variants {
     ($($type:ident {
-        $($tag:literal: $variant:ident $(($($item:ident),*))? $({ $($field:ident),* })?,)*
+        $($tag:literal: $variant:ident
+            $(($($item:ident),* $(+ $last_item:ident)?))?
+            $({ $($field:ident),* $(+ $last_field:ident)? })?,)*
         $(before $version:ident: $newer:pat => $older:expr,)*
     })*) => {$(
         impl Format for $type {
             fn put(&self, writer: &mut Writer<'_>) {
                 match self {
                     $($newer if writer.version < Version::$version => $older.put(writer),)*
-                    $(Self::$variant $(($($item),*))? $({ $($field),* })? => {
+                    $(Self::$variant $(($($item,)* $($last_item)?))? $({ $($field,)* $($last_field)? })? => {
                         u32::put(&$tag, writer);
-                        $($($item.put(writer);)*)?
-                        $($($field.put(writer);)*)?
+                        $($($item.put(writer);)* $($last_item.append(writer);)?)?
+                        $($($field.put(writer);)* $($last_field.append(writer);)?)?
                     })*
                 }
             }
@@ -91,9 +101,11 @@ macro_rules! variants {
             fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
                 match u32::take(reader)? {
                     $($tag => {
-                        $($(let $item = Format::take(reader)?;)*)?
-                        $($(let $field = Format::take(reader)?;)*)?
-                        Ok(Self::$variant $(($($item),*))? $({ $($field),* })?)
+                        $(take_each!(reader: $($item),*);)?
+                        $(take_each!(reader: $($field),*);)?
+                        $($(let $last_item = Appended::take_appended(reader)?;)?)?
+                        $($(let $last_field = Appended::take_appended(reader)?;)?)?
+                        Ok(Self::$variant $(($($item,)* $($last_item)?))? $({ $($field,)* $($last_field)? })?)
                     })*
                     tag => Err(Malformed::UnknownTag(tag)),
                 }
@@ -102,7 +114,7 @@ macro_rules! variants {
     )*};
 }
 
-pub(super) use {fields, variants};
+pub(super) use {fields, put_each, take_each, variants};
 
 impl<T: Format> Format for Vec<T> {
     fn put(&self, writer: &mut Writer<'_>) {
@@ -124,6 +136,26 @@ impl<T: Format> Format for Option<T> {
 
     fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
         bool::take(reader)?.then(|| T::take(reader)).transpose()
+    }
+}
+
+/// An optional field at a message's very end, which version 1 lacks. Nothing stands for `None`.
+pub(super) trait Appended: Sized {
+    fn append(&self, writer: &mut Writer<'_>);
+
+    fn take_appended(reader: &mut Reader<'_>) -> Result<Self, Malformed>;
+}
+
+impl<T: Format> Appended for Option<T> {
+    fn append(&self, writer: &mut Writer<'_>) {
+        if self.is_some() && writer.version > Version::V1 {
+            self.put(writer);
+        }
+    }
+
+    fn take_appended(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let is_absent = reader.bytes.is_empty() || reader.version == Version::V1;
+        if is_absent { Ok(None) } else { Format::take(reader) }
     }
 }
 

@@ -46,3 +46,51 @@ pub(crate) fn card_bytes(card: &Card) -> usize {
     card.put(&mut Writer { version: Version::V1, bytes: &mut bytes });
     bytes.len()
 }
+
+#[cfg(test)]
+mod tests {
+    use base64::Engine as _;
+    use base64::engine::general_purpose::STANDARD;
+
+    use super::*;
+    use crate::message::{Answer, Offering, Order};
+    use crate::testing::fuzz::{appended_messages, sample_claim, sample_terms};
+    use crate::types::ReleaseCause;
+
+    fn encoded(version: Version, message: &Message) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        encode(version, message, &mut bytes);
+        bytes
+    }
+
+    #[test]
+    fn what_version_2_has_gained_has_its_recorded_encoding() {
+        let recorded = Vec::from_iter(include_str!("../../tests/wire-v2/appended.txt").lines());
+        let messages = appended_messages();
+        let lines = messages.iter().map(|it| STANDARD.encode(encoded(Version::V2, it)));
+        assert_eq!(Vec::from_iter(lines), recorded);
+        for message in messages {
+            assert_eq!(decode(Version::V2, &encoded(Version::V2, &message)), Ok(Some(message)));
+        }
+    }
+
+    #[test]
+    fn version_1_gets_no_fingerprint_and_a_withdrawal_for_a_recall() {
+        let expected = [
+            Message::Order(Order::Withdraw(sample_terms().hold, ReleaseCause::Withdrawn)),
+            Message::Order(Order::Offer(Offering { terms: sample_terms(), floor: 0 })),
+            Message::Answer(Answer::Kept(sample_claim().id, None)),
+        ];
+        for (sent, heard) in appended_messages().iter().zip(expected) {
+            assert_eq!(decode(Version::V1, &encoded(Version::V1, sent)), Ok(Some(heard)));
+        }
+    }
+
+    #[test]
+    fn a_fingerprint_of_too_many_facets_is_refused_before_any_is_read() {
+        let mut bytes =
+            encoded(Version::V2, &Message::Answer(Answer::Kept(sample_claim().id, None)));
+        bytes.extend([1, 0xff, 0x7f]);
+        assert!(decode(Version::V2, &bytes).unwrap_err().contains("at most 1024 facets"));
+    }
+}

@@ -1,20 +1,23 @@
-//! Version 1, on which later versions build. Released engines read exactly this, so no tag or order
-//! here may ever change.
+//! Version 1, and what later versions append to it. Released engines read exactly this, so no tag or
+//! order here may ever change.
 
 use std::sync::Arc;
 
-use super::format::{Format, Malformed, Reader, Writer, fields, variants};
+use super::format::{
+    Appended, Format, Malformed, Reader, Writer, fields, put_each, take_each, variants,
+};
 use super::{Version, v2};
+use crate::config::limits::FACETS;
 use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, Digest, HoldId, Incarnation, PullId};
 use crate::layout::{Group, GroupKind, Layout, Part, Span, Strides};
 use crate::memory::{Place, RegionInfo};
 use crate::message::{
-    Answer, Ask, Attempt, Beat, BlockTables, Card, HoldTerms, Message, Order, Query,
+    Answer, Ask, Attempt, Beat, BlockTables, Card, HoldTerms, Message, Offering, Order, Query,
     Reader as ReadingRank, Reply, Report, Request, Seating,
 };
 use crate::transport::{GrantId, TransportError};
-use crate::types::{ReleaseCause, Status};
+use crate::types::{Fingerprint, ReleaseCause, Status};
 
 #[rustfmt::skip]
 fields! {
@@ -29,7 +32,6 @@ fields! {
     Request { hold, seal, ask }
     Attempt { claim, readers }
     ReadingRank { attempt, rank, pull }
-    HoldTerms { hold, seal, request, tokens, blocks, family, lease, generation }
     Seating { instance_name, rank, ranks, address }
     Beat { link_age, uptime, generation }
 
@@ -61,18 +63,20 @@ variants! {
         3: Release(attempt),
     }
     Answer {
-        0: Kept(claim),
+        0: Kept(claim + fingerprint),
         1: Over(claim),
         2: ClaimRefused(claim, error),
-        3: Granted { pull, grant, blocks },
+        3: Granted { pull, grant, blocks + fingerprint },
         4: Lasted(pull),
         5: PullRefused(pull, error),
     }
     Order {
         0: Vouch { instance, beat, valid_for, floor },
-        1: Offer { terms, floor },
+        1: Offer(offering),
         2: Withdraw(hold, cause),
         3: Reject(error),
+        4: Recall(hold),
+        before V2: Self::Recall(hold) => Self::Withdraw(*hold, ReleaseCause::Withdrawn),
     }
     Report {
         0: Beat { seat, welcomed, beat },
@@ -84,6 +88,8 @@ variants! {
         1: Card,
         2: Status,
         3: Transport { service, name, request },
+        4: SetDraining(draining),
+        5: Withdraw { request },
     }
     Reply {
         0: Refused(error),
@@ -91,6 +97,7 @@ variants! {
         2: Card(card),
         3: Status(status),
         4: Transport(answer),
+        5: Withdrawn { holds },
     }
     TransportError {
         0: Config(cause),
@@ -112,6 +119,42 @@ variants! {
     }
     GroupKind { 0: Full, 1: Window { tokens }, 2: State, }
     Place { 0: Host, 1: Device, }
+}
+
+/// The terms' fingerprint is newer than the floor, and so follows it.
+impl Format for Offering {
+    fn put(&self, writer: &mut Writer<'_>) {
+        let HoldTerms {
+            hold,
+            seal,
+            request,
+            tokens,
+            blocks,
+            family,
+            lease,
+            generation,
+            fingerprint,
+        } = &self.terms;
+        put_each!(writer: hold, seal, request, tokens, blocks, family, lease, generation, self.floor);
+        fingerprint.append(writer);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        take_each!(reader: hold, seal, request, tokens, blocks, family, lease, generation, floor);
+        let fingerprint = Appended::take_appended(reader)?;
+        let terms = HoldTerms {
+            hold,
+            seal,
+            request,
+            tokens,
+            blocks,
+            family,
+            lease,
+            generation,
+            fingerprint,
+        };
+        Ok(Self { terms, floor })
+    }
 }
 
 impl Format for Arc<Layout> {
@@ -138,6 +181,22 @@ impl Format for BlockTables {
             Version::V2 => v2::take_tables(reader),
         }
         .map(Arc::new)
+    }
+}
+
+/// A list of names, each followed by its value.
+impl Format for Fingerprint {
+    fn put(&self, writer: &mut Writer<'_>) {
+        postcard::to_io(self, &mut *writer.bytes).expect("a Vec has room");
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let count = usize::take(reader)?;
+        if count > FACETS {
+            return Err(Malformed::Other(format!("a fingerprint has at most {FACETS} facets")));
+        }
+        let facets = (0..count).map(|_| Ok((String::take(reader)?, String::take(reader)?)));
+        Self::new(facets.collect::<Result<Vec<_>, _>>()?).map_err(Malformed::because)
     }
 }
 

@@ -25,7 +25,9 @@ pub struct Rig {
     pub mock: Mock,
     pub transports: TransportRegistry,
     pub config: EngineConfig,
+    pub model: &'static str,
     pub dtype: &'static str,
+    pub kind: GroupKind,
     /// Every rank holds every head, as with MLA.
     pub replicated: bool,
 }
@@ -38,7 +40,8 @@ impl Rig {
     pub fn over(mock: Mock) -> Self {
         let transports = TransportRegistry::default().with(mock.clone());
         let (network, config) = Default::default();
-        Self { network, mock, transports, config, dtype: "bf16", replicated: false }
+        let (model, dtype, kind) = ("toy", "bf16", GroupKind::Full);
+        Self { network, mock, transports, config, model, dtype, kind, replicated: false }
     }
 
     pub fn with(&self, change: impl FnOnce(&mut EngineConfig)) -> Self {
@@ -78,9 +81,9 @@ impl Rig {
         let token = HEAD_BYTES / u64::from(TOKENS_PER_BLOCK);
         let strides = Strides { block, kernel_block: block, token, shard: HEAD_BYTES };
         let part = Part::new("layer", self.dtype, heads, Span::whole(token as u32), strides);
-        let group = Group::new(GroupKind::Full, TOKENS_PER_BLOCK, BLOCKS, vec![part]);
+        let group = Group::new(self.kind, TOKENS_PER_BLOCK, BLOCKS, vec![part]);
         let region = Region::allocate(u64::from(BLOCKS) * block).unwrap();
-        let cache = Cache::new(Layout::new("toy", vec![group]), vec![region]).unwrap();
+        let cache = Cache::new(Layout::new(self.model, vec![group]), vec![region]).unwrap();
         let engine = self.start(role).unwrap();
         engine.register(cache.clone()).unwrap();
         Node { engine, cache, heads }

@@ -20,10 +20,19 @@ fn every_promise_holds_under_faults() {
     happened("grant", &["closed in mid-copy"]);
     happened("panic", &["in a machine", "before an effect", "after an effect"]);
     happened("read", &["broke", "fell back", "confirmed by the board"]);
+    happened("claim", &["incompatible", "peer_lost", "withdrawn"]);
     happened("message", &["early"]);
     happened(
         "pull",
-        &["pulled", "cancelled", "spent_ticket", "peer_lost", "transport", "withdrawn"],
+        &[
+            "pulled",
+            "cancelled",
+            "spent_ticket",
+            "peer_lost",
+            "transport",
+            "withdrawn",
+            "incompatible",
+        ],
     );
     happened("released", &["read", "given_up", "sibling", "expired", "peer_lost", "deregistered"]);
 }
@@ -84,4 +93,9 @@ fn without_taking_grants_off_the_board_it_finds_wrong_bytes() {
 #[test]
 fn without_repeating_an_interrupted_effect_it_finds_something_that_never_ends() {
     assert!([2, 3].contains(&promise_broken_without(Sabotage::NoEffectRetry)));
+}
+
+#[test]
+fn without_the_fingerprint_in_a_grant_it_finds_another_models_kv() {
+    assert_eq!(promise_broken_without(Sabotage::NoFingerprint), 7);
 }

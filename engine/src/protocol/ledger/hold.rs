@@ -26,6 +26,8 @@ pub(super) struct Hold {
     renewable_until: Instant,
     /// Whether the KV has been written.
     ready: bool,
+    /// Whether it lasts only for the attempts that have begun to read.
+    recalled: bool,
     open: BTreeMap<Attempt, Progress>,
     /// So that a late message cannot reopen an attempt.
     over: BTreeSet<Attempt>,
@@ -57,6 +59,7 @@ impl Hold {
             links: BTreeSet::new(),
             offered_at: now,
             ready,
+            recalled: false,
             open: BTreeMap::new(),
             over: BTreeSet::new(),
             reads: BTreeMap::new(),
@@ -64,7 +67,17 @@ impl Hold {
     }
 
     pub fn is_kept(&self) -> bool {
-        !self.open.is_empty() || !self.reads.is_empty()
+        let keeps = |progress: &Progress| !self.recalled || !progress.reported.is_empty();
+        !self.reads.is_empty() || self.open.values().any(keeps)
+    }
+
+    pub fn recall(&mut self, now: Instant, effects: &mut Effects<Effect>) {
+        if !std::mem::replace(&mut self.recalled, true) {
+            self.release.get_or_insert(ReleaseCause::Withdrawn);
+            self.longest_life = self.longest_life.min(self.terms.lease);
+            self.renewable_until = self.renewable_until.min(now + self.longest_life);
+            self.renew(now, effects);
+        }
     }
 
     pub fn status(&self, now: Instant) -> HoldStatus {
@@ -94,9 +107,11 @@ impl Hold {
             let readers = attempt.readers;
             return Err(Error::invalid(format!("a claim has {readers} readers, not 1 to {RANKS}")));
         }
-        if self.open.len() + self.over.len() >= ATTEMPTS_PER_HOLD
-            && !self.open.contains_key(&attempt)
-        {
+        let is_new = !self.open.contains_key(&attempt);
+        if is_new && self.recalled {
+            return Err(ReleaseCause::Withdrawn.refusal());
+        }
+        if is_new && self.open.len() + self.over.len() >= ATTEMPTS_PER_HOLD {
             let message = format!("the ticket has been claimed {ATTEMPTS_PER_HOLD} times");
             return Err(Error::new(ErrorKind::Overloaded, message));
         }
@@ -122,12 +137,16 @@ impl Hold {
             Some(progress) => {
                 progress.claimant = Some(link);
                 self.renew(now, effects);
-                Answer::Kept(attempt.claim)
+                self.kept(attempt)
             }
             None => Answer::Over(attempt.claim),
         };
         effects.push_back(Effect::Answer(link, answer));
         Ok(())
+    }
+
+    fn kept(&self, attempt: Attempt) -> Answer {
+        Answer::Kept(attempt.claim, self.terms.fingerprint.clone())
     }
 
     pub fn read(
@@ -141,7 +160,7 @@ impl Hold {
         if self.reads.contains_key(&reader) {
             // A reader repeats itself to learn whether its grant is still worth waiting for.
             if !self.ready {
-                effects.push_back(Effect::Answer(link, Answer::Kept(reader.attempt.claim)));
+                effects.push_back(Effect::Answer(link, self.kept(reader.attempt)));
             }
             return Ok(());
         }
@@ -182,8 +201,9 @@ impl Hold {
         let (link, grant) = (read.link, *read.grant.insert(issued.issue(self.terms.hold)));
         let (tokens, blocks) = (self.terms.tokens, self.terms.blocks.clone());
         effects.push_back(Effect::OpenGrant { grant, link, tokens, blocks: blocks.clone() });
+        let (pull, fingerprint) = (reader.pull, self.terms.fingerprint.clone());
         effects
-            .push_back(Effect::Answer(link, Answer::Granted { pull: reader.pull, grant, blocks }));
+            .push_back(Effect::Answer(link, Answer::Granted { pull, grant, blocks, fingerprint }));
     }
 
     /// Counts the reader, once. Returns the grant that it had open until now.

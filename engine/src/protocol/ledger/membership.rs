@@ -10,7 +10,7 @@ use super::seen::Seen;
 use super::{Effect, Ledger, Timer};
 use crate::config::limits::{LONGEST_DURATION, SHORTEST_PING_INTERVAL};
 use crate::ids::LinkId;
-use crate::message::{Beat, Order, Report};
+use crate::message::{Beat, Offering, Order, Report};
 use crate::protocol::Alarm;
 use crate::types::{ReleaseCause, Role};
 
@@ -86,13 +86,14 @@ impl Ledger {
                     self.beat(now);
                 }
             }
-            Order::Offer { terms, floor } if welcomed && self.owns(terms.hold) => {
+            Order::Offer(Offering { terms, floor }) if welcomed && self.owns(terms.hold) => {
                 self.seen.insert_below(floor);
                 self.offer(now, terms, None);
             }
             Order::Withdraw(hold, cause) if self.owns(hold) => self.end(now, hold.number, cause),
+            Order::Recall(hold) if self.owns(hold) => self.recall(now, hold.number),
             Order::Reject(error) => self.effects.push_back(Effect::Problem(error)),
-            Order::Offer { .. } | Order::Withdraw(..) => {}
+            Order::Offer(_) | Order::Withdraw(..) | Order::Recall(_) => {}
         }
     }
 }

@@ -40,6 +40,7 @@ pub(crate) enum Input {
     /// An offer by this same engine.
     Offer(HoldTerms, Option<Arc<dyn DeviceEvent>>),
     Withdraw(HoldId, ReleaseCause),
+    Recall(HoldId),
     /// Offers that arrive from now on wait for this, and those of these requests for nothing later.
     WaitFor(Vec<Arc<str>>, Arc<dyn DeviceEvent>),
     /// The event that a hold waited for has completed; or the hold cannot be served.
@@ -178,7 +179,8 @@ impl Ledger {
             Input::Offer(terms, after) => self.offer(now, terms, after),
             Input::Withdraw(hold, cause) if self.owns(hold) => self.end(now, hold.number, cause),
             Input::Ready(hold, outcome) if self.owns(hold) => self.ready(now, hold.number, outcome),
-            Input::Withdraw(..) | Input::Ready(..) => {}
+            Input::Recall(hold) if self.owns(hold) => self.recall(now, hold.number),
+            Input::Withdraw(..) | Input::Recall(_) | Input::Ready(..) => {}
             Input::Drained(grant) => self.drained(grant),
             Input::WaitFor(requests, event) => self.steps.push(requests, event),
             Input::Registered(layout) => self.layout = Some(layout),
@@ -219,6 +221,11 @@ impl Ledger {
         let mut holds: Vec<_> = self.holds.values().chain(ending).collect();
         holds.sort_unstable_by_key(|hold| hold.terms.hold);
         holds.into_iter().take(STATUS_ROWS).map(|hold| hold.status(now)).collect()
+    }
+
+    pub fn holds_for(&self, request: &str) -> Vec<HoldId> {
+        let terms = self.holds.values().map(|hold| &hold.terms);
+        terms.filter(|terms| *terms.request == *request).map(|terms| terms.hold).collect()
     }
 
     fn owns(&self, hold: HoldId) -> bool {
@@ -291,6 +298,13 @@ impl Ledger {
                 self.effects.push_back(Effect::Problem(error));
                 self.end(now, number, ReleaseCause::Refused);
             }
+        }
+    }
+
+    fn recall(&mut self, now: Instant, number: u64) {
+        if let Some(hold) = self.holds.get_mut(&number) {
+            hold.recall(now, &mut self.effects);
+            self.settle(now, number);
         }
     }
 

@@ -117,14 +117,7 @@ impl Ledger {
     }
 
     fn refuse(&mut self, link: LinkId, ask: Ask, error: Error) {
-        let answer = match ask {
-            Ask::Claim(attempt) => Answer::ClaimRefused(attempt.claim, error),
-            Ask::Read(reader) | Ask::Done { reader, confirm: Some(_), .. } => {
-                Answer::PullRefused(reader.pull, error)
-            }
-            Ask::Done { confirm: None, .. } | Ask::Release(_) => return,
-        };
-        self.effects.push_back(Effect::Answer(link, answer));
+        self.effects.extend(ask.refusal(error).map(|answer| Effect::Answer(link, answer)));
     }
 
     /// Whether nothing is left of any request.

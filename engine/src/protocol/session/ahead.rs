@@ -4,17 +4,16 @@
 
 use std::collections::BTreeMap;
 
-use super::{Effect, Links, Planning, Session};
+use super::{Effect, Grant, Links, Planning, Session};
 use crate::config::limits::CLAIMS_GRANTED_AHEAD;
 use crate::ids::PullId;
-use crate::message::{Ask, BlockTables, Reader, Request, check_size};
-use crate::transport::GrantId;
+use crate::message::{Ask, Reader, Request, check_size};
 use crate::types::Claim;
 
 pub(super) struct Ahead {
     claim: Claim,
     /// The ranks that were asked and have not refused, with the grants of those that have answered.
-    pub grants: BTreeMap<u32, Option<(GrantId, BlockTables)>>,
+    pub grants: BTreeMap<u32, Option<Grant>>,
 }
 
 impl Claim {
@@ -38,17 +37,11 @@ impl Session {
     }
 
     /// Keeps the tables until the pull, unless they are more than an offer can have.
-    pub(super) fn granted_ahead(
-        &mut self,
-        name: PullId,
-        rank: u32,
-        grant: GrantId,
-        blocks: BlockTables,
-    ) {
+    pub(super) fn granted_ahead(&mut self, name: PullId, rank: u32, grant: Grant) {
         let Links::Up { plan: Planning::Done(Ok(plan)), .. } = &self.links else { return };
         let Some(ahead) = self.ahead.get_mut(&name) else { return };
-        match plan.check_tables(rank, &blocks).and_then(|()| check_size(&blocks)) {
-            Ok(()) => _ = ahead.grants.entry(rank).and_modify(|it| *it = Some((grant, blocks))),
+        match plan.check_tables(rank, &grant.blocks).and_then(|()| check_size(&grant.blocks)) {
+            Ok(()) => _ = ahead.grants.entry(rank).and_modify(|it| *it = Some(grant)),
             Err(error) => {
                 let claim = ahead.claim.id;
                 self.fail_claim(claim, error);
@@ -85,6 +78,7 @@ mod tests {
     use crate::plan::Plan;
     use crate::testing::fuzz::sample_claim;
     use crate::testing::simulator::layout;
+    use crate::transport::GrantId;
     use crate::types::Event;
 
     #[test]
@@ -97,10 +91,10 @@ mod tests {
             let plan = Plan::new(&layout(0, 1), 0, 1, &[(*layout(0, 1)).clone()]).map(Arc::new);
             let mut session =
                 Session::new(now, &EngineConfig::default(), 0, claim.ticket.address());
-            session.links = Links::Up { ranks: 1, plan: Planning::Done(plan) };
+            session.links = Links::Up { ranks: 1, plan: Planning::Done(plan), fitting: None };
             let (pull, blocks) = (claim.reader_ahead().pull, Arc::new(tables));
-            session.handle(now, Input::Claim(claim));
-            let granted = Answer::Granted { pull, grant: GrantId(0), blocks };
+            session.handle(now, Input::Claim(claim, None));
+            let granted = Answer::Granted { pull, grant: GrantId(0), blocks, fingerprint: None };
             session.handle(now, Input::Answer(epoch, 0, granted));
 
             let Some(Effect::Event(Event::ClaimFailed { error, .. })) = session.effects.back()

@@ -1,21 +1,27 @@
 //! Keeping a hold alive while its request queues and reads.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::{Effect, Session, Timer};
+use super::vetting::Proviso;
+use super::{Effect, Readers, Session, Timer};
 use crate::error::Error;
 use crate::ids::ClaimId;
 use crate::message::{Ask, Attempt, Request};
 use crate::protocol::Alarm;
-use crate::types::{Claim, Event};
+use crate::types::{Claim, Event, Fingerprint};
 
 /// Two renewals can be late before the lease runs out.
 const RENEWALS_PER_LEASE: u32 = 3;
 
 pub(super) struct OpenClaim {
     claim: Claim,
+    readers: Option<Readers>,
+    made_at: Instant,
     first_sent_at: Option<Instant>,
+    proviso: Proviso,
+    /// Whether the host has been told that it is kept.
+    is_confirmed: bool,
     answered: BTreeSet<u32>,
     over: BTreeSet<u32>,
 }
@@ -27,11 +33,19 @@ impl Claim {
 }
 
 impl Session {
-    pub(super) fn claim(&mut self, now: Instant, claim: Claim) {
+    pub(super) fn claim(&mut self, now: Instant, claim: Claim, readers: Option<Readers>) {
         let id = claim.id;
-        let (answered, over) = Default::default();
-        let open = OpenClaim { claim: claim.clone(), first_sent_at: None, answered, over };
-        self.claims.entry(id).or_insert(open);
+        self.claims.entry(id).or_insert(OpenClaim {
+            claim: claim.clone(),
+            readers,
+            made_at: now,
+            first_sent_at: None,
+            proviso: Proviso::default(),
+            is_confirmed: false,
+            answered: BTreeSet::new(),
+            over: BTreeSet::new(),
+        });
+        self.hurry_if_absent(now, id);
         self.dial();
         self.renew(now, id);
         if self.claims.contains_key(&id) {
@@ -43,24 +57,77 @@ impl Session {
         let (Some(ranks), Some(open)) = (self.ranks(), self.claims.get_mut(&id)) else { return };
         let waited = now - *open.first_sent_at.get_or_insert(now);
         if open.answered.len() < ranks as usize && waited >= self.peer_timeout {
-            return self.fail_claim(id, self.unanswered("claim"));
+            let error = self.unanswered("claim");
+            self.note_absence(now, error.clone());
+            return self.fail_claim(id, error);
         }
         let request = Request::new(&open.claim.ticket, Ask::Claim(open.claim.attempt()));
         let keeping = (0..ranks).filter(|rank| !open.over.contains(rank));
         self.effects.extend(keeping.map(|rank| Effect::Send(rank, request)));
         let interval = self.peer_timeout.min(open.claim.ticket.lease() / RENEWALS_PER_LEASE);
         self.effects.push_back(Effect::Alarm(Alarm(Timer::Renew(id), Some(now + interval))));
+        // The layouts are fetched while the claim is on its way.
+        if let Some(readers) = open.readers.clone().filter(|_| !open.is_confirmed) {
+            self.fit(&readers);
+        }
     }
 
-    pub(super) fn claim_answered(&mut self, id: ClaimId, rank: u32, over: bool) {
+    /// Of the claims that the host is still waiting to hear of.
+    pub(super) fn longest_wait(&self, now: Instant) -> Duration {
+        let waiting = self.claims.values().filter(|open| !open.is_confirmed);
+        waiting.map(|open| now - open.made_at).max().unwrap_or_default()
+    }
+
+    pub(super) fn claim_kept(&mut self, id: ClaimId, rank: u32, theirs: Option<&Fingerprint>) {
+        let Some(open) = self.claims.get(&id) else { return };
+        let ours = open.claim.fingerprint.as_ref();
+        let proviso = match self.compare(ours, theirs) {
+            Ok(proviso) => proviso,
+            Err(error) => return self.fail_claim(id, error),
+        };
+        if ours.is_some() && theirs.is_none() && !std::mem::replace(&mut self.has_warned, true) {
+            self.effects.push_back(Effect::WarnOfNamesAlone);
+        }
+        if let Some(open) = self.claims.get_mut(&id) {
+            open.proviso = open.proviso.max(proviso);
+            open.answered.insert(rank);
+        }
+        self.confirm(id);
+    }
+
+    pub(super) fn claim_over(&mut self, id: ClaimId, rank: u32) {
         let (Some(ranks), Some(open)) = (self.ranks(), self.claims.get_mut(&id)) else { return };
-        if open.answered.insert(rank) && open.answered.len() == ranks as usize {
+        open.answered.insert(rank);
+        open.over.insert(rank);
+        let is_over = open.over.len() == ranks as usize;
+        // The ranks have already tried what the layouts would say.
+        open.readers.take_if(|_| is_over);
+        self.confirm(id);
+        if is_over && self.forget_claim(id).is_some() {
+            self.effects.push_back(Effect::Settled(id));
+        }
+    }
+
+    /// Tells the host once every rank has answered, and the layouts are known to fit.
+    pub(super) fn confirm(&mut self, id: ClaimId) {
+        let (Some(ranks), Some(open)) = (self.ranks(), self.claims.get(&id)) else { return };
+        if open.is_confirmed || open.answered.len() < ranks as usize {
+            return;
+        }
+        let (proviso, tokens) = (open.proviso, open.claim.ticket.tokens());
+        let verdict = match open.readers.clone().map(|readers| self.fit(&readers)) {
+            None => Ok(()),
+            Some(None) => return,
+            Some(Some(Ok(fit))) => proviso.check(fit).and_then(|()| fit.check_length(tokens)),
+            Some(Some(Err(error))) => Err(error.clone()),
+        };
+        if let Err(error) = verdict {
+            return self.fail_claim(id, error);
+        }
+        if let Some(open) = self.claims.get_mut(&id) {
+            open.is_confirmed = true;
             let request = open.claim.request.clone();
             self.effects.push_back(Effect::Event(Event::Claimed { request, claim: id }));
-        }
-        if over && open.over.insert(rank) && open.over.len() == ranks as usize {
-            self.forget_claim(id);
-            self.effects.push_back(Effect::Settled(id));
         }
     }
 

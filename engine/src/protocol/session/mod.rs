@@ -1,29 +1,34 @@
 //! A consumer's dealings with one incarnation of one producer instance.
 
+mod absence;
 mod ahead;
 mod claims;
 mod pulls;
 #[cfg(test)]
 mod tests;
+mod vetting;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::absence::Absence;
 use self::ahead::Ahead;
 use self::claims::OpenClaim;
 use self::pulls::OpenPull;
+use self::vetting::Fitting;
+pub(crate) use self::vetting::Readers;
 use super::{Alarm, Effects};
 use crate::config::EngineConfig;
 use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, PullId};
 use crate::message::{Answer, Ask, BlockTables, Request};
-use crate::plan::Plan;
+use crate::plan::{Fit, Plan};
 use crate::ticket::Ticket;
 use crate::transfer::Transfer;
 use crate::transport::GrantId;
-use crate::types::{Claim, Event, Pull, PullStatus};
+use crate::types::{Claim, Event, Fingerprint, Pull, PullStatus};
 
 /// Counts the session's connections, so that word from an earlier one is ignored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,7 +36,8 @@ pub(crate) struct Epoch(u64);
 
 #[derive(Clone, Debug)]
 pub(crate) enum Input {
-    Claim(Claim),
+    /// With the layouts that it must fit, if the host has given them.
+    Claim(Claim, Option<Readers>),
     Release(Claim),
     /// The id names nothing at the producer; it is how the engine waits for this to be sent.
     GiveUp(ClaimId, Ticket),
@@ -40,6 +46,7 @@ pub(crate) enum Input {
     /// This many ranks have been reached.
     Linked(Epoch, u32),
     Planned(Epoch, Result<Arc<Plan>, Error>),
+    Fitted(Epoch, Readers, Result<Fit, Error>),
     Answer(Epoch, u32, Answer),
     /// A link could not be made, or broke.
     Lost(Epoch, Error),
@@ -58,7 +65,7 @@ impl Input {
         has_pull: impl Fn(PullId) -> bool,
     ) -> bool {
         match self {
-            Self::Claim(claim) => !has_claim(claim.id),
+            Self::Claim(claim, _) => !has_claim(claim.id),
             Self::Pull(pull, _) => !has_pull(*pull),
             _ => false,
         }
@@ -80,6 +87,10 @@ pub(crate) enum Effect {
     Dial(Epoch),
     /// Plans, taking this turn among the producer's replicas.
     Plan(Epoch, u32),
+    /// Works out whether these readers could pull from the producer.
+    Fit(Epoch, Readers),
+    /// The producer has no fingerprint to compare with this engine's.
+    WarnOfNamesAlone,
     /// Drops the links, the plan and the transports' connections, as a unit.
     HangUp,
     Send(u32, Request),
@@ -89,6 +100,13 @@ pub(crate) enum Effect {
     Event(Event),
     /// A claim or a give-up has ended, with nothing to tell the host.
     Settled(ClaimId),
+}
+
+/// A producer rank's leave to read.
+struct Grant {
+    id: GrantId,
+    blocks: BlockTables,
+    fingerprint: Option<Fingerprint>,
 }
 
 #[derive(Clone, Debug)]
@@ -119,6 +137,9 @@ pub(crate) enum Timer {
     Renew(ClaimId),
     Unanswered(PullId),
     Idle,
+    /// A claim on an absent producer has waited enough.
+    Hurry(ClaimId),
+    Probe,
 }
 
 enum Links {
@@ -132,6 +153,7 @@ enum Links {
     Up {
         ranks: u32,
         plan: Planning,
+        fitting: Option<Fitting>,
     },
 }
 
@@ -149,6 +171,10 @@ pub(crate) struct Session {
     device_timeout: Duration,
     idle_timeout: Duration,
     unsent_limit: usize,
+    requires_fingerprint: bool,
+    has_warned: bool,
+    /// Since the producer let a claim time out, until it is heard from.
+    absence: Option<Absence>,
     epoch: Epoch,
     links: Links,
     claims: BTreeMap<ClaimId, OpenClaim>,
@@ -172,6 +198,9 @@ impl Session {
             device_timeout: config.device_timeout,
             idle_timeout: config.idle_timeout,
             unsent_limit: config.limits.pulls,
+            requires_fingerprint: config.require_fingerprint,
+            has_warned: false,
+            absence: None,
             epoch: Epoch::default(),
             links: Links::Down,
             claims: BTreeMap::new(),
@@ -188,7 +217,7 @@ impl Session {
             self.last_used = now;
         }
         match input {
-            Input::Claim(claim) => self.claim(now, claim),
+            Input::Claim(claim, readers) => self.claim(now, claim, readers),
             Input::Release(claim) => self.release(claim.id),
             Input::GiveUp(id, ticket) => self.give_up(id, &ticket),
             Input::Pull(id, pull) => self.pull(now, id, pull),
@@ -200,15 +229,19 @@ impl Session {
             Input::Answer(epoch, rank, answer) if epoch == self.epoch => {
                 self.answer(now, rank, answer);
             }
-            Input::Lost(epoch, error) if epoch == self.epoch => {
-                self.fail_all(&error);
-                self.hang_up();
-            }
-            Input::Linked(..) | Input::Planned(..) | Input::Answer(..) | Input::Lost(..) => {}
+            Input::Fitted(epoch, readers, fit) if epoch == self.epoch => self.fitted(&readers, fit),
+            Input::Lost(epoch, error) if epoch == self.epoch => self.lost(now, error),
+            Input::Linked(..)
+            | Input::Planned(..)
+            | Input::Fitted(..)
+            | Input::Answer(..)
+            | Input::Lost(..) => {}
             Input::ReadDone(id, rank, outcome) => self.read_done(now, id, rank, outcome),
             Input::Timer(Timer::Renew(id)) => self.renew(now, id),
             Input::Timer(Timer::Unanswered(id)) => self.check_answered(now, id),
             Input::Timer(Timer::Idle) => self.check_idle(now),
+            Input::Timer(Timer::Hurry(id)) => self.fail_if_absent(id),
+            Input::Timer(Timer::Probe) => self.probe(now),
             Input::Reset(error) => self.reset(&error),
         }
         debug_assert!(!self.is_down() || (self.claims.is_empty() && self.pulls.is_empty()));
@@ -226,7 +259,7 @@ impl Session {
 
     /// Whether it has neither links nor work, and can be dropped.
     pub fn is_down(&self) -> bool {
-        matches!(self.links, Links::Down)
+        matches!(self.links, Links::Down) && self.absence.is_none()
     }
 
     pub fn claim_count(&self) -> usize {
@@ -280,7 +313,8 @@ impl Session {
         let Links::Dialling { unsent, give_ups, last_words } = &mut self.links else { return };
         let (unsent, give_ups, last_words) =
             (std::mem::take(unsent), std::mem::take(give_ups), *last_words);
-        self.links = Links::Up { ranks, plan: Planning::NotAsked };
+        self.links = Links::Up { ranks, plan: Planning::NotAsked, fitting: None };
+        self.absence = None;
         // Claims go first, so that a sibling's release cannot end the hold before they keep it.
         for id in self.claims.keys().copied().collect::<Vec<_>>() {
             self.renew(now, id);
@@ -305,18 +339,20 @@ impl Session {
     }
 
     fn answer(&mut self, now: Instant, rank: u32, answer: Answer) {
+        self.absence = None;
         match answer {
-            Answer::Kept(id) => {
-                self.claim_answered(id, rank, false);
+            Answer::Kept(id, fingerprint) => {
+                self.claim_kept(id, rank, fingerprint.as_ref());
                 self.still_computing(now, id, rank);
             }
-            Answer::Over(id) => self.claim_answered(id, rank, true),
+            Answer::Over(id) => self.claim_over(id, rank),
             Answer::ClaimRefused(id, error) => self.claim_refused(id, rank, error),
-            Answer::Granted { pull, grant, blocks } if self.ahead.contains_key(&pull) => {
-                self.granted_ahead(pull, rank, grant, blocks);
-            }
-            Answer::Granted { pull, grant, blocks } => {
-                self.granted(self.heir_of(pull), rank, grant, blocks);
+            Answer::Granted { pull, grant, blocks, fingerprint } => {
+                let grant = Grant { id: grant, blocks, fingerprint };
+                match self.ahead.contains_key(&pull) {
+                    true => self.granted_ahead(pull, rank, grant),
+                    false => self.granted(self.heir_of(pull), rank, grant),
+                }
             }
             Answer::Lasted(pull) => self.lasted(now, self.heir_of(pull), rank),
             Answer::PullRefused(pull, error) => match self.ahead.get_mut(&pull) {
@@ -346,6 +382,7 @@ impl Session {
     }
 
     fn reset(&mut self, error: &Error) {
+        self.absence = None;
         self.fail_all(error);
         match &mut self.links {
             // Otherwise the holds would stay until their leases end.
@@ -367,6 +404,7 @@ impl Session {
         if let Links::Dialling { give_ups, .. } = std::mem::replace(&mut self.links, Links::Down) {
             self.effects.extend(give_ups.into_iter().map(Effect::Settled));
         }
+        self.absence = None;
         self.epoch.0 += 1;
         self.effects.extend([Effect::Alarm(Alarm(Timer::Idle, None)), Effect::HangUp]);
     }

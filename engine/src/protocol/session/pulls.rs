@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Delivery, Effect, Links, Planning, ReadOrder, Session, Timer};
+use super::{Delivery, Effect, Grant, Links, Planning, ReadOrder, Session, Timer};
 use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, PullId};
-use crate::message::{Ask, BlockTables, Reader, Request};
+use crate::message::{Ask, Reader, Request};
 use crate::protocol::Alarm;
 use crate::transport::GrantId;
 use crate::types::{Event, Pull, PullStatus};
@@ -117,6 +117,11 @@ impl Session {
                 return self.effects.push_back(Effect::Plan(self.epoch, first_turn + self.rank));
             }
         };
+        if open.pull.claim.fingerprint.is_none()
+            && let Err(error) = plan.fit.check_names()
+        {
+            return self.fail_pull(id, error);
+        }
         let sources = plan.sources(&open.pull.wanted);
         open.sources.extend(sources.iter().map(|&rank| (rank, Source::Asked(now))));
         open.stage = Stage::Reading;
@@ -139,8 +144,8 @@ impl Session {
         let unasked = sources.iter().filter(|rank| !grants.contains_key(rank));
         self.effects.extend(unasked.map(|&rank| Effect::Send(rank, read)));
         for &rank in sources {
-            if let Some((grant, blocks)) = grants.remove(&rank).flatten() {
-                self.granted(id, rank, grant, blocks);
+            if let Some(grant) = grants.remove(&rank).flatten() {
+                self.granted(id, rank, grant);
             }
         }
     }
@@ -185,13 +190,18 @@ impl Session {
         }
     }
 
-    pub(super) fn granted(&mut self, id: PullId, rank: u32, grant: GrantId, offered: BlockTables) {
+    pub(super) fn granted(&mut self, id: PullId, rank: u32, grant: Grant) {
         let Links::Up { plan: Planning::Done(Ok(plan)), .. } = &self.links else { return };
-        let asked =
-            |open: &&mut OpenPull| matches!(open.sources.get(&rank), Some(Source::Asked(_)));
-        let Some(open) = self.pulls.get_mut(&id).filter(asked) else { return };
-        open.sources.insert(rank, Source::Reading(grant));
+        let asked = |open: &&OpenPull| matches!(open.sources.get(&rank), Some(Source::Asked(_)));
+        let Some(open) = self.pulls.get(&id).filter(asked) else { return };
         let (request, plan) = (open.pull.clone(), plan.clone());
+        // A pull need not wait for its claim's verdict, so it makes its own.
+        let proviso = self.compare(request.claim.fingerprint.as_ref(), grant.fingerprint.as_ref());
+        if let Err(error) = proviso.and_then(|proviso| proviso.check(&plan.fit)) {
+            return self.fail_pull(id, error);
+        }
+        let Grant { id: grant, blocks: offered, .. } = grant;
+        self.pulls.get_mut(&id).map(|open| open.sources.insert(rank, Source::Reading(grant)));
         let order = ReadOrder { pull: id, rank, grant, request, plan, offered };
         self.effects.push_back(Effect::Read(order));
     }

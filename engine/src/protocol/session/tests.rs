@@ -47,9 +47,9 @@ impl Bench {
         bench.produce(ledger::Input::Registered(layout(0, 1)));
         bench.produce(ledger::Input::Offer(terms, Some(Arc::new(Kernel))));
         let plan = Plan::new(&layout(0, 1), 0, 1, &[(*layout(0, 1)).clone()]).map(Arc::new);
-        bench.session.links = Links::Up { ranks: 1, plan: Planning::Done(plan) };
+        bench.session.links = Links::Up { ranks: 1, plan: Planning::Done(plan), fitting: None };
         if with_claim {
-            bench.consume(Input::Claim(claim.clone()));
+            bench.consume(Input::Claim(claim.clone(), None));
         }
         let pull = Pull::new(&claim, vec![Wanted::new(0..2, vec![0, 1])]);
         bench.consume(Input::Pull(PULL, Arc::new(pull)));

@@ -10,8 +10,9 @@ use super::supervision::In;
 use super::world::{Machines, Pid, Step, Timer, World, layout};
 use crate::error::{Error, ErrorKind};
 use crate::ids::{LinkId, ProducerId, PullId};
+use crate::layout::Layout;
 use crate::message::{Answer, Ask, Message, Request};
-use crate::plan::Plan;
+use crate::plan::{Fit, Plan};
 use crate::protocol::Effects;
 use crate::protocol::route::Route;
 use crate::protocol::session::{Effect, Epoch, Input, Session};
@@ -96,10 +97,14 @@ impl World<'_> {
         self.drive_session(pid, producer, input);
     }
 
-    fn plan(&mut self, pid: Pid, producer: ProducerId, epoch: Epoch) {
+    fn layouts_of(&mut self, pid: Pid, producer: ProducerId) -> Vec<Layout> {
         let sources = self.dealings(pid, producer).links.len() as u32;
+        (0..sources).map(|it| (*layout(it, sources)).clone()).collect()
+    }
+
+    fn plan(&mut self, pid: Pid, producer: ProducerId, epoch: Epoch) {
         let &mut Consumer { rank, ranks, .. } = self.consumer(pid);
-        let remote: Vec<_> = (0..sources).map(|it| (*layout(it, sources)).clone()).collect();
+        let remote = self.layouts_of(pid, producer);
         let plan = Plan::new(&layout(rank, ranks), rank, ranks, &remote).map(Arc::new);
         self.later(
             self.weather.delay_ms,
@@ -113,7 +118,12 @@ impl World<'_> {
         self.send(pid, link, Message::Request(request));
         if let (Some(Sabotage::NoGrant), Ask::Read(reader)) = (self.sabotage, request.ask) {
             let blocks = self.host.blocks_of(request.hold);
-            let forged = Answer::Granted { pull: reader.pull, grant: GrantId(u64::MAX), blocks };
+            let forged = Answer::Granted {
+                pull: reader.pull,
+                grant: GrantId(u64::MAX),
+                blocks,
+                fingerprint: None,
+            };
             self.later(0, pid, Step::Receive(link, Message::Answer(forged)));
         }
     }
@@ -126,6 +136,15 @@ impl World<'_> {
         });
         let Some((producer, epoch, rank)) = found else { return };
         let input = match heard {
+            Ok(Answer::Granted { pull, grant, blocks, .. })
+                if self.sabotage == Some(Sabotage::NoFingerprint) =>
+            {
+                Input::Answer(
+                    epoch,
+                    rank,
+                    Answer::Granted { pull, grant, blocks, fingerprint: None },
+                )
+            }
             Ok(answer) => Input::Answer(epoch, rank, answer),
             Err(()) => Input::Lost(epoch, Error::new(ErrorKind::PeerLost, "the link broke")),
         };
@@ -155,12 +174,19 @@ impl Supervised for In<'_, '_, ProducerId> {
         let (world, pid, producer) = (&mut *self.world, self.pid, self.actor);
         match effect {
             // In an engine, each of these replaces the task of its first time before that has run.
-            Effect::Dial(_) | Effect::Plan(..) | Effect::Read(_) if self.is_repeat => {}
+            Effect::Dial(_) | Effect::Plan(..) | Effect::Fit(..) | Effect::Read(_)
+                if self.is_repeat => {}
             Effect::Dial(epoch) => {
                 world.dealings(pid, producer).epoch = Some(epoch);
                 world.later(world.weather.delay_ms, pid, Step::Dial(producer, epoch));
             }
             Effect::Plan(epoch, _) => world.plan(pid, producer, epoch),
+            Effect::Fit(epoch, readers) => {
+                let fit = Fit::of_all(&readers, &world.layouts_of(pid, producer));
+                let fitted = Step::Session(producer, Input::Fitted(epoch, readers, fit));
+                world.later(world.weather.delay_ms, pid, fitted);
+            }
+            Effect::WarnOfNamesAlone => {}
             Effect::HangUp => {
                 let dealings = world.dealings(pid, producer);
                 dealings.epoch = None;

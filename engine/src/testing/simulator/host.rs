@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::producer::incarnation_of;
 use super::world::{
     BLOCKS, BUSY_MS, HEADS, Happening, LEASE_MS, LONG_STEP_MS, Machines, Pid, Step, World,
-    address_of, heads_of,
+    address_of, heads_of, layout,
 };
 use crate::error::ErrorKind;
 use crate::ids::{ClaimId, Digest, HoldId, PullId};
@@ -18,7 +18,7 @@ use crate::message::{BlockTables, HoldTerms};
 use crate::protocol::{ledger, roster, session};
 use crate::telemetry::Telemetry;
 use crate::ticket::{Terms, Ticket, TicketKey};
-use crate::types::{Claim, Event, Pull, ReleaseCause, Role};
+use crate::types::{Claim, Event, Fingerprint, Pull, ReleaseCause, Role};
 
 /// What freed and remapped memory holds. No offered byte has this value.
 pub(super) const RUBBISH: u64 = u64::MAX;
@@ -47,6 +47,7 @@ struct Offered {
     id: u64,
     scheduler: Pid,
     blocks: BlockTables,
+    fingerprint: Option<Fingerprint>,
     written_at: Duration,
     /// Whether somebody will release it, if all goes well.
     expected: bool,
@@ -195,8 +196,16 @@ impl World<'_> {
         let digest = Digest::of(&id.to_le_bytes());
         let address = address_of(scheduler);
         let ticket = TicketKey([0; 32]).mint(Terms { address, hold, tokens, digest, lease });
-        let offered =
-            Offered { id, scheduler, blocks: blocks.clone(), written_at, expected, ended: false };
+        let fingerprint = self.some_fingerprint();
+        let offered = Offered {
+            id,
+            scheduler,
+            blocks: blocks.clone(),
+            fingerprint: fingerprint.clone(),
+            written_at,
+            expected,
+            ended: false,
+        };
         self.host.offers.insert(hold, offered);
         let caches: Vec<_> = ranks.iter().map(|&pid| (pid, self.rank(pid).generation)).collect();
         let (seal, request, generation) = (ticket.seal(), "prefill".into(), caches[0].1);
@@ -205,12 +214,28 @@ impl World<'_> {
             self.step(pid, Step::Ledger(ledger::Input::WaitFor(Vec::new(), Arc::new(Kernel))));
         }
 
-        let terms = HoldTerms { hold, seal, request, tokens, blocks, family, lease, generation };
+        let terms = HoldTerms {
+            hold,
+            seal,
+            request,
+            tokens,
+            blocks,
+            family,
+            lease,
+            generation,
+            fingerprint,
+        };
         match self.processes[scheduler].role {
             Machines::Scheduler(_) => self.drive_roster(scheduler, roster::Input::Offer(terms)),
             _ => self.drive_ledger(scheduler, ledger::Input::Offer(terms, None)),
         }
         Some(ticket)
+    }
+
+    /// Mostly the usual one. Some hosts have none, and some have other weights.
+    fn some_fingerprint(&mut self) -> Option<Fingerprint> {
+        let weights = if self.chance(4) { "other" } else { "usual" };
+        Fingerprint::new([("weights", weights)]).ok().filter(|_| self.chance(90))
     }
 
     fn write_kv(&mut self, hold: HoldId, caches: &[(Pid, u64)]) {
@@ -244,9 +269,12 @@ impl World<'_> {
 
     fn withdraw(&mut self, hold: HoldId) {
         let scheduler = self.host.offers[&hold].scheduler;
-        let step = match self.processes[scheduler].role {
-            Machines::Scheduler(_) => Step::Roster(roster::Input::Withdraw(hold)),
-            _ => Step::Ledger(ledger::Input::Withdraw(hold, ReleaseCause::Withdrawn)),
+        let has_ranks = matches!(self.processes[scheduler].role, Machines::Scheduler(_));
+        let step = match (has_ranks, self.chance(50)) {
+            (true, true) => Step::Roster(roster::Input::Recall(hold)),
+            (true, false) => Step::Roster(roster::Input::Withdraw(hold)),
+            (false, true) => Step::Ledger(ledger::Input::Recall(hold)),
+            (false, false) => Step::Ledger(ledger::Input::Withdraw(hold, ReleaseCause::Withdrawn)),
         };
         self.step(scheduler, step);
     }
@@ -278,10 +306,13 @@ impl World<'_> {
         if self.chance(10) {
             return self.step(scheduler, tell(session::Input::GiveUp(id, ticket)));
         }
-        let claim = Claim { id, request: "decode".into(), ticket, readers: ranks.len() as u32 };
+        let (readers, fingerprint) = (ranks.len() as u32, self.some_fingerprint());
+        let claim = Claim { id, request: "decode".into(), ticket, readers, fingerprint };
+        let layouts = (0..readers).map(|rank| (*layout(rank, readers)).clone());
+        let layouts = self.chance(50).then(|| layouts.collect());
         let _ =
             self.consumer(scheduler).outlet.open_claim(id, Some(claim.request.clone()), producer);
-        self.step(scheduler, tell(session::Input::Claim(claim.clone())));
+        self.step(scheduler, tell(session::Input::Claim(claim.clone(), layouts)));
 
         let queueing_ms = [0, 30, 2 * LEASE_MS][self.rng.usize(..3)];
         if self.chance(15) {
@@ -327,6 +358,10 @@ impl World<'_> {
             let (pull, error) = match event {
                 Event::Pulled { pull, .. } => (pull, None),
                 Event::Failed { pull, error, .. } => (pull, Some(error)),
+                Event::ClaimFailed { error, .. } => {
+                    self.count("claim", error.kind().name());
+                    continue;
+                }
                 _ => continue,
             };
             self.count("pull", error.as_ref().map_or("pulled", |error| error.kind().name()));
@@ -346,6 +381,12 @@ impl World<'_> {
                 self.later(20, claim.id.instance.0 as Pid, release);
             } else if pulling.written != pulling.expected {
                 self.violate(1, format_args!("{pull:?} succeeded with wrong bytes"));
+            } else if !pulling.written.is_empty()
+                && let Some(ours) = &pulling.claim.fingerprint
+                && let Some(theirs) = &self.host.offers[&pulling.claim.ticket.hold()].fingerprint
+                && ours != theirs
+            {
+                self.violate(7, format_args!("{pull:?} loaded another model's KV"));
             }
         }
     }

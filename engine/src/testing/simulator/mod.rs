@@ -7,7 +7,8 @@
 //! 2. every offer and pull ends once, in bounded time, and after that nothing writes a pull's blocks
 //!    or copies an offer's under a grant;
 //! 3. nothing is left at the end, and no lease runs out and no pull gives up on its producer
-//!    unless something was really lost, however long a model step takes.
+//!    unless something was really lost, however long a model step takes;
+//! 7. no pull loads KV that has another fingerprint than its claim.
 
 mod consumer;
 mod faults;
@@ -45,6 +46,8 @@ pub enum Sabotage {
     NoBoardErasure,
     /// Actors drop the effect that a panic interrupts.
     NoEffectRetry,
+    /// Ranks leave the fingerprint out of their grants.
+    NoFingerprint,
 }
 
 /// A promise that a run broke.
@@ -53,7 +56,8 @@ pub enum Sabotage {
 pub struct Violation {
     /// Replays the run.
     pub seed: u64,
-    /// Which promise: 1 for right bytes, 2 for one ending, 3 for nothing held.
+    /// Which promise: 1 for right bytes, 2 for one ending, 3 for nothing held, 7 for
+    /// the right model.
     pub promise: u8,
     /// What happened, and when.
     pub what: String,

@@ -92,7 +92,7 @@ fn only_a_repeated_read_of_a_hold_that_is_not_ready_is_answered_with_kept() {
     bench.ask(PEER, 0, Ask::Read(reader));
     bench.give(ready(0));
     bench.ask(PEER, 0, Ask::Read(reader));
-    assert!(matches!(bench.answers[..], [Answer::Kept(_), Answer::Granted { .. }]));
+    assert!(matches!(bench.answers[..], [Answer::Kept(..), Answer::Granted { .. }]));
 }
 
 /// The only reader of another claim than [`reader`]'s.
@@ -187,7 +187,7 @@ fn what_a_lost_link_asked_early_is_let_go_and_its_quota_is_not_shared() {
     bench.give(Input::LinkLost(PEER));
     (0..3).for_each(|number| bench.give(offer(number)));
     assert_eq!(bench.ended, [(0, ReleaseCause::GivenUp), (1, ReleaseCause::GivenUp)]);
-    assert_eq!(bench.answers, [Answer::Kept(rival(0).attempt.claim)]);
+    assert_eq!(bench.answers, [Answer::Kept(rival(0).attempt.claim, None)]);
     bench.give(Input::LinkLost(OTHER_PEER));
     assert!(bench.ledger.is_empty());
 }

@@ -35,7 +35,7 @@ fn a_lease_starts_when_a_step_of_a_minute_has_ended() {
     rank.ask(PEER, 0, Ask::Release(None));
     rank.ended.clear();
     rank.give(Input::WaitFor(Vec::new(), Arc::new(Kernel)));
-    rank.give(Input::Order(SCHEDULER, Order::Offer { terms: terms(1), floor: 0 }));
+    rank.give(Input::Order(SCHEDULER, Order::Offer(Offering { terms: terms(1), floor: 0 })));
     let mut solo = Bench::solo();
     solo.give(pending_offer(1));
     for mut bench in [solo, rank] {

@@ -7,7 +7,7 @@ mod scheduler;
 use super::*;
 use crate::error::ErrorKind;
 use crate::ids::{ClaimId, PullId};
-use crate::message::{Ask, Attempt, Beat};
+use crate::message::{Ask, Attempt, Beat, Offering};
 use crate::testing::simulator::{Kernel, layout};
 
 const ME: Incarnation = Incarnation(1);
@@ -107,6 +107,7 @@ fn terms(number: u64) -> HoldTerms {
         family: None,
         lease: Duration::from_secs(30),
         generation: 0,
+        fingerprint: None,
     }
 }
 
@@ -142,6 +143,6 @@ fn rank_with_a_hold(clock: Instant) -> Bench {
     let mut bench = Bench::new(Role::Rank { rank: 0, ranks: 2 }, clock);
     bench.give(Input::SchedulerLinked(SCHEDULER));
     bench.give(Input::Order(SCHEDULER, vouch(ME, 0, 0)));
-    bench.give(Input::Order(SCHEDULER, Order::Offer { terms: terms(0), floor: 0 }));
+    bench.give(Input::Order(SCHEDULER, Order::Offer(Offering { terms: terms(0), floor: 0 })));
     bench
 }

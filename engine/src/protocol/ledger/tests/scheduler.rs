@@ -28,7 +28,7 @@ fn a_rank_reports_no_end_and_does_not_leave_while_a_copy_runs_even_if_the_offer_
     bench.copying = vec![GrantId(0)];
     bench.ask(PEER, 0, Ask::Read(reader(0, 1)));
     bench.give(Input::Stop);
-    bench.give(Input::Order(SCHEDULER, Order::Offer { terms: terms(0), floor: 0 }));
+    bench.give(Input::Order(SCHEDULER, Order::Offer(Offering { terms: terms(0), floor: 0 })));
     assert_eq!(bench.reports, []);
     bench.give(Input::Drained(GrantId(0)));
     let ended = Report::Ended(terms(0).hold, ReleaseCause::Shutdown);
@@ -38,7 +38,7 @@ fn a_rank_reports_no_end_and_does_not_leave_while_a_copy_runs_even_if_the_offer_
 const NEW_LINK: LinkId = LinkId(7);
 
 fn order_offer(link: LinkId, hold: HoldId) -> Input {
-    Input::Order(link, Order::Offer { terms: HoldTerms { hold, ..terms(0) }, floor: 0 })
+    Input::Order(link, Order::Offer(Offering { terms: HoldTerms { hold, ..terms(0) }, floor: 0 }))
 }
 
 #[test]
