@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use kvferry_engine::Error;
 use kvferry_engine::memory::{Cache, DeviceEvent};
+use kvferry_engine::{Error, Fingerprint};
 
 use crate::{
     Allocation, Arrival, Completion, Finish, Finished, Instance, Message, Output, Params, Progress,
@@ -83,8 +83,16 @@ pub trait SchedulerSide: Send {
     /// Every rank has given this completion. One that it does not wait for is ignored.
     fn completed(&mut self, completion: &Completion);
 
-    /// Forgets every stored prefix, as when the weights change.
+    /// Forgets all KV that has been computed so far, as when the weights change: what is stored, on
+    /// offer or claimed, and what running requests have. A load that is under way still ends.
     fn reset(&mut self);
+
+    /// Says what computes the KV from now on. A host calls this before its first request, and
+    /// after the [`reset`](Self::reset) for each change.
+    fn identify(&mut self, _fingerprint: &Fingerprint) {}
+
+    /// The host has begun to pause, and waits for every request's blocks; or it has resumed.
+    fn set_paused(&mut self, _paused: bool) {}
 
     /// What it has counted since it started.
     fn stats(&self) -> Vec<Stat>;

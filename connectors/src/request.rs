@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvferry_engine::layout::BlockId;
-use kvferry_engine::{Digest, Error};
+use kvferry_engine::{Digest, Error, Fingerprint};
 
 /// Names a request from its arrival until its blocks are freed.
 pub type RequestId = Arc<str>;
@@ -30,6 +30,12 @@ pub trait Request {
 
     /// A name that it shares with the other samples of one prompt, and with no other request.
     fn family(&self) -> Option<String>;
+
+    /// What it adds to its [instance's fingerprint](crate::SchedulerSide::identify), such as the
+    /// digest of its adapter's weights.
+    fn facets(&self) -> Option<Fingerprint> {
+        None
+    }
 }
 
 /// What a host must do about a request that has arrived.

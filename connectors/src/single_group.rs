@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use kvferry_engine::Error;
 use kvferry_engine::layout::BlockId;
+use kvferry_engine::{Error, Fingerprint};
 
 use crate::{
     Allocation, Arrival, Completion, Finish, Finished, Instance, Message, Params, Progress,
@@ -80,8 +80,14 @@ pub trait SingleGroupScheduler: Send {
     /// Every rank has given this completion.
     fn completed(&mut self, completion: &Completion);
 
-    /// Forgets every stored prefix.
+    /// Forgets all KV that has been computed so far.
     fn reset(&mut self);
+
+    /// Says what computes the KV from now on.
+    fn identify(&mut self, _fingerprint: &Fingerprint) {}
+
+    /// The host has begun to pause, or has resumed.
+    fn set_paused(&mut self, _paused: bool) {}
 
     /// What it has counted since it started.
     fn stats(&self) -> Vec<Stat>;
@@ -177,6 +183,14 @@ impl SchedulerSide for Adapter {
 
     fn reset(&mut self) {
         self.inner.reset();
+    }
+
+    fn identify(&mut self, fingerprint: &Fingerprint) {
+        self.inner.identify(fingerprint);
+    }
+
+    fn set_paused(&mut self, paused: bool) {
+        self.inner.set_paused(paused);
     }
 
     fn stats(&self) -> Vec<Stat> {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::mem;
 
-use kvferry_engine::Error;
+use kvferry_engine::{Error, Fingerprint};
 
 use super::{Bundle, Children, Step};
 use crate::instance::{common_multiple, hit, round_down};
@@ -236,6 +236,14 @@ impl SchedulerSide for MultiScheduler {
 
     fn reset(&mut self) {
         self.children.iter_mut().for_each(|child| child.reset());
+    }
+
+    fn identify(&mut self, fingerprint: &Fingerprint) {
+        self.children.iter_mut().for_each(|child| child.identify(fingerprint));
+    }
+
+    fn set_paused(&mut self, paused: bool) {
+        self.children.iter_mut().for_each(|child| child.set_paused(paused));
     }
 
     fn stats(&self) -> Vec<Stat> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use kvferry_engine::Error;
+use kvferry_engine::{Error, Fingerprint};
 
 use super::pool::{Access, Pool, Tables};
 use super::{Prompt, Served, Setup, Stage};
@@ -211,6 +211,16 @@ impl Host {
     /// Makes the connector forget what it has stored.
     pub fn reset(&mut self) {
         self.scheduler.reset();
+    }
+
+    /// Tells the connector what computes the KV from now on.
+    pub fn identify(&mut self, fingerprint: &Fingerprint) {
+        self.scheduler.identify(fingerprint);
+    }
+
+    /// Tells the connector that the host waits for every request's blocks, or no longer does.
+    pub fn set_paused(&mut self, paused: bool) {
+        self.scheduler.set_paused(paused);
     }
 
     fn total(&self, name: &str) -> u64 {

@@ -129,6 +129,17 @@ impl Consumer {
         }
     }
 
+    pub fn reset(&mut self, shared: &Shared) {
+        for waiting in self.waiting.values_mut() {
+            if let Waiting::Claimed { claim, .. } = waiting {
+                shared.engine.release(claim);
+                let cause = "the cache was reset after the ticket was claimed";
+                let error = Error::new(ErrorKind::Cancelled, cause);
+                *waiting = Waiting::Unclaimed { ticket: None, error };
+            }
+        }
+    }
+
     pub fn requests(&self) -> usize {
         self.waiting.len() + self.loading.len()
     }
@@ -180,7 +191,7 @@ fn claim(shared: &Shared, request: &dyn Request, ticket: &Ticket) -> Result<Clai
         let cause = format!("the ticket is for {tokens} tokens, and the prompt is shorter");
         Error::new(ErrorKind::DigestMismatch, cause)
     })?;
-    let claim = shared.engine.claim(request.id(), ticket, digest)?;
+    let claim = shared.engine.claim_with(request.id(), ticket, digest, request.facets())?;
     let refusal = if shared.role == TransferRole::Producer {
         Error::config("this instance's role is `producer`; decode needs `consumer` or `both`")
     } else if let Err(error) = check_loadable(shared, request, ticket) {

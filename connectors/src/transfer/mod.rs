@@ -7,7 +7,7 @@ mod worker;
 
 use std::net::SocketAddr;
 
-use kvferry_engine::layout::Wanted;
+use kvferry_engine::layout::{Layout, Wanted};
 use kvferry_engine::transport::TransportRegistry;
 use kvferry_engine::{Claim, Engine, EngineConfig, Error, Role};
 use parking_lot::Mutex;
@@ -112,7 +112,7 @@ impl Connector for TransferConnector {
     fn worker(&self, instance: &Instance, rank: u32) -> Result<Box<dyn WorkerSide>, Error> {
         instance.check_rank(rank)?;
         let engine = self.start(self.rank_config()?, Role::Rank { rank, ranks: instance.ranks })?;
-        Ok(Box::new(TransferWorker::new(&self.name, engine, instance.clone(), self.role)))
+        Ok(Box::new(TransferWorker::new(&self.name, engine, instance.clone(), rank, self.role)))
     }
 }
 
@@ -127,6 +127,9 @@ struct Step {
     /// Requests that will be offered, and whose KV is whole once this step has run.
     prefilled: Vec<RequestId>,
 }
+
+/// A rank's number and layout, when it has registered a cache.
+type Report = Option<(u32, Layout)>;
 
 #[derive(Serialize, Deserialize)]
 struct Load {

@@ -1,17 +1,23 @@
 //! The scheduler side: routes the host's calls and the engine's events to the two roles.
 
 use std::mem;
+use std::time::Duration;
 
-use kvferry_engine::{Engine, Error, Event};
+use kvferry_engine::layout::Layout;
+use kvferry_engine::{Engine, Error, Event, Fingerprint};
 
 use super::consumer::Consumer;
 use super::producer::Producer;
-use super::{Step, TransferRole};
+use super::{Report, Step, TransferRole};
 use crate::stats::{Meter, metric};
+use crate::step::foreign_message;
 use crate::{
     Allocation, Arrival, Blocks, Completion, Finish, Finished, Instance, Message, Outcome, Params,
     Progress, Request, SchedulerSide, Source, Stat, Supply,
 };
+
+/// How old a hold may get while the host pauses: enough for a handoff that is on its way.
+const GRACE_IN_A_PAUSE: Duration = Duration::from_secs(1);
 
 /// What the two roles work with.
 pub(super) struct Shared {
@@ -26,13 +32,18 @@ pub(super) struct TransferScheduler {
     shared: Shared,
     producer: Producer,
     consumer: Consumer,
+    /// By rank.
+    layouts: Vec<Option<Layout>>,
+    paused: bool,
 }
 
 impl TransferScheduler {
     pub fn new(name: &str, engine: Engine, instance: Instance, role: TransferRole) -> Self {
         let (meter, step) = (Meter::new(name), Step::default());
+        let layouts = vec![None; instance.ranks as usize];
         let shared = Shared { engine, instance, role, meter, step };
-        Self { shared, producer: Producer::default(), consumer: Consumer::default() }
+        let (producer, consumer) = Default::default();
+        Self { shared, producer, consumer, layouts, paused: false }
     }
 
     fn take_events(&mut self) {
@@ -71,12 +82,14 @@ impl SchedulerSide for TransferScheduler {
     }
 
     fn allocated(&mut self, request: &dyn Request, allocation: Allocation<'_>) -> Vec<Source> {
+        self.producer.allocated(request.id());
         self.consumer.allocated(&mut self.shared, request.id(), allocation);
         self.shared.meter.sources(allocation.tokens)
     }
 
-    /// A running request has used its ticket, and is offered only when it completes.
-    fn preempted(&mut self, _: &str) {}
+    fn preempted(&mut self, request: &str) {
+        self.producer.preempted(request);
+    }
 
     fn computed(&mut self, request: &dyn Request, progress: Progress<'_>) {
         self.producer.computed(&mut self.shared, request.id(), progress.tokens.end);
@@ -98,13 +111,20 @@ impl SchedulerSide for TransferScheduler {
         if let Some(error) = self.shared.engine.failure() {
             return Err(error);
         }
+        if self.paused {
+            self.producer.recall(&self.shared, GRACE_IN_A_PAUSE);
+        }
         self.update_gauges();
         Message::encode(&mem::take(&mut self.shared.step))
     }
 
-    /// The ranks report nothing: the engine has a link of its own to them.
     fn absorb(&mut self, report: &Message) -> Result<(), Error> {
-        report.decode()
+        let Some((rank, layout)) = report.decode::<Report>()? else { return Ok(()) };
+        *self.layouts.get_mut(rank as usize).ok_or_else(foreign_message)? = Some(layout);
+        if self.layouts.contains(&None) {
+            return Ok(());
+        }
+        self.shared.engine.check_claims_against(self.layouts.iter().flatten().cloned().collect())
     }
 
     fn completed(&mut self, completion: &Completion) {
@@ -115,8 +135,19 @@ impl SchedulerSide for TransferScheduler {
         self.update_gauges();
     }
 
-    /// It stores no prefixes.
-    fn reset(&mut self) {}
+    fn reset(&mut self) {
+        self.producer.reset(&self.shared);
+        self.consumer.reset(&self.shared);
+    }
+
+    fn identify(&mut self, fingerprint: &Fingerprint) {
+        // It fails only once the engine has, which `build_step` reports.
+        let _ = self.shared.engine.set_fingerprint(fingerprint.clone());
+    }
+
+    fn set_paused(&mut self, paused: bool) {
+        self.paused = paused;
+    }
 
     fn stats(&self) -> Vec<Stat> {
         self.shared.meter.stats_with(&self.shared.engine)

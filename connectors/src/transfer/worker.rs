@@ -7,13 +7,14 @@ use std::sync::Arc;
 use kvferry_engine::memory::{Cache, DeviceEvent};
 use kvferry_engine::{Engine, Error, ErrorKind, Event, Pull, PullId};
 
-use super::{Load, Step, TransferRole};
+use super::{Load, Report, Step, TransferRole};
 use crate::stats::{Meter, metric};
 use crate::{Completion, Instance, Message, Outcome, Output, RequestId, Stat, WorkerSide};
 
 pub(super) struct TransferWorker {
     engine: Engine,
     instance: Instance,
+    rank: u32,
     role: TransferRole,
     meter: Meter,
     registered: bool,
@@ -26,10 +27,10 @@ pub(super) struct TransferWorker {
 }
 
 impl TransferWorker {
-    pub fn new(name: &str, engine: Engine, instance: Instance, role: TransferRole) -> Self {
+    pub fn new(name: &str, engine: Engine, instance: Instance, rank: u32, role: TransferRole) -> Self {
         let (registered, unstarted, prefilled, pulls, completions) = Default::default();
         let meter = Meter::new(name);
-        Self { engine, instance, role, meter, registered, unstarted, prefilled, pulls, completions }
+        Self { engine, instance, rank, role, meter, registered, unstarted, prefilled, pulls, completions }
     }
 
     fn pull(&self, load: Load, after: Option<Arc<dyn DeviceEvent>>) -> Result<PullId, Error> {
@@ -61,9 +62,10 @@ impl TransferWorker {
 impl WorkerSide for TransferWorker {
     fn register(&mut self, cache: Cache) -> Result<Message, Error> {
         self.instance.check_layout(cache.layout())?;
+        let report: Report = Some((self.rank, (**cache.layout()).clone()));
         self.engine.register(cache)?;
         self.registered = true;
-        Ok(Message::default())
+        Message::encode(&report)
     }
 
     fn deregister(&mut self) -> Result<(), Error> {

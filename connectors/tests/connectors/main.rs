@@ -3,6 +3,7 @@
 mod config;
 mod conformance;
 mod events;
+mod fingerprints;
 mod multi;
 mod offload;
 mod once;
