@@ -1,6 +1,6 @@
 //! The engine, and what its calls take and return.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use kvferry::config::Secret;
 use kvferry::layout::Wanted;
-use kvferry::{Config, Digest, Error, Event, Offer, Pull, Role};
+use kvferry::{Config, Digest, Error, Event, Fingerprint, Offer, Pull, Role};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods, PyString, PyType};
@@ -34,6 +34,12 @@ pub fn digest(data: &[u8]) -> [u8; 32] {
 pub fn to_digest(bytes: &[u8]) -> PyResult<Digest> {
     let wrong = |_| raise(Error::invalid(format!("a digest has 32 bytes, not {}", bytes.len())));
     bytes.try_into().map(Digest).map_err(wrong)
+}
+
+pub type Facets = BTreeMap<String, String>;
+
+pub fn to_fingerprint(facets: Facets) -> PyResult<Fingerprint> {
+    Fingerprint::new(facets).map_err(raise)
 }
 
 /// The value as `json.loads` gives it.
@@ -233,9 +239,19 @@ impl Engine {
         interruptibly(py, move || engine.deregister())?.map_err(raise)
     }
 
+    /// Says what computes the KV from now on. A claim on a hold with other facets fails.
+    fn set_fingerprint(&self, facets: Facets) -> PyResult<()> {
+        self.engine.set_fingerprint(to_fingerprint(facets)?).map_err(raise)
+    }
+
+    /// While it drains, it refuses new offers and serves the holds that it has.
+    fn set_draining(&self, draining: bool) -> PyResult<()> {
+        self.engine.set_draining(draining).map_err(raise)
+    }
+
     /// Holds a request's blocks, one table per group, until `Released`.
-    #[pyo3(signature = (request, tokens, digest, blocks, *, family=None, lease=None, after=None))]
-    #[expect(clippy::too_many_arguments, reason = "three are optional keywords")]
+    #[pyo3(signature = (request, tokens, digest, blocks, *, family=None, facets=None, lease=None, after=None))]
+    #[expect(clippy::too_many_arguments, reason = "four are optional keywords")]
     fn offer(
         &self,
         request: &str,
@@ -243,6 +259,7 @@ impl Engine {
         digest: &[u8],
         blocks: Vec<Bound<'_, PyAny>>,
         family: Option<&[u8]>,
+        facets: Option<Facets>,
         lease: Option<f64>,
         after: Option<&CudaEvent>,
     ) -> PyResult<Ticket> {
@@ -251,6 +268,9 @@ impl Engine {
             Offer::new(request, argument("tokens", tokens)?, to_digest(digest)?, blocks);
         if let Some(family) = family {
             offer = offer.family(to_digest(family)?);
+        }
+        if let Some(facets) = facets {
+            offer = offer.facets(to_fingerprint(facets)?);
         }
         if let Some(seconds) = lease {
             offer = offer.lease(to_duration("lease", seconds)?);
@@ -266,14 +286,27 @@ impl Engine {
         self.engine.withdraw(&ticket.0);
     }
 
+    /// Takes an offer back as soon as nobody is reading it.
+    fn recall(&self, ticket: &Ticket) {
+        self.engine.recall(&ticket.0);
+    }
+
     /// On a rank: offers that arrive from now on are read only after `event`.
     fn offers_wait_for(&self, event: &CudaEvent) {
         self.engine.offers_wait_for(event.shared());
     }
 
     /// Keeps a ticket's hold alive until every rank has pulled. `digest` must be the offer's.
-    fn claim(&self, request: &str, ticket: &Ticket, digest: &[u8]) -> PyResult<Claim> {
-        self.engine.claim(request, &ticket.0, to_digest(digest)?).map(Claim).map_err(raise)
+    #[pyo3(signature = (request, ticket, digest, *, facets=None))]
+    fn claim(
+        &self,
+        request: &str,
+        ticket: &Ticket,
+        digest: &[u8],
+        facets: Option<Facets>,
+    ) -> PyResult<Claim> {
+        let (digest, facets) = (to_digest(digest)?, facets.map(to_fingerprint).transpose()?);
+        self.engine.claim_with(request, &ticket.0, digest, facets).map(Claim).map_err(raise)
     }
 
     /// Ends a claim that will not be pulled.

@@ -3,15 +3,18 @@
 mod bench;
 mod demo;
 mod doctor;
+mod drain;
 mod fingerprint;
 mod handoff;
 mod options;
 mod output;
 mod plan;
 mod process;
+mod release;
 mod replay;
 mod spread;
 mod status;
+mod target;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -65,6 +68,10 @@ enum Command {
     Doctor(doctor::Args),
     /// List a running engine's peers, holds and pulls
     Status(status::Args),
+    /// Make an instance take no new holds, and wait until it has none
+    Drain(drain::Args),
+    /// End a request's hold
+    Release(release::Args),
     /// Print the digest by which a checkpoint's weights are known
     Fingerprint(fingerprint::Args),
     #[command(hide = true)]
@@ -113,6 +120,8 @@ fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {
         Command::Replay(args) => replay::run(args, launcher, out),
         Command::Doctor(args) => doctor::run(args, launcher, out),
         Command::Status(args) => status::run(args, out),
+        Command::Drain(args) => drain::run(args, out),
+        Command::Release(args) => release::run(args, out),
         Command::Fingerprint(args) => fingerprint::run(args, out),
         Command::Node => handoff::node::run(),
         Command::ReplayProducer => replay::producer::run(),

@@ -1,14 +1,14 @@
 //! `kvferry status`: a running engine's peers, holds and pulls.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::ensure;
 use serde::Serialize;
 
-use super::options::load_config;
-use super::output::{Report, count, printable, table};
-use crate::{Config, Engine, EngineConfig, Error, HoldStatus, Role, Status};
+use super::output::{Report, count, escaped, printable, table};
+use super::target::Target;
+use crate::{Fingerprint, HoldStatus, Inspection, Role, Status};
 
 /// Rows of one table that people are shown. They are the oldest, which are the ones that matter.
 const ROWS: usize = 20;
@@ -16,17 +16,17 @@ const ROWS: usize = 20;
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   kvferry status 127.0.0.1:5600
+  kvferry status 127.0.0.1:5600 --ready
   KVFERRY_SECRET=... kvferry status 10.0.0.5:5600 --json")]
 pub(super) struct Args {
-    /// The HOST:PORT that the instance listens on
-    #[arg(value_name = "ADDR")]
-    address: String,
-    /// A config to take the secret and timeouts from
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    #[command(flatten)]
+    target: Target,
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
+    /// Print nothing, and fail if it is draining or lacks a rank or a cache
+    #[arg(long, conflicts_with = "json")]
+    ready: bool,
 }
 
 #[derive(Serialize)]
@@ -37,17 +37,11 @@ struct Instance {
     ranks: Vec<Status>,
 }
 
-/// An engine that only asks others about themselves.
-pub(super) fn observer(config: &Config) -> Result<Engine, Error> {
-    let mut observer = Config { engine: config.engine.clone(), ..Config::default() };
-    observer.engine.listen = EngineConfig::default().listen;
-    (observer.engine.advertise, observer.engine.scheduler) = (None, None);
-    observer.engine.transports = vec!["tcp".into()];
-    observer.start(Role::Solo)
-}
-
 pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
-    let inspection = observer(&load_config(args.config.as_deref())?)?.inspect(&args.address)?;
+    let inspection = args.target.observer()?.inspect(&args.target.address)?;
+    if args.ready {
+        return check_ready(&args.target.address, &inspection);
+    }
     let mut front = inspection.status;
     let ranks = inspection.ranks.into_iter().map(|rank| rank.status);
     let ranks: Vec<_> = ranks.filter(|rank| rank.address != front.address).collect();
@@ -59,6 +53,20 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
         }
     }
     Ok(Instance { front, ranks }.print(args.json, out)?)
+}
+
+fn check_ready(address: &str, Inspection { status, ranks, .. }: &Inspection) -> anyhow::Result<()> {
+    ensure!(!status.draining, "{address} is draining");
+    ensure!(!ranks.is_empty(), "some ranks of {address} have not joined it");
+    ensure!(ranks.iter().all(|rank| rank.layout.is_some()), "a rank of {address} has no cache");
+    Ok(())
+}
+
+/// One line for people, without the dozens of facets that a model's config has.
+pub(super) fn summary(fingerprint: &Fingerprint) -> String {
+    let facets = fingerprint.facets().filter(|(name, _)| !name.contains('.'));
+    let facets = Vec::from_iter(facets.map(|(name, value)| format!("{name} {value}")));
+    format!("Fingerprint {fingerprint}: {}", escaped(&facets.join(", ")))
 }
 
 impl Report for Instance {
@@ -93,6 +101,10 @@ fn describe_engine(
         count(status.peers.len() as u64, "peer"),
     ];
     writeln!(out, "{}, {role}: {}", status.address, totals.join(", "))?;
+    status.fingerprint.iter().try_for_each(|it| writeln!(out, "  {}", summary(it)))?;
+    if status.draining {
+        writeln!(out, "  It is draining, and takes no new holds.")?;
+    }
 
     let holds = status.holds.iter().filter(is_news).map(|hold| {
         let state = match (hold.claims, hold.grants) {

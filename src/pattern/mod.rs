@@ -24,10 +24,17 @@ mod walk;
 
 pub use self::content::Content;
 use self::walk::{Reach, Stretch, walk};
+use crate::Fingerprint;
 use crate::layout::{BlockId, Wanted};
 use crate::memory::{Cache, MemoryError};
 
 const POISON: u8 = 0xa5;
+
+/// That of an instance whose cache holds this pattern. It has no weights, so its name counts.
+pub(crate) fn fingerprint() -> Fingerprint {
+    let facets = [("weights", "a test pattern"), (Fingerprint::MODEL_NAME, "the layout's")];
+    Fingerprint::new(facets).expect("two facets are few")
+}
 
 /// A cache does not hold what it should, or could not be reached.
 #[derive(Debug, thiserror::Error)]

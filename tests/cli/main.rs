@@ -5,6 +5,7 @@ mod command;
 mod config;
 mod doctor;
 mod fingerprint;
+mod operating;
 mod plan;
 mod processes;
 mod replay;

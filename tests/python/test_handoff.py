@@ -31,6 +31,33 @@ def test_a_pull_writes_the_callers_array_and_only_the_tokens_wanted(start, trans
     assert consumer.counter("kvferry_pulled_bytes_total", transport="other") == 0
 
 
+def test_a_claim_needs_the_offers_fingerprint_and_facets(pair):
+    producer, consumer = pair
+    producer.set_fingerprint({"weights": "a"})
+
+    def verdict(weights, adapter):
+        consumer.set_fingerprint({"weights": weights})
+        ticket = producer.offer("prefill", 16, DIGEST, [[1]], facets={"adapter": "x"})
+        claim = consumer.claim("decode", ticket, DIGEST, facets={"adapter": adapter})
+        assert pickle.loads(pickle.dumps(claim)) == claim
+        return consumer.wait(60)
+
+    assert isinstance(verdict("a", "x"), kvferry.Claimed)
+    assert "`weights` is b here, but a there" in str(verdict("b", "x").error)
+    assert "`adapter` is y here, but x there" in str(verdict("a", "y").error)
+    assert producer.status()["fingerprint"] == {"weights": "a"}
+
+
+def test_a_draining_engine_refuses_offers_and_can_recall_its_holds(pair):
+    producer, _ = pair
+    ticket = producer.offer("first", 16, DIGEST, [[1]])
+    producer.set_draining(True)
+    with pytest.raises(kvferry.Error, match="draining"):
+        producer.offer("second", 16, DIGEST, [[2]])
+    producer.recall(ticket)
+    assert outcome(producer).cause == "withdrawn"
+
+
 def test_views_of_one_allocation_map_to_other_orders_and_kernel_blocks(start):
     pool = random(6, 3, 16, 2, 4)  # Blocks, layers, tokens, heads, content.
     sources = [pool[:, layer].swapaxes(1, 2) for layer in range(3)]

@@ -20,9 +20,9 @@ REQUEST = ["--model=qwen3-0.6b", "--tokens=100", "--prefill-tp=2", "--decode-tp=
 def bench(tmp_path):
     processes, config = [], tmp_path / "kvferry.toml"
 
-    def bench(build, transports, *arguments):
+    def bench(build, transports, *arguments, settings=""):
         config.write_text(
-            f"transports = {json.dumps(transports)}\n"
+            f"{settings}\ntransports = {json.dumps(transports)}\n"
             "allow_fallback = false\ntransport.shm.allow_ptrace = true\n"
         )
         command, driver = BUILDS[build]
@@ -33,7 +33,7 @@ def bench(tmp_path):
             stdout=subprocess.PIPE,
         )
         processes.append(process)
-        return json.loads(process.stdout.readline())
+        return json.loads(process.stdout.readline() or "null")
 
     yield bench
     for process in processes:
@@ -57,3 +57,21 @@ def test_cuda_ipc_is_no_fallback_towards_a_producer_that_predates_it(bench):
     flags = ["--memory=cuda", f"--connect={listener['listening']}", "--rounds=1"]
     result = bench("new", ["cuda_ipc", "tcp"], *flags)
     assert (result["verified"], result["transport"]) == (True, "tcp")
+
+
+@pytest.mark.parametrize(("producer", "consumer"), [("old", "new"), ("new", "old")])
+@pytest.mark.parametrize("required", [False, True])
+def test_a_peer_without_fingerprints_is_warned_of_or_refused(
+    bench, capfd, producer, consumer, required
+):
+    settings = {"old": "", "new": f"require_fingerprint = {json.dumps(required)}"}
+    listener = bench(producer, ["tcp"], "--listen=127.0.0.1:0", settings=settings[producer])
+    flags = [f"--connect={listener['listening']}", "--rounds=1"]
+    result = bench(consumer, ["tcp"], *flags, settings=settings[consumer])
+    log = capfd.readouterr().err
+    if required:
+        assert result is None
+        assert "`require_fingerprint`" in log
+    else:
+        assert result["verified"]
+        assert log.count("the model's name" if producer == "new" else "has no fingerprint") == 1

@@ -201,6 +201,7 @@ impl PlanCache {
             }
             CacheInput::Planned(epoch, plan, routes) => {
                 connection.filter(|it| it.epoch == epoch)?.routes = routes;
+                outlet.planned(self.producer);
                 Some(Input::Planned(epoch, Ok(plan)))
             }
             CacheInput::Status(reply) => {

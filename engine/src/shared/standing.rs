@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use crate::error::Error;
 use crate::layout::Layout;
+use crate::telemetry::DRAINING;
 use crate::types::Fingerprint;
 
 #[derive(Default)]
@@ -25,6 +26,7 @@ impl Standing {
     pub fn set_draining(&self, draining: bool) {
         if self.draining.swap(draining, Ordering::Relaxed) != draining {
             let state = if draining { "takes no new holds" } else { "takes holds again" };
+            metrics::gauge!(DRAINING).set(u8::from(draining));
             tracing::info!("this instance {state}");
         }
     }

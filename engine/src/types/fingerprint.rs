@@ -33,6 +33,10 @@ impl Fingerprint {
     /// [layouts](crate::layout::Layout::model) must have one name. Otherwise names play no part.
     pub const MODEL_NAME: &str = "model_name";
 
+    /// What the names of a drafter's facets begin with. They count only if both sides have some,
+    /// since a consumer without a drafter does not read that part of the cache.
+    pub const DRAFTER: &str = "draft.";
+
     /// A fingerprint with these facets. Of two with one name, the later counts. A name or value of
     /// more than 128 bytes is replaced by its hash.
     ///
@@ -56,7 +60,8 @@ impl Fingerprint {
         self.0.iter().map(|(name, value)| (&name[..], &value[..]))
     }
 
-    pub(crate) fn insists_on_name(&self) -> bool {
+    /// Whether it has the facet [`MODEL_NAME`](Self::MODEL_NAME).
+    pub fn insists_on_name(&self) -> bool {
         self.0.contains_key(Self::MODEL_NAME)
     }
 
@@ -66,8 +71,10 @@ impl Fingerprint {
             return None;
         }
         let names: BTreeSet<_> = self.0.keys().chain(other.0.keys()).collect();
-        let differs =
-            |name: &&String| *name != Self::MODEL_NAME && self.0.get(*name) != other.0.get(*name);
+        let is_drafters = |name: &String| name.starts_with(Self::DRAFTER);
+        let both_draft = self.0.keys().any(is_drafters) && other.0.keys().any(is_drafters);
+        let counts = |name: &String| name != Self::MODEL_NAME && (both_draft || !is_drafters(name));
+        let differs = |name: &&String| counts(name) && self.0.get(*name) != other.0.get(*name);
         let differing = Vec::from_iter(names.into_iter().filter(differs));
         let describe = |name: &&String| {
             let [ours, theirs] = [self, other].map(|it| it.0.get(*name).map_or("absent", |it| it));

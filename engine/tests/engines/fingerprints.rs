@@ -95,7 +95,7 @@ fn a_requests_own_facets_are_compared_too() {
         released(&prefill);
         verdict
     };
-    [&prefill, &decode].map(|it| it.set_fingerprint(weights("a").unwrap()).unwrap());
+    [&prefill, &decode].iter().for_each(|it| it.set_fingerprint(weights("a").unwrap()).unwrap());
     verdict(Some(adapter("x"))).unwrap();
     assert_refused(verdict(Some(adapter("y"))), "`adapter` is y here, but x there");
     assert_refused(verdict(None), "`adapter` is absent here, but x there");
@@ -180,4 +180,11 @@ fn long_values_are_hashed_and_many_differences_are_counted() {
     assert!(ours.differences(&theirs).unwrap().ends_with("; and 5 more differ"));
     assert_ne!(ours.to_string(), theirs.to_string());
     assert!(Fingerprint::new((0..1025).map(|n| (n.to_string(), ""))).is_err());
+}
+
+#[test]
+fn drafters_count_only_if_both_sides_have_one() {
+    let drafting = |digest| facets(&[("weights", "a"), ("draft.weights", digest)]);
+    assert_eq!(facets(&[("weights", "a")]).differences(&drafting("x")), None);
+    assert!(drafting("y").differences(&drafting("x")).unwrap().contains("`draft.weights`"));
 }

@@ -63,7 +63,7 @@ fn a_recall_ends_idle_holds_and_lets_a_pull_finish() {
     decode.ranks[0].pull(pull_of(&claims[1], &[5])).unwrap();
     assert!(gate.wait_for_arrivals(1, PATIENCE));
 
-    [&read, &unclaimed, &queued].map(|ticket| prefill.scheduler.recall(ticket));
+    [&read, &unclaimed, &queued].iter().for_each(|ticket| prefill.scheduler.recall(ticket));
     assert_eq!([(); 2].map(|()| released(&prefill.scheduler)), [ReleaseCause::Withdrawn; 2]);
     assert_eq!(claimed(&decode.scheduler).unwrap_err().kind(), ErrorKind::Withdrawn);
     claim(&decode.scheduler, &read);

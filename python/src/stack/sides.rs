@@ -7,14 +7,14 @@ use kvferry::connectors::{
     self, Allocation, Blocks, Completion, Finish, Message, Outcome, Params, Progress, Stat,
 };
 use kvferry::layout::BlockId;
-use kvferry::{Digest, Error, ErrorKind};
+use kvferry::{Digest, Error, ErrorKind, Fingerprint};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyString;
 
 use crate::cache::Cache;
-use crate::engine::{to_digest, to_python};
+use crate::engine::{Facets, to_digest, to_fingerprint, to_python};
 use crate::errors::raise;
 use crate::memory::CudaEvent;
 
@@ -121,6 +121,13 @@ impl connectors::Request for Request<'_> {
 
     fn family(&self) -> Option<String> {
         self.ask(|object| object.call_method0("family")?.extract())
+    }
+
+    fn facets(&self) -> Option<Fingerprint> {
+        self.ask(|object| {
+            let facets: Option<Facets> = object.call_method0("facets")?.extract()?;
+            facets.map(to_fingerprint).transpose()
+        })
     }
 }
 
@@ -246,6 +253,15 @@ impl SchedulerSide {
 
     fn reset(&mut self) -> PyResult<()> {
         self.side.get().map(|side| side.reset())
+    }
+
+    fn identify(&mut self, facets: Facets) -> PyResult<()> {
+        let fingerprint = to_fingerprint(facets)?;
+        self.side.get().map(|side| side.identify(&fingerprint))
+    }
+
+    fn set_paused(&mut self, paused: bool) -> PyResult<()> {
+        self.side.get().map(|side| side.set_paused(paused))
     }
 
     fn stat_changes(&mut self) -> PyResult<HashMap<String, i64>> {

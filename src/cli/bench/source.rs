@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::workload::Scenario;
 use crate::cli::handoff::{Instance, Prompt};
-use crate::cli::status::observer;
+use crate::cli::target::observer;
 use crate::{Config, Engine, Error, ErrorKind, Ticket};
 
 /// An offer that nobody came for is replaced this often.

@@ -6,15 +6,17 @@ use std::net::SocketAddr;
 use serde::Serialize;
 
 use crate::cli::output::{Report, escaped, printable, table};
+use crate::cli::status::summary;
 use crate::layout::Layout;
 use crate::memory::Cache;
 use crate::model::{Arrangement, Deployment, Model};
 use crate::plan::Plan;
-use crate::{Config, Error, ErrorKind, RankReport, Role};
+use crate::{Config, Error, ErrorKind, Fingerprint, Inspection, RankReport, Role};
 
 #[derive(Serialize)]
 pub struct Peer {
     address: String,
+    fingerprint: Option<Fingerprint>,
     ranks: Vec<Rank>,
     /// The first thing that would make a pull fail.
     error: Option<Error>,
@@ -43,7 +45,7 @@ pub enum Reader {
 impl Peer {
     /// Meets the instance as a consumer with `config` and a cache in host memory would.
     pub fn meet(config: &Config, address: String, reader: &Reader) -> Self {
-        let mut peer = Self { address, ranks: Vec::new(), error: None };
+        let mut peer = Self { address, fingerprint: None, ranks: Vec::new(), error: None };
         peer.error = peer.examine(config, reader).err();
         peer
     }
@@ -57,19 +59,36 @@ impl Peer {
         // Transports connect from registered memory, so there has to be some cache.
         let engine = config.start(Role::Solo)?;
         engine.register(smallest_cache(&Model::load("qwen3-0.6b", None)?)?)?;
-        let ranks = engine.inspect(&self.address)?.ranks;
+        let Inspection { status, ranks, .. } = engine.inspect(&self.address)?;
+        self.fingerprint = status.fingerprint;
         self.ranks = ranks.iter().cloned().map(Rank::from).collect();
 
         let offered = layouts(&self.address, &ranks)?;
         let wanted = match reader {
             Reader::Any => Vec::new(),
             Reader::Model(model) => vec![Layout::clone(smallest_cache(model)?.layout())],
-            Reader::Instance(address) => layouts(address, &engine.inspect(address)?.ranks)?,
+            Reader::Instance(address) => {
+                let Inspection { status, ranks, .. } = engine.inspect(address)?;
+                let mut wanted = layouts(address, &ranks)?;
+                if !self.names_count_for(status.fingerprint.as_ref())? {
+                    wanted.iter_mut().for_each(|it| it.model.clone_from(&offered[0].model));
+                }
+                wanted
+            }
         };
         for (layout, rank) in wanted.iter().zip(0..) {
             Plan::new(layout, rank, wanted.len() as u32, &offered)?;
         }
         ranks.into_iter().try_for_each(|rank| rank.transport.map(drop))
+    }
+
+    fn names_count_for(&self, reader: Option<&Fingerprint>) -> Result<bool, Error> {
+        let Some((ours, theirs)) = reader.zip(self.fingerprint.as_ref()) else { return Ok(true) };
+        if let Some(what) = ours.differences(theirs) {
+            let message = format!("{} computes other KV than decode: {what}", self.address);
+            return Err(Error::new(ErrorKind::Incompatible, message));
+        }
+        Ok(ours.insists_on_name() || theirs.insists_on_name())
     }
 }
 
@@ -101,6 +120,7 @@ impl From<RankReport> for Rank {
 impl Report for Peer {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "\nPeer {}", self.address)?;
+        self.fingerprint.iter().try_for_each(|it| writeln!(out, "  {}", summary(it)))?;
         let rows = self.ranks.iter().enumerate().map(|(index, rank)| {
             let transport = match (&rank.transport, &rank.reason) {
                 (Some(transport), _) => format!("would be read over {}", printable(transport)),

@@ -107,7 +107,11 @@ struct Node {
 impl Node {
     fn start(Start { engine, metrics_listen, role }: Start) -> Result<Self, Error> {
         let config = Config { engine, metrics_listen, stable_pool: true, ..Config::default() };
-        Ok(Self { engine: config.start(role)?, cache: None })
+        let engine = config.start(role)?;
+        if !matches!(role, Role::Rank { .. }) {
+            engine.set_fingerprint(pattern::fingerprint())?;
+        }
+        Ok(Self { engine, cache: None })
     }
 
     fn address(&self) -> SocketAddr {

@@ -90,6 +90,7 @@ impl Host {
         instance.hash_tokens = chunk_tokens;
         let connector = config.connector()?;
         let mut scheduler = connector.scheduler(&instance)?;
+        scheduler.identify(&crate::pattern::fingerprint());
         let mut worker = connector.worker(&instance, 0)?;
         scheduler.absorb(&worker.register(cache.clone())?)?;
         Ok(Self {
