@@ -74,7 +74,7 @@ def make_config(role, options, tp=1, pp=1, blocks=64, block_size=16, layout="LBH
         kv_load_failure_policy=flags.pop("policy", "fail"),
     )
     config = EngineArgs(
-        model=str(MODELS / "llama"),
+        model=str(flags.pop("model", MODELS / "llama")),
         skip_tokenizer_init=True,
         enforce_eager=True,
         dtype="float32",
@@ -277,6 +277,17 @@ def run(instances, done):
         for instance in instances:
             instance.step()
         time.sleep(0.001)
+
+
+def schedule_load(decode, prompt, params):
+    """Returns the request, and the step that orders its load, which no rank has begun."""
+    request = decode.add(prompt, params)
+    while True:
+        assert not request.is_finished()
+        step = decode.scheduler.schedule()
+        if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            return request, step
+        decode.step(step)
 
 
 def drain(*instances):

@@ -21,6 +21,9 @@ from prometheus_client.parser import text_string_to_metric_families
 MODELS = Path(os.environ["KVFERRY_TEST_MODELS"])
 LOGS = Path(tempfile.mkdtemp(prefix="kvferry-vllm-"))
 
+# Of the seeded Llama.
+TOKEN_BYTES = 2 * 2 * 2 * 32 * 4
+
 START_SECONDS = 900
 PATIENCE_SECONDS = 120
 
@@ -154,7 +157,7 @@ class Server(Process):
             *([] if text else ["--skip-tokenizer-init"]),
             *("--kv-transfer-config", json.dumps(transfer), *flags),
         ]
-        super().__init__(model, port, command, env)
+        super().__init__(Path(model).name, port, command, env)
 
     def prefill(self, prompt, headers=None, **fields):
         """What a proxy asks of prefill. Returns the params for decode."""
@@ -247,6 +250,13 @@ def hand_over(prefill, decode, prompt, tokens, pulled_bytes):
         answer = decode.complete(prompt, kv_transfer_params=params)
     assert_same(answer, decode.alone(prompt))
     assert_nothing_held(prefill, decode)
+
+
+def computes_locally(decode, prompt, params, reason, **fields):
+    """The failure policy is `fail`, which an unusable ticket must not reach."""
+    with loads(decode, 0, 0), grows(lambda: decode.unusable_tickets(reason=reason), 1):
+        answer = decode.complete(prompt, kv_transfer_params=params, **fields)
+    assert_same(answer, decode.alone(prompt, model=fields.get("model", "m")))
 
 
 def sample_eight(prefill, decode, prompt, tokens, pulled_bytes):

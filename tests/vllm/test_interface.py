@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from instances import drain, run
+from instances import drain, run, schedule_load
 from servers import eventually, new_prompt
 from vllm import SamplingParams, envs
 from vllm.config import VllmConfig
@@ -27,6 +27,8 @@ from kvferry.vllm.request import Prompt
 PULLED = "kvferry_pulled_bytes_total"
 UNUSABLE = "kvferry_connector_unusable_tickets_total"
 OFFLOAD = {"connectors": [{"kind": "Offload", "size": "1MiB"}, {"kind": "transfer"}]}
+# What the first release gives for one prompt, and so what its tickets carry.
+RELEASED_DIGEST = "5d002b362c80952eda75231279f9c651"
 MODELS = {
     "full": ("full", "full"),
     "window": ("window", "full"),
@@ -40,16 +42,6 @@ def hand_over(prefill, decode, prompt):
     """Decode computes the last token only. The mock model has checked all the others' KV."""
     assert decode.decode(prompt, prefill.prefill(prompt)) == 1
     drain(prefill, decode)
-
-
-def schedule_load(decode, prompt, params):
-    """Returns the request, and the step that orders its load, which no rank has begun."""
-    request = decode.add(prompt, params)
-    while True:
-        step = decode.scheduler.schedule()
-        if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-            return request, step
-        decode.step(step)
 
 
 @pytest.mark.parametrize("layout", ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"])
@@ -182,13 +174,14 @@ def test_a_failed_load_follows_the_policy(start, policy, end):
 
 
 def test_a_failed_load_is_counted_under_the_cause_that_its_ranks_met(start):
-    prefill = start("kv_producer", options={"model_name": "another"})
-    decode, prompt = start("kv_consumer", tp=2), new_prompt(40)
+    prefill, decode, prompt = start("kv_producer"), start("kv_consumer", tp=2), new_prompt(40)
     request, step = schedule_load(decode, prompt, prefill.prefill(prompt))
+    assert prefill.scheduler.reset_connector_cache()
+    drain(prefill)
     decode.step(step)
     drain(decode)
     assert request.status == RequestStatus.FINISHED_ERROR
-    assert decode.stat("kvferry_connector_failed_loads_total", "reason=incompatible") == 1
+    assert decode.stat("kvferry_connector_failed_loads_total", "reason=withdrawn") == 1
 
 
 def test_sleep_ends_holds_and_waking_serves_again(start):
@@ -224,9 +217,10 @@ def test_a_packed_page_moves_between_equals_only(start):
     packed = {"state_content_bytes": 32}
     prefill = start("kv_producer", spec=packed)
     hand_over(prefill, start("kv_consumer", spec=packed), new_prompt(40))
-    decode = start("kv_consumer", spec=packed, block_size=32, policy="recompute")
+    decode = start("kv_consumer", spec=packed, block_size=32)
     prompt = new_prompt(40)
     assert decode.decode(prompt, prefill.prefill(prompt)) == 40
+    assert decode.stat(UNUSABLE, "reason=incompatible") == 1
     drain(prefill, decode)
 
 
@@ -296,7 +290,7 @@ def test_embeddings_are_handed_over_and_told_apart(start):
 def test_the_digest_covers_what_determines_kv_and_no_more():
     def digest(tokens=tuple(range(20)), **fields):
         request = Request("id", list(tokens), SamplingParams(), None, **fields)
-        return Prompt(request).digest(10)
+        return Prompt(request, mock.Mock()).digest(10)
 
     def image(name, offset):
         place = SimpleNamespace(offset=offset, length=4)
@@ -315,6 +309,12 @@ def test_the_digest_covers_what_determines_kv_and_no_more():
     assert len(set(unlike)) == len(unlike)
     assert digest(range(10)) == digest(**image("cat", 10)) == digest()
     assert digest(range(9)) is None
+    everything = {
+        "cache_salt": "salt",
+        "lora_request": LoRARequest("a", 1, "/a"),
+        **image("cat", 2),
+    }
+    assert digest(**everything).hex()[:32] == RELEASED_DIGEST
 
 
 def test_nixls_variables_give_the_address(start, monkeypatch):

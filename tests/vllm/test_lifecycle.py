@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from servers import (
     FOR_PREFILL,
+    TOKEN_BYTES,
     Server,
     assert_nothing_held,
     assert_same,
     completion,
+    computes_locally,
     eventually,
     ferry,
     grows,
@@ -22,8 +24,6 @@ from servers import (
     running,
     sample_eight,
 )
-
-TOKEN_BYTES = 2 * 2 * 2 * 32 * 4
 
 
 @pytest.fixture(scope="module")
@@ -48,13 +48,6 @@ def claims_at(prefill):
     command = ["kvferry", "status", f"localhost:{prefill.ferry_port}", "--json"]
     (rank,) = json.loads(subprocess.check_output(command))["ranks"]
     return sum(hold["claims"] for hold in rank["holds"])
-
-
-def computes_locally(decode, prompt, params, reason, **fields):
-    """The failure policy is `fail`, which an unusable ticket must not reach."""
-    with loads(decode, 0, 0), grows(lambda: decode.unusable_tickets(reason=reason), 1):
-        answer = decode.complete(prompt, kv_transfer_params=params, **fields)
-    assert_same(answer, decode.alone(prompt))
 
 
 @pytest.mark.parametrize("length", [2, 16, 17, 200])

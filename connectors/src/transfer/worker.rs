@@ -27,10 +27,27 @@ pub(super) struct TransferWorker {
 }
 
 impl TransferWorker {
-    pub fn new(name: &str, engine: Engine, instance: Instance, rank: u32, role: TransferRole) -> Self {
+    pub fn new(
+        name: &str,
+        engine: Engine,
+        instance: Instance,
+        rank: u32,
+        role: TransferRole,
+    ) -> Self {
         let (registered, unstarted, prefilled, pulls, completions) = Default::default();
         let meter = Meter::new(name);
-        Self { engine, instance, rank, role, meter, registered, unstarted, prefilled, pulls, completions }
+        Self {
+            engine,
+            instance,
+            rank,
+            role,
+            meter,
+            registered,
+            unstarted,
+            prefilled,
+            pulls,
+            completions,
+        }
     }
 
     fn pull(&self, load: Load, after: Option<Arc<dyn DeviceEvent>>) -> Result<PullId, Error> {

@@ -1,7 +1,7 @@
 //! KV of other weights, or from before a reset, is never offered or loaded.
 
-use kvferry_connectors::testing::{Host, Prompt, Setup, Stage};
 use kvferry_connectors::metric;
+use kvferry_connectors::testing::{Host, Prompt, Setup, Stage};
 use kvferry_engine::Fingerprint;
 
 use crate::support::{Pair, labelled};

@@ -18,7 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
     SupportsHMA,
 )
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
@@ -27,7 +27,8 @@ from vllm.v1.request import Request, RequestStatus
 
 from kvferry import _logs
 from kvferry._native import Cache, CudaEvent
-from kvferry.vllm import layout
+from kvferry.vllm import hooks, layout
+from kvferry.vllm.identity import Identity
 from kvferry.vllm.metrics import PromMetrics, Stats
 from kvferry.vllm.request import Prompt, can_be_cut, cut
 from kvferry.vllm.settings import Settings
@@ -57,6 +58,7 @@ class _Live:
     offered: bool
     """Whether a router asked for its KV."""
     offerable: bool = True
+    preemptions: int = 0
     local_tokens: int = 0
     sources: dict[str, int] = field(default_factory=dict)
 
@@ -78,6 +80,10 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = stack.scheduler(self._instance)
             self._live: dict[str, _Live] = {}
+            self._has_kv = False
+            self.doomed: set[str] = set()
+            """Requests that vLLM must fail."""
+            self.identity = Identity(vllm_config, self._settings, self._scheduler, self._forget_kv)
         else:
             self._tp_rank = parallel_state.get_tensor_model_parallel_rank()
             stage = parallel_state.get_pp_group().rank_in_group
@@ -125,9 +131,29 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     # The scheduler's side.
 
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        hooks.listen(kv_cache_manager, self)
+
+    def _forget_kv(self) -> None:
+        """`reset_prefix_cache` would fail for as long as any request runs."""
+        # An update can be thousands of calls, with no step between them.
+        if self._has_kv:
+            self._has_kv = False
+            self._kv_cache_manager.evict_blocks(set(range(self._kv_cache_config.num_blocks)))
+            for live in self._live.values():
+                if live.request.num_computed_tokens:
+                    live.prompt.isolate()
+
+    def set_paused(self, paused: bool) -> None:
+        self._scheduler.set_paused(paused)
+
     def on_new_request(self, request: Request) -> None:
         params = request.kv_transfer_params or {}
-        live = _Live(request, Prompt(request), offered=bool(params.get("do_remote_decode")))
+        offered = bool(params.get("do_remote_decode"))
+        if offered or params.get("kvferry_ticket"):
+            self.identity.resolve()
+        live = _Live(request, Prompt(request, self.identity), offered)
         self._live[request.request_id] = live
         withheld = self._scheduler.arrived(
             live.prompt,
@@ -152,10 +178,28 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         live = self._live[request.request_id]
+        # After a reset, the step that reports a preemption also gives the request new blocks.
+        self._note_preemption(live)
         live.local_tokens = num_computed_tokens
         have = [num_computed_tokens] * len(self._instance.groups)
         tokens = self._scheduler.lookup(live.prompt, have)
+        if tokens is not None and self._would_compute_absent_media(live, tokens):
+            if live.prompt.id not in self.doomed:
+                _logs.logger.error(
+                    "request %r fails: it came without its media, and their KV cannot be loaded",
+                    live.prompt.id,
+                )
+                self.doomed.add(live.prompt.id)
+            return None, False
         return tokens, bool(tokens)
+
+    def _would_compute_absent_media(self, live: _Live, loadable: int) -> bool:
+        """vLLM would take their placeholders for text."""
+        request = live.request
+        loaded = 0 if request.skip_reading_external_kv else loadable
+        # With nothing to load, vLLM may fall back on a shorter hit that has a window or a state.
+        known = live.local_tokens + loaded if loaded or not self._instance.stops_short else 0
+        return bool(min(known, request.num_tokens - 1) < live.prompt.absent_until)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         # vLLM does not zero the groups named here. A load fills only its own tokens, not whole
@@ -166,7 +210,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        live = self._live[request.request_id]
+        live, self._has_kv = self._live[request.request_id], True
         tables = self._transferred(blocks.get_block_ids()) if num_external_tokens else ()
         live.sources = self._scheduler.allocated(live.prompt, tables, num_external_tokens)
         if num_external_tokens:
@@ -198,13 +242,21 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
         for request_id in scheduler_output.preempted_req_ids or ():
-            self._scheduler.preempted(request_id)
+            if live := self._live.get(request_id):
+                self._note_preemption(live)
+        self._has_kv |= bool(scheduler_output.num_scheduled_tokens)
         for request_id, tokens in scheduler_output.num_scheduled_tokens.items():
             live = self._live[request_id]
             if live.offered or self._offloaders:
                 start = live.request.num_computed_tokens
                 self._scheduler.computed(live.prompt, start, start + tokens, self._tables)
         return Step(self._scheduler.build_step())
+
+    def _note_preemption(self, live: _Live) -> None:
+        if live.preemptions != live.request.num_preemptions:
+            live.preemptions = live.request.num_preemptions
+            self._scheduler.preempted(live.prompt.id)
+            live.prompt.preempted()
 
     def _tables(self, request_id: str) -> Any:
         return self._transferred(self._kv_cache_manager.get_block_ids(request_id))
@@ -220,12 +272,15 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         live = self._live.pop(request.request_id, None)
         settled = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
+        prompt = live.prompt if live else Prompt(request, self.identity)
         held, params = self._scheduler.finished(
-            Prompt(request),
+            prompt,
             self._transferred(block_ids) if request.status in _COMPLETED else None,
             settled if live and live.offerable else 0,
             request.num_in_flight_tokens,
         )
+        if live and live.offered:
+            params |= prompt.media_params()
         return held, params or None
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Reports]) -> None:

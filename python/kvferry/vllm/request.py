@@ -1,41 +1,99 @@
 """A vLLM request, as a connector asks about it."""
 
 import hashlib
+import json
+import math
 import re
+import secrets
 from typing import Any
 
 import torch
+from vllm.distributed.kv_transfer.kv_connector.utils import MROPE_POSITION_DELTA_KEY
 from vllm.v1.request import Request
 
+from kvferry.vllm.identity import Identity
+
 _CHILD_ID = re.compile(r"\d+_(.+)", re.DOTALL)
+# The transfer param that lists a prompt's media, for a decode that gets only their placeholders.
+_MEDIA_KEY = "kvferry_media"
+# Keeps a client from choosing a `cache_salt` that is one of ours.
+_PEPPER = secrets.token_hex(16)
+
+Medium = tuple[str, int, int]
+"""An item's identifier, first token and length."""
 
 
 class Prompt:
-    """Rust calls these methods, and only when it needs the answer."""
+    """Rust calls the methods of a request's view, and only when it needs the answer."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, identity: Identity) -> None:
         self.id: str = request.request_id
-        self._request = request
+        self._request, self._identity = request, identity
+        self._clients_salt = request.cache_salt or None
+        self._absent_media: list[Medium] = []
+        self.absent_until: float = 0
+        """Tokens before this one cannot be computed here, since their media did not come."""
+
+        params = request.kv_transfer_params or {}
+        if not request.mm_features and (
+            params.get(_MEDIA_KEY) or params.get(MROPE_POSITION_DELTA_KEY)
+        ):
+            # The ticket's digest vouches for the list.
+            self._absent_media = _media_in(params.get(_MEDIA_KEY))
+            ends = (offset + length for _, offset, length in self._absent_media)
+            self.absent_until = max(ends, default=math.inf)
+        adapter = request.lora_request
+        namesake = adapter and identity.adapter_used(adapter) and adapter.lora_int_id
+        # What determines its KV, and is not in vLLM's block hashes.
+        self._unhashed = (self._absent_media, namesake)
+        if any(self._unhashed):
+            self._salt(self._unhashed)
+        self._is_isolated = False
+
+    def isolate(self) -> None:
+        """No other request will hit the blocks that it fills."""
+        self._is_isolated = True
+        self._salt(secrets.token_hex(16))
+
+    def preempted(self) -> None:
+        if self._is_isolated:
+            self._is_isolated = False
+            self._salt(self._unhashed if any(self._unhashed) else None)
+
+    def _salt(self, salt: object) -> None:
+        salted = hashlib.sha256(ascii((_PEPPER, self._clients_salt, salt)).encode())
+        self._request.cache_salt = salted.hexdigest() if salt else self._clients_salt
+        self._request.block_hashes.clear()
+        self._request.update_block_hashes()
+
+    def media_params(self) -> dict[str, str]:
+        # As text, since some proxies turn every number into a float.
+        return {_MEDIA_KEY: json.dumps(media)} if (media := self._media()) else {}
+
+    def _media(self) -> list[Medium]:
+        return self._absent_media or [
+            (item.identifier, item.mm_position.offset, item.mm_position.length)
+            for item in self._request.mm_features
+        ]
 
     @property
     def tokens(self) -> int:
         return int(self._request.num_tokens)
 
     def digest(self, tokens: int) -> bytes | None:
-        """Covers all that determines the KV of the first `tokens`, and nothing after them."""
+        """Covers the request's part in the KV of its first `tokens`, and nothing after them.
+
+        Servers of every release must agree on it, so what it lacks goes into `facets`.
+        """
         request = self._request
         if tokens > request.num_prompt_tokens:
             return None
         lora, embeddings = request.lora_request, request.prompt_embeds
-        media = [
-            (item.identifier, item.mm_position.offset, item.mm_position.length)
-            for item in request.mm_features
-            if item.mm_position.offset < tokens
-        ]
+        media = [medium for medium in self._media() if medium[1] < tokens]
         is_token = request.prompt_is_token_ids
         context = (
             tokens,
-            request.cache_salt or None,
+            self._clients_salt,
             lora and (lora.lora_name, lora.lora_path),
             media,
             is_token and list(is_token[:tokens]),
@@ -49,6 +107,10 @@ class Prompt:
             digest.update(embeddings[:tokens].cpu().contiguous().view(torch.uint8).numpy())
         return digest.digest()
 
+    def facets(self) -> dict[str, str] | None:
+        adapter = self._request.lora_request
+        return {"adapter": self._identity.of_adapter(adapter)} if adapter else None
+
     def block_hashes(self, first: int) -> Any:
         return self._request.block_hashes[first:]
 
@@ -60,6 +122,14 @@ class Prompt:
         """
         child = _CHILD_ID.fullmatch(self.id)
         return child and f"{child[1]} {self._request.arrival_time!r}"
+
+
+def _media_in(param: Any) -> list[Medium]:
+    """Nothing, if it is not what `Prompt.media_params` gave."""
+    try:
+        return [(str(name), int(offset), int(length)) for name, offset, length in json.loads(param)]
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return []
 
 
 def can_be_cut(request: Request, tokens: int) -> bool:

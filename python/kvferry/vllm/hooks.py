@@ -1,0 +1,174 @@
+"""Wraps those of vLLM's internals whose events it does not tell a connector of."""
+
+# Every vLLM process imports this, whether or not it uses kvferry, so it imports little itself.
+from __future__ import annotations
+
+import functools
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from kvferry._errors import of_kind
+
+if TYPE_CHECKING:
+    from kvferry.vllm.connector import KvFerryConnector as Listener
+
+_CORE = "vllm.v1.engine.core:EngineCore"
+_EXECUTOR = "vllm.v1.executor.abstract:Executor"
+_MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+
+# vLLM's own calls on its ranks that write weights, and those that trainers' extensions usually add.
+_WRITES_WEIGHTS = re.compile("(start|update|finish|load|reset).*weight")
+_LEAVES_THEM_HALF_WRITTEN = ("start_weight_update", "start_draft_weight_update", "update_weights")
+_UPDATE_CALLS = (*_LEAVES_THEM_HALF_WRITTEN, "finish_weight_update", "reset_weights")
+_FAILING_REQUESTS = "encoder_cache_mismatch_reqs"
+
+
+@functools.cache
+def watch_configs() -> None:
+    """Models rewrite their config as they are built, so its facets are read before that."""
+    executor = pkgutil.resolve_name(_EXECUTOR)
+    build = executor.__init__
+
+    @functools.wraps(build)
+    def remember_and_build(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        if "kvferry" in repr(vllm_config.kv_transfer_config).lower():
+            from kvferry.vllm import facets
+
+            facets.remember(vllm_config)
+        build(self, vllm_config, *args, **kwargs)
+
+    executor.__init__ = remember_and_build
+
+
+def listen(manager: Any, listener: Listener) -> None:
+    """Tells `listener` of the scheduler that has `manager`, and of that scheduler's engine."""
+    _install()
+    manager.kvferry_listeners = [*getattr(manager, "kvferry_listeners", ()), listener]
+
+
+@contextmanager
+def _collective_rpc(
+    listener: Listener, core: Any, method: Any, args: Any, kwargs: Any
+) -> Iterator[None]:
+    name = method if isinstance(method, str) else getattr(method, "__name__", "")
+    if not _WRITES_WEIGHTS.search(name):
+        yield
+        return
+    # A call that fails may have written some of them.
+    listener.identity.weights_changed(of_drafter="draft" in name)
+    yield
+    given = dict(zip(("weights_iterator", "weights_path"), args, strict=False)) | (kwargs or {})
+    if name == "reload_weights" and given.get("weights_iterator") is None:
+        listener.identity.weights_reloaded(given.get("weights_path"))
+    elif name not in _LEAVES_THEM_HALF_WRITTEN:
+        listener.identity.weights_settled(core.compute_weight_checksums)
+
+
+@contextmanager
+def _sleep(listener: Listener, core: Any, level: int) -> Iterator[None]:
+    yield
+    if level >= 2:  # It discards the weights.
+        listener.identity.weights_changed()
+
+
+@contextmanager
+def _set_weight_version(listener: Listener, core: Any, weight_version: str) -> Iterator[None]:
+    yield
+    listener.identity.weights_named(weight_version)
+
+
+@contextmanager
+def _add_lora(listener: Listener, core: Any, lora_request: Any) -> Iterator[None]:
+    yield
+    listener.identity.adapter_loaded(lora_request)
+
+
+@contextmanager
+def _set_pause_state(listener: Listener, scheduler: Any, pause_state: Any) -> Iterator[None]:
+    yield
+    listener.set_paused(pause_state != type(pause_state).UNPAUSED)
+
+
+@contextmanager
+def _update_from_output(listener: Listener, scheduler: Any) -> Iterator[None]:
+    getattr(scheduler, _FAILING_REQUESTS).update(listener.doomed)
+    listener.doomed.clear()
+    yield
+
+
+# Each is named after the method that it surrounds, and takes some of that method's arguments.
+_HOOKS: list[tuple[str, Callable[..., Any]]] = [
+    (_CORE, _collective_rpc),
+    (_CORE, _sleep),
+    (_CORE, _set_weight_version),
+    (_CORE, _add_lora),
+    (_SCHEDULER, _set_pause_state),
+    (_SCHEDULER, _update_from_output),
+]
+
+
+@functools.cache
+def _install() -> None:
+    check()
+    for owner, hook in _HOOKS:
+        _surround(owner, hook)
+
+
+def check() -> None:
+    """Refuses a vLLM in which weights could change unnoticed."""
+    for owner, hook in _HOOKS:
+        _expect(owner, _method_of(hook), *_arguments_of(hook))
+    _expect(_CORE, "compute_weight_checksums")
+    _expect(_MANAGER, "evict_blocks", "block_ids")
+    _expect(_WORKER, "reload_weights", "weights_iterator", "weights_path")
+    for name in _UPDATE_CALLS:
+        _expect(_WORKER, name)
+    if _FAILING_REQUESTS not in inspect.unwrap(_expect(_SCHEDULER, "__init__")).__code__.co_names:
+        raise _unexpected(_SCHEDULER, _FAILING_REQUESTS)
+
+
+def _expect(owner: str, name: str, *arguments: str) -> Any:
+    try:
+        method = pkgutil.resolve_name(f"{owner}.{name}")
+        inspect.signature(method).bind_partial(**dict.fromkeys(arguments))
+    except (AttributeError, ImportError, TypeError) as cause:
+        raise _unexpected(owner, f"{name}({', '.join(arguments)})") from cause
+    return method
+
+
+def _unexpected(owner: str, member: str) -> Exception:
+    message = f"KvFerryConnector: this vLLM has no `{owner}.{member}`; use vLLM 0.35"
+    return of_kind("config", "fix_config", message)
+
+
+def _method_of(hook: Callable[..., Any]) -> str:
+    return hook.__name__.removeprefix("_")
+
+
+def _arguments_of(hook: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(hook).parameters)[2:]
+
+
+def _surround(owner: str, hook: Callable[..., Any]) -> None:
+    original, wanted = _expect(owner, _method_of(hook)), _arguments_of(hook)
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def surrounded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # An engine calls its ranks before it has a scheduler.
+        scheduler = self if owner == _SCHEDULER else getattr(self, "scheduler", None)
+        listeners = getattr(getattr(scheduler, "kv_cache_manager", None), "kvferry_listeners", ())
+        given = signature.bind(self, *args, **kwargs)
+        given.apply_defaults()
+        with ExitStack() as stack:
+            for listener in listeners:
+                stack.enter_context(hook(listener, self, *map(given.arguments.get, wanted)))
+            return original(self, *args, **kwargs)
+
+    setattr(pkgutil.resolve_name(owner), _method_of(hook), surrounded)
