@@ -8,7 +8,7 @@ use super::output::{count, printable};
 use super::target::Target;
 
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Example:\n  kvferry release 10.0.0.5:5600 cmpl-7f3a-0-91c2e0b4")]
+#[command(after_help = "Examples:\n  kvferry release 10.0.0.5:5600 cmpl-7f3a-0-91c2e0b4")]
 pub(super) struct Args {
     #[command(flatten)]
     target: Target,
