@@ -174,6 +174,11 @@ def test_only_the_first_request_waits_for_a_prefill_that_hangs(pair):
     assert [wait > PEER_TIMEOUT_SECONDS / 2 for wait in waits] == [True, False, False]
 
     assert_nothing_held(prefill)
-    eventually(lambda: '"ranks":[{' in kvferry("status", prefill, "--json"), True)
-    eventually(lambda: len(json.loads(kvferry("status", decode, "--json"))["peers"]) > 2, True)
+
+    def pulls():
+        before, prompt = decode.pulled_bytes(), new_prompt(40)
+        decode.complete(prompt, kv_transfer_params=prefill.prefill(prompt))
+        return decode.pulled_bytes() > before
+
+    eventually(pulls, True)
     transfers(*pair)
