@@ -27,6 +27,33 @@ pub(crate) fn read_text(path: &Path, limit_bytes: u64) -> Result<String, Error> 
     Ok(decode(&bytes))
 }
 
+/// A TOML or JSON file.
+pub(crate) fn read_document(path: &Path) -> Result<Value, Error> {
+    let text = read_text(path, DOCUMENT_BYTES)?;
+    let is_json = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
+    let parsed = if is_json { parse_json(&text) } else { parse_document(&text) };
+    parsed.map_err(|cause| in_file(path, cause))
+}
+
+/// Reads JSON if the text opens with a brace, and TOML otherwise.
+pub(crate) fn parse_document(text: &str) -> Result<Value, Error> {
+    let text = text.trim_start_matches('\u{feff}');
+    if text.trim_start().starts_with('{') { parse_json(text) } else { parse_toml(text) }
+}
+
+fn parse_json(text: &str) -> Result<Value, Error> {
+    serde_json::from_str(text).map_err(|cause| Error::config(format!("not valid JSON: {cause}")))
+}
+
+fn parse_toml(text: &str) -> Result<Value, Error> {
+    // The parser's own message quotes the whole line, however long that is.
+    toml::from_str(text).map_err(|cause: toml::de::Error| {
+        let before = text.bytes().take(cause.span().map_or(0, |span| span.start));
+        let line = before.filter(|byte| *byte == b'\n').count() + 1;
+        Error::config(format!("not valid TOML: {} at line {line}", cause.message()))
+    })
+}
+
 /// Turns each `5000.0` into `5000`, as data frames and JavaScript cannot tell them apart.
 pub(crate) fn restore_integers(value: &mut Value) {
     const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;

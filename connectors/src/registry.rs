@@ -40,6 +40,23 @@ pub struct BuildContext<'a> {
     pub transports: &'a TransportRegistry,
     registry: &'a ConnectorRegistry,
     names: &'a RefCell<BTreeSet<String>>,
+    members: &'a RefCell<Members>,
+}
+
+/// The built-in connectors of a stack, at whatever depth.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct Members {
+    /// The settings of each transfer's engines.
+    pub transfers: Vec<EngineConfig>,
+    /// The name and size of each offload store.
+    pub stores: Vec<(String, ByteSize)>,
+}
+
+impl Members {
+    pub fn stored_bytes(&self) -> u64 {
+        self.stores.iter().map(|(_, size)| size.0).fold(0, u64::saturating_add)
+    }
 }
 
 impl ConnectorRegistry {
@@ -68,6 +85,15 @@ impl ConnectorRegistry {
     /// # Errors
     /// Names the connector, and its unknown kind or wrong option.
     pub fn build(&self, stack: &StackConfig) -> Built {
+        self.build_with_members(stack).map(|(connector, _)| connector)
+    }
+
+    /// As [`build`](Self::build), and says what the stack is made of.
+    #[doc(hidden)]
+    pub fn build_with_members(
+        &self,
+        stack: &StackConfig,
+    ) -> Result<(Box<dyn Connector>, Members), Error> {
         let root = match &stack.connectors[..] {
             [only] => only.clone(),
             all => ConnectorConfig { connectors: all.into(), ..ConnectorConfig::new("kvferry") },
@@ -80,8 +106,9 @@ impl ConnectorRegistry {
             transports: &self.transports,
             registry: self,
             names: &RefCell::default(),
+            members: &RefCell::default(),
         };
-        context.build(&root)
+        Ok((context.build(&root)?, context.members.take()))
     }
 }
 
@@ -147,6 +174,7 @@ fn transfer(context: &BuildContext<'_>) -> Built {
     context.refuse_children()?;
     let engine = engine_with(context.engine, context.config.options.clone(), &[])?;
     engine.transports.iter().try_for_each(|name| context.transports.get(name).map(drop))?;
+    context.members.borrow_mut().transfers.push(engine.clone());
     let connector = TransferConnector::new(engine, context.transports.clone(), context.role);
     Ok(Box::new(connector.named(&context.name)))
 }
@@ -159,6 +187,7 @@ fn offload(context: &BuildContext<'_>) -> Built {
         size: ByteSize,
     }
     let Options { size } = context.parse_options()?;
+    context.members.borrow_mut().stores.push((context.name.clone(), size));
     let connector = OffloadConnector::new(size).allow_fallback(context.engine.allow_fallback);
     Ok(Box::new(connector.named(&context.name)))
 }

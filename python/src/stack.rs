@@ -2,14 +2,14 @@
 
 mod sides;
 
-use std::collections::BTreeSet;
-
-use kvferry::Config;
-use kvferry::connectors::{Connector, ConnectorConfig, Instance};
+use kvferry::connectors::{Connector, Instance};
+use kvferry::{Config, Error};
 use pyo3::prelude::*;
+use serde::de::DeserializeOwned;
 
 pub use self::sides::{SchedulerSide, WorkerSide};
 use crate::cache::GroupSpec;
+use crate::engine::to_python;
 use crate::errors::raise;
 
 /// A `kvferry.vllm.layout.Instance`.
@@ -39,23 +39,23 @@ impl InstanceSpec<'_> {
 #[pyclass(frozen, module = "kvferry._native")]
 pub struct Stack {
     connector: Box<dyn Connector>,
-    /// The names of its offload connectors, less the number that tells unnamed ones apart.
+    /// The names of its offload connectors.
     #[pyo3(get)]
     offloaders: Vec<String>,
-    /// The transports that any of its transfers may use.
+    /// The adapter's own options, and what follows from them and from the stack.
     #[pyo3(get)]
-    transports: BTreeSet<String>,
+    settings: Py<PyAny>,
 }
 
 #[pymethods]
 impl Stack {
+    /// Takes JSON: one connector of a `--kv-transfer-config`, and what else the server knows.
     #[new]
-    fn new(config: &str) -> PyResult<Self> {
-        let config: Config = config.parse().map_err(raise)?;
-        let connector = config.connector().map_err(raise)?;
-        let listed: Vec<_> = config.engine.transports.iter().map(String::as_str).collect();
-        let transports = transports(&listed, &config.connectors);
-        Ok(Self { connector, offloaders: offloaders(&config.connectors), transports })
+    fn new(py: Python<'_>, config: &str, server: &str) -> PyResult<Self> {
+        let build = || Config::for_vllm(&parse(config)?, &parse(server)?)?.build();
+        let (connector, settings) = py.detach(build).map_err(raise)?;
+        let offloaders = settings.offloaders.clone();
+        Ok(Self { connector, offloaders, settings: to_python(py, &settings)?.unbind() })
     }
 
     #[getter]
@@ -81,28 +81,6 @@ impl Stack {
     }
 }
 
-fn offloaders(connectors: &[ConnectorConfig]) -> Vec<String> {
-    let within = |config: &ConnectorConfig| match config.is_kind("offload") {
-        true => vec![config.name.as_deref().unwrap_or("offload").to_owned()],
-        false => offloaders(&config.connectors),
-    };
-    connectors.iter().flat_map(within).collect()
-}
-
-/// What `connectors` may use under a parent that lists these. No connectors stand for a transfer.
-fn transports(listed: &[&str], connectors: &[ConnectorConfig]) -> BTreeSet<String> {
-    if connectors.is_empty() {
-        let known = kvferry::transports();
-        let chosen = match listed {
-            [] => Vec::from_iter(known.iter()),
-            _ => listed.iter().filter_map(|name| known.get(name).ok()).collect(),
-        };
-        return chosen.into_iter().map(|transport| transport.name().to_owned()).collect();
-    }
-    let within = |config: &ConnectorConfig| {
-        let own = config.options.get("transports").and_then(|names| names.as_array());
-        let own = own.map(|names| Vec::from_iter(names.iter().filter_map(|name| name.as_str())));
-        transports(own.as_deref().unwrap_or(listed), &config.connectors)
-    };
-    connectors.iter().filter(|config| !config.is_kind("offload")).flat_map(within).collect()
+fn parse<T: DeserializeOwned>(json: &str) -> Result<T, Error> {
+    serde_json::from_str(json).map_err(Error::config)
 }

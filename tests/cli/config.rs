@@ -90,6 +90,13 @@ fn a_wrong_config_is_refused_with_the_file_the_cause_and_the_nearest_key() {
         ("limits.peers = 0", &["`limits.peers` is 0", "at least 1"]),
         ("[transport.tcp]\nstreams = 'four'", &["streams", "expected a whole number"]),
         ("listen = '0.0.0.0:5600'", &["secret"]),
+        ("[[connectors]]\nkind = 'transfer'\nlease = '0s'", &["lease"]),
+        (
+            "ports = [9390, 9400]\nmetrics_listen = '127.0.0.1:9400'",
+            &["`metrics_listen`", "`ports`"],
+        ),
+        ("scheduler = 'nowhere'", &["`scheduler`", "HOST:PORT"]),
+        ("model_name = 'only for vLLM'", &["unknown key `model_name`"]),
         ("[[connectors]]\nkind = 'offload'\nsize = '4 gallons'", &["gallons"]),
         ("lease = '1s'\nlisten = ", &["TOML", "line 2"]),
         ("{\"lease\": \"1s\",}", &["JSON", "line 1"]),
@@ -150,6 +157,66 @@ fn expandable_segments_are_refused_only_where_memory_would_be_pinned() {
     for safe in ["transports = ['shm', 'tcp']", "stable_pool = true"] {
         assert_mentions(&doctor(safe).succeeds(), &["sets expandable_segments:True"]);
     }
+}
+
+#[test]
+fn a_value_may_name_environment_variables_in_every_shape() {
+    let files = Files::new();
+    let keys = json!({"listen": "${POD_IP}:5600", "instance": "$HOME-$${POD_IP}"});
+    let vllm = server("kv_producer", &keys);
+    for text in [toml::to_string(&keys).unwrap(), keys.to_string(), vllm.to_string()] {
+        let config =
+            &doctor(&files, &text).arg("--json").env("POD_IP", "127.0.0.2").json()["config"];
+        assert_eq!(config["listen"], "127.0.0.2:5600");
+        assert_eq!(config["instance"], "$HOME-${POD_IP}");
+        let refusal = doctor(&files, &text).env_remove("POD_IP").is_refused();
+        assert_mentions(&refusal, &["my config", "`listen`", "POD_IP", "not set"]);
+    }
+}
+
+fn server(role: &str, options: &Value) -> Value {
+    json!({"kv_connector": "KvFerryConnector", "kv_role": role, "kv_connector_extra_config": options})
+}
+
+/// `tests/vllm/test_doctor.py` compares the verdicts with a server's.
+#[test]
+fn a_servers_config_is_shown_as_the_server_would_run_it() {
+    let options =
+        json!({"model_name": "llama", "elastic": true, "engine_ttl": 60, "backends": ["UCX"]});
+    let mut nixl = server("kv_producer", &options);
+    nixl["kv_connector"] = "NixlConnector".into();
+    let files = Files::new();
+    let refusal = doctor(&files, nixl.to_string()).is_refused();
+    assert_mentions(&refusal, &["`kv_connector_module_path` of kvferry.vllm"]);
+
+    nixl["kv_connector_module_path"] = "kvferry.vllm".into();
+    let theirs = json!({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"});
+    let mut multi = server("kv_both", &json!({"connectors": [theirs, nixl]}));
+    multi["kv_connector"] = "MultiConnector".into();
+    for (config, warnings) in [(nixl, 0), (multi, 1)] {
+        let mut command = doctor(&files, config.to_string());
+        let report = command.arg("--json").env("VLLM_NIXL_SIDE_CHANNEL_PORT", "5700").json();
+        assert_eq!(report["config"]["listen"], "127.0.0.1:5700");
+        assert_eq!(report["config"]["idle_timeout"], "1m");
+        assert_eq!(report["vllm"]["model_name"], "llama");
+        assert_eq!(report["vllm"]["cache_access"], json!(["IN_PROCESS"]));
+        assert_eq!(report["warnings"].as_array().unwrap().len(), warnings);
+        // The other commands take the same file.
+        config.to_string().parse::<kvferry::Config>().unwrap();
+    }
+}
+
+#[test]
+fn stores_that_cannot_fit_in_memory_together_are_warned_of() {
+    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap();
+    let kibibytes: u64 = meminfo.split_whitespace().nth(1).unwrap().parse().unwrap();
+    let report = |size: u64| {
+        let store = json!({"kind": "offload", "size": format!("{size}KiB")});
+        let config = json!({"connectors": [store, {"kind": "multi", "connectors": [store]}]});
+        doctor(&Files::new(), config.to_string()).succeeds()
+    };
+    assert_mentions(&report(kibibytes / 2 + 1), &["warning: the offload `size`", "is more than"]);
+    assert!(!report(1024).contains("warning"));
 }
 
 #[test]

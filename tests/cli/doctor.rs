@@ -16,7 +16,7 @@ fn every_transport_is_listed_with_a_reason_on_one_screen() {
     assert_eq!(transports.last().unwrap()["usable"], true, "tcp works everywhere");
 
     let text = kvferry(&["doctor"]).succeeds();
-    assert_mentions(&text, &["GPUs", "memlock", "Yama", "allocator"]);
+    assert_mentions(&text, &["memory", "GPUs", "memlock", "Yama", "allocator"]);
     assert!(text.lines().count() <= 24, "{text}");
 }
 

@@ -3,7 +3,10 @@
 import json
 
 import pytest
+import requests
 from servers import (
+    PATIENCE_SECONDS,
+    PORTS,
     Server,
     assert_nothing_held,
     assert_same,
@@ -15,6 +18,9 @@ from servers import (
 )
 
 TOKEN_BYTES = 2 * 2 * 2 * 32 * 4
+METRICS_PORT = next(PORTS)
+# Just enough for two engines. The side channel's port lies outside it, as under Ray Serve.
+RANGE = [first := next(PORTS), first + 5]
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +29,20 @@ def servers():
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
     flags = ["--data-parallel-size=2", "--api-server-count=1", "--distributed-executor-backend=uni"]
     # With this variable present, the two ranks share one NUMA node.
-    parallel = Server("llama", both, *flags, env={"VLLM_CPU_SIM_MULTI_NUMA": "0"})
+    fenced = ferry(
+        "kv_both", kv_lease_duration=600, ports=RANGE, metrics_listen=f"127.0.0.1:{METRICS_PORT}"
+    )
+    parallel = Server("llama", fenced, *flags, env={"VLLM_CPU_SIM_MULTI_NUMA": "0"})
     speculative = Server("llama", both, "--speculative-config", json.dumps(drafts))
     with running(parallel, speculative):
         yield parallel, speculative
+
+
+def own_metric(engine):
+    """The bytes pulled, from the endpoint of that engine's one rank."""
+    url = f"http://127.0.0.1:{METRICS_PORT + 2 * engine + 1}/metrics"
+    lines = requests.get(url, timeout=PATIENCE_SECONDS).text.splitlines()
+    return sum(int(it.split()[-1]) for it in lines if it.startswith("kvferry_pulled_bytes_total"))
 
 
 # At 64 tokens, the lookahead slots begin a block of their own.
@@ -51,7 +67,8 @@ def test_a_speculative_server_prefills_for_each_data_parallel_rank(servers, rank
     prompt = new_prompt(length)
     params = prefill.prefill(prompt)
     pulled = lambda: decode.metric("kvferry_pulled_bytes_total", engine=str(rank))  # noqa: E731
-    with loads(decode, length, length * TOKEN_BYTES), grows(pulled, length * TOKEN_BYTES):
+    size = length * TOKEN_BYTES
+    with loads(decode, length, size), grows(pulled, size), grows(lambda: own_metric(rank), size):
         answer = decode.complete(
             prompt, {"X-data-parallel-rank": str(rank)}, kv_transfer_params=params
         )

@@ -1,15 +1,19 @@
 """What is refused when a server starts, and what vLLM is told."""
 
+import logging
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import instances
 import pytest
+from servers import eventually
 from vllm.config import KVTransferConfig, ModelConfig
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from kvferry import ConfigError
+from kvferry import ConfigError, Engine
 from kvferry.vllm.connector import KvFerryConnector
 from kvferry.vllm.settings import Settings
 
@@ -52,6 +56,40 @@ def test_a_wrong_option_is_refused_by_name(start, options, complaint):
 def test_nixls_options_that_ask_for_nothing_are_accepted(start):
     options = {"transfer_mode": "pull", "backends": ["UCX"], "engine_ttl": 60}
     assert start("kv_producer", options=options).prefill([5, 6])["do_remote_prefill"]
+
+
+def test_a_ranks_metrics_port_may_not_lie_among_the_engines_ports(start):
+    options = {"listen": None, "ports": [19901, 19909], "metrics_listen": "127.0.0.1:19900"}
+    with pytest.raises(ConfigError, match=r"`metrics_listen` needs 127\.0\.0\.1:19901.*`ports`"):
+        start("kv_producer", options=options)
+
+
+def test_a_dict_may_name_environment_variables(monkeypatch):
+    monkeypatch.setenv("POD_IP", "127.0.0.3")
+    with Engine({"listen": "${POD_IP}:0", "transports": ["tcp"]}) as engine:
+        assert engine.address.startswith("127.0.0.3:")
+    monkeypatch.delenv("POD_IP")
+    with pytest.raises(ConfigError, match="`advertise` names the environment variable POD_IP"):
+        Engine({"advertise": "${POD_IP}"})
+
+
+def test_rocm_is_refused(monkeypatch):
+    monkeypatch.setattr("kvferry.vllm.settings.current_platform.is_rocm", lambda: True)
+    with pytest.raises(ConfigError, match="ROCm is not supported"):
+        access({})
+
+
+def test_the_plugin_imports_the_connector_only_when_it_is_asked_for():
+    script = "import sys, kvferry.vllm; assert not {'torch', 'vllm'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_store_larger_than_memory_is_warned_of_once_and_works(start, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("kvferry"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("kvferry"), "propagate", False)
+    instance = start("kv_both", options={"connectors": [OFFLOAD | {"size": "900TiB"}]}, tp=2)
+    assert instance.decode(list(range(3, 43))) == 40
+    eventually(lambda: caplog.text.count("900.00 TiB in all, is more than"), 1)
 
 
 def test_an_unknown_spec_is_refused(start, monkeypatch):

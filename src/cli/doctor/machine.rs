@@ -7,12 +7,14 @@ use serde::Serialize;
 
 use crate::cli::output::{Report, count, table};
 use crate::config::ByteSize;
+use crate::settings::memory_limit;
 use crate::transport::AllocatorGuard;
 
 /// Each field is a sentence for an operator.
 #[derive(Serialize)]
 pub struct Machine {
     system: String,
+    memory: String,
     gpus: String,
     memlock: String,
     yama: String,
@@ -28,6 +30,9 @@ impl Machine {
         let kernel = read("/proc/sys/kernel/osrelease");
         Self {
             system: format!("Linux {}, {}", kernel.trim(), count(cores, "core")),
+            memory: memory_limit().map_or("unknown".into(), |bytes| {
+                format!("{}, within any cgroup's limit", indicatif::BinaryBytes(bytes))
+            }),
             gpus: match crate::cuda::probe() {
                 Ok(report) => report.to_string(),
                 Err(cause) => format!("none: {cause}"),
@@ -83,6 +88,7 @@ impl Report for Machine {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         let rows = [
             ("system", &self.system),
+            ("memory", &self.memory),
             ("GPUs", &self.gpus),
             ("memlock", &self.memlock),
             ("Yama", &self.yama),

@@ -1,5 +1,6 @@
 //! `kvferry doctor`: what works on this machine, with this config, and towards that peer.
 
+mod config;
 mod machine;
 mod peer;
 mod self_test;
@@ -8,17 +9,17 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use serde::Serialize;
-use serde_json::Value;
 
+use self::config::Review;
 use self::machine::Machine;
 use self::peer::{Peer, Reader};
 use self::self_test::SelfTest;
 use super::handoff::Memory;
-use super::options::{beside, load_config};
+use super::options::beside;
 use super::output::{Report, table};
 use super::process::Launcher;
 use crate::model::ModelArgs;
-use crate::{Config, Engine, EngineConfig, Error, Role, TransportReport, input};
+use crate::{Config, Engine, EngineConfig, Error, TransportReport, input};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,7 +33,7 @@ Examples:
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// Check a config, and print it with the defaults filled in
+    /// Check a config as its server would, and print it with the defaults filled in
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Shake hands with the instance at this HOST:PORT
@@ -72,8 +73,8 @@ struct Findings {
     version: &'static str,
     transports: Vec<TransportReport>,
     machine: Machine,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    config: Option<Config>,
+    #[serde(flatten)]
+    review: Option<Review>,
     #[serde(skip_serializing_if = "Option::is_none")]
     peer: Option<Peer>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -81,14 +82,13 @@ struct Findings {
 }
 
 pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyhow::Result<()> {
-    let config = load_config(args.config.as_deref())?;
+    let review = args.config.as_deref().map(Review::of).transpose()?;
+    let config = review.as_ref().map(Review::config).unwrap_or_default();
     let reader = args.reader()?;
-    let in_file = |cause: Error| match &args.config {
+    let transports = survey(&config).map_err(|cause| match &args.config {
         Some(path) => input::in_file(path, cause),
         None => cause,
-    };
-    let transports = survey(&config).map_err(in_file)?;
-    let accepted = args.config.is_some().then(|| check(&config).map_err(in_file));
+    })?;
 
     // What follows runs on memory of its own, beside any instance that uses this config.
     let own = Config { stable_pool: true, ..beside(&config) };
@@ -97,30 +97,15 @@ pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyho
         machine: Machine::examine(),
         peer: args.peer.map(|address| Peer::meet(&own, address, &reader)),
         self_test: args.self_test.map(|memory| SelfTest::run(launcher, &own, &transports, memory)),
-        config: args.config.is_some().then(|| with_transports_defaults(config)),
+        review,
         transports,
     };
     findings.print(args.json, out)?;
 
-    accepted.transpose()?;
+    findings.review.map(|review| review.verdict).transpose()?;
     findings.peer.as_ref().map(Peer::verdict).transpose()?;
     findings.self_test.as_ref().map(SelfTest::verdict).transpose()?;
     Ok(())
-}
-
-fn with_transports_defaults(mut config: Config) -> Config {
-    let EngineConfig { transports: chosen, transport: tables, .. } = &mut config.engine;
-    let registry = crate::transports();
-    for factory in registry.iter() {
-        let name = factory.name().to_owned();
-        if chosen.is_empty() || chosen.contains(&name) {
-            let mut options = factory.default_options();
-            options
-                .extend(tables.get(&name).and_then(Value::as_object).cloned().unwrap_or_default());
-            tables.insert(name, options.into());
-        }
-    }
-    config
 }
 
 /// Starts every transport, whether or not the config names it, with the config's options.
@@ -130,12 +115,6 @@ fn survey(config: &Config) -> Result<Vec<TransportReport>, Error> {
     engine.transports = registry.iter().map(|factory| factory.name().to_owned()).collect();
     engine.transport.clone_from(&config.engine.transport);
     Ok(Engine::builder(engine).transports(registry).start()?.transports())
-}
-
-/// Refuses all that an instance would refuse, short of taking its ports.
-fn check(config: &Config) -> Result<(), Error> {
-    config.check()?;
-    beside(config).start(Role::Solo).map(drop)
 }
 
 impl Report for Findings {
@@ -148,11 +127,7 @@ impl Report for Findings {
         table(out, rows)?;
         writeln!(out, "\nMachine")?;
         self.machine.describe(out)?;
-        if let Some(config) = &self.config {
-            writeln!(out, "\nConfig, with the defaults filled in")?;
-            let text = toml::to_string(config).map_err(io::Error::other)?;
-            table(out, text.lines().map(|line| [line.to_owned()]))?;
-        }
+        self.review.iter().try_for_each(|review| review.describe(out))?;
         self.peer.iter().try_for_each(|peer| peer.describe(out))?;
         self.self_test.iter().try_for_each(|test| test.describe(out))
     }

@@ -1,17 +1,24 @@
 //! One config for an instance, and the engines and connectors that it starts.
 
+mod hosted;
+mod memory;
+mod variables;
+mod vllm;
+
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::connectors::{
-    Connector, ConnectorConfig, ConnectorRegistry, Instance, SchedulerSide, StackConfig,
-    TransferRole, WorkerSide,
-};
+use self::hosted::{Hosted, Metrics};
+pub(crate) use self::memory::{memory_limit, shortage};
+use self::vllm::Adapter;
+pub(crate) use self::vllm::{Reading, Server};
+use crate::connectors::{Connector, ConnectorConfig, ConnectorRegistry, StackConfig, TransferRole};
 use crate::transport::{AllocatorGuard, TransportRegistry};
-use crate::{Engine, EngineConfig, Error, Role, config, input, prometheus, transports};
+use crate::{Engine, EngineConfig, Error, Role, config, input, transports};
 
 /// An instance's settings, which its scheduler and its ranks share.
 ///
@@ -59,28 +66,26 @@ impl Config {
     /// Names the file, and the line or key that is wrong.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let text = input::read_text(path, input::DOCUMENT_BYTES)?;
-        let is_json = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
-        let parsed = if is_json { Self::from_json(&text) } else { text.parse() };
-        let mut config = parsed.map_err(|cause| input::in_file(path, cause))?;
-        let folder = path.parent().unwrap_or(Path::new(""));
-        config.engine.secret_file = config.engine.secret_file.map(|file| folder.join(file));
-        look_for_secrets_in(folder, &mut config.connectors);
-        Ok(config)
+        let read = Self::from_value(&input::read_document(path)?);
+        Ok(read.map_err(|cause| input::in_file(path, cause))?.with_secrets_beside(path))
     }
 
     /// Reads settings in kvferry's own shape, or in that of vLLM's `--kv-transfer-config`.
+    /// `${NAME}` in a string stands for that environment variable.
     ///
     /// # Errors
     /// Names the key that is wrong, and for an unknown one suggests the nearest.
     pub fn from_value(value: &Value) -> Result<Self, Error> {
         let mut value = value.clone();
-        input::restore_integers(&mut value);
-        let (stack, own) = StackConfig::from_value_beside(&value, &OwnKeys::NAMES)?;
-        let OwnKeys { metrics_listen, stable_pool } = config::from_value(&own.into())?;
-        let StackConfig { mut engine, role, connectors, .. } = stack;
-        engine.transports.iter_mut().for_each(|name| *name = name.trim().to_lowercase());
-        Ok(Self { role, metrics_listen, stable_pool, engine, connectors })
+        normalise(&mut value)?;
+        let taken = vllm::strip(&mut value)?;
+        Self::from_plain(&value, taken)
+    }
+
+    /// Reads one connector of a `--kv-transfer-config` for the vLLM adapter.
+    #[doc(hidden)]
+    pub fn for_vllm(entry: &Value, server: &Server) -> Result<Adapter, Error> {
+        Adapter::read(entry, server)
     }
 
     /// Checks all that can be checked without starting anything.
@@ -109,7 +114,9 @@ impl Config {
     /// As for [`start`](Self::start).
     pub fn start_with(&self, role: Role, transports: TransportRegistry) -> Result<Engine, Error> {
         self.guard().transports(&self.engine, &transports).check()?;
-        serve_metrics(self.metrics_listen.as_deref(), role)?;
+        if let Some(listen) = self.metrics_listen.clone() {
+            Metrics::beside(listen, [&self.engine]).serve(role)?;
+        }
         Engine::builder(self.engine.clone()).role(role).transports(transports).start()
     }
 
@@ -129,29 +136,37 @@ impl Config {
         &self,
         registry: &ConnectorRegistry,
     ) -> Result<Box<dyn Connector>, Error> {
+        let (stack, members) = registry.build_with_members(&self.stack())?;
+        self.guard().part(format!("connector `{}`", stack.name()), stack.pins_memory()).check()?;
+        let metrics =
+            self.metrics_listen.clone().map(|listen| Metrics::beside(listen, &members.transfers));
+        metrics.as_ref().map(|metrics| metrics.address(Role::Solo)).transpose()?;
+        Ok(Box::new(Hosted { stack, metrics, stored_bytes: members.stored_bytes() }))
+    }
+
+    pub(crate) fn stack(&self) -> StackConfig {
         let mut stack = StackConfig::default();
         (stack.engine, stack.role) = (self.engine.clone(), self.role);
         stack.connectors.clone_from(&self.connectors);
-        let stack = registry.build(&stack)?;
-        self.guard().part(format!("connector `{}`", stack.name()), stack.pins_memory()).check()?;
-        let Some(listen) = self.metrics_listen.clone() else { return Ok(stack) };
-        prometheus::address(&listen, Role::Solo)?;
-        Ok(Box::new(WithEndpoint { stack, listen }))
+        stack
     }
 
-    fn from_json(text: &str) -> Result<Self, Error> {
-        let wrong = |cause| Error::config(format!("not valid JSON: {cause}"));
-        Self::from_value(&serde_json::from_str(text).map_err(wrong)?)
+    /// Makes each relative `secret_file` start at the folder of the config's `file`.
+    pub(crate) fn with_secrets_beside(mut self, file: &Path) -> Self {
+        let folder = file.parent().unwrap_or(Path::new(""));
+        self.engine.secret_file = self.engine.secret_file.map(|file| folder.join(file));
+        look_for_secrets_in(folder, &mut self.connectors);
+        self
     }
 
-    fn from_toml(text: &str) -> Result<Self, Error> {
-        // The parser's own message quotes the whole line, however long that is.
-        let wrong = |cause: toml::de::Error| {
-            let before = text.bytes().take(cause.span().map_or(0, |span| span.start));
-            let line = before.filter(|byte| *byte == b'\n').count() + 1;
-            Error::config(format!("not valid TOML: {} at line {line}", cause.message()))
-        };
-        Self::from_value(&toml::from_str(text).map_err(wrong)?)
+    /// The keys `taken` are gone from `value`, but an unknown one may be a misspelling of them.
+    fn from_plain(value: &Value, taken: &[&str]) -> Result<Self, Error> {
+        let (stack, own) =
+            StackConfig::from_value_beside(value, &[&OwnKeys::NAMES, taken].concat())?;
+        let OwnKeys { metrics_listen, stable_pool } = config::from_value(&own.into())?;
+        let StackConfig { mut engine, role, connectors, .. } = stack;
+        engine.transports.iter_mut().for_each(|name| *name = name.trim().to_lowercase());
+        Ok(Self { role, metrics_listen, stable_pool, engine, connectors })
     }
 
     fn guard(&self) -> AllocatorGuard {
@@ -164,13 +179,18 @@ impl FromStr for Config {
 
     /// Reads JSON if the text opens with a brace, and TOML otherwise.
     fn from_str(text: &str) -> Result<Self, Error> {
-        let text = text.trim_start_matches('\u{feff}');
-        if text.trim_start().starts_with('{') {
-            Self::from_json(text)
-        } else {
-            Self::from_toml(text)
-        }
+        Self::from_value(&input::parse_document(text)?)
     }
+}
+
+/// Turns values as people write them into those that the settings' types take.
+fn normalise(value: &mut Value) -> Result<(), Error> {
+    input::restore_integers(value);
+    variables::expand(value)
+}
+
+fn ports(engine: &EngineConfig) -> Option<RangeInclusive<u16>> {
+    engine.ports.map(|[first, last]| first..=last)
 }
 
 fn look_for_secrets_in(folder: &Path, connectors: &mut [ConnectorConfig]) {
@@ -179,36 +199,5 @@ fn look_for_secrets_in(folder: &Path, connectors: &mut [ConnectorConfig]) {
             *file = folder.join(&*file).to_string_lossy().into_owned();
         }
         look_for_secrets_in(folder, &mut connector.connectors);
-    }
-}
-
-fn serve_metrics(listen: Option<&str>, role: Role) -> Result<(), Error> {
-    listen.map_or(Ok(()), |listen| prometheus::serve(prometheus::address(listen, role)?))
-}
-
-/// A stack whose sides also start the Prometheus endpoint.
-struct WithEndpoint {
-    stack: Box<dyn Connector>,
-    listen: String,
-}
-
-#[deny(clippy::missing_trait_methods)]
-impl Connector for WithEndpoint {
-    fn name(&self) -> &str {
-        self.stack.name()
-    }
-
-    fn pins_memory(&self) -> bool {
-        self.stack.pins_memory()
-    }
-
-    fn scheduler(&self, instance: &Instance) -> Result<Box<dyn SchedulerSide>, Error> {
-        serve_metrics(Some(&self.listen), Role::Scheduler { ranks: instance.ranks })?;
-        self.stack.scheduler(instance)
-    }
-
-    fn worker(&self, instance: &Instance, rank: u32) -> Result<Box<dyn WorkerSide>, Error> {
-        serve_metrics(Some(&self.listen), Role::Rank { rank, ranks: instance.ranks })?;
-        self.stack.worker(instance, rank)
     }
 }
