@@ -23,6 +23,9 @@ install_into "$tools" maturin==1.16.0 mypy==2.5.0 numpy==2.4.6 ruff==0.17.8
 # usage: install_vllm [MORE...]
 install_vllm() {
   install_into "$KVFERRY_CACHE/vllm" vllm==0.35.0 vllm-router==0.1.17 pytest==9.2.0 "$@"
+  # Apart, since every process of vLLM imports Ray if it can. The environment has what else it needs.
+  install_into "$KVFERRY_CACHE/vllm" --no-deps --target "$KVFERRY_CACHE/vllm/ray" \
+    ray==2.61.0 msgpack==1.2.4
 }
 
 # usage: install_kvferry ENVIRONMENT

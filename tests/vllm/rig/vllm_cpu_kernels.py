@@ -131,6 +131,7 @@ def register():
     for name in UNUSED_OPS:
         setattr(ops, name, None)
 
+    import vllm_cpu_ray  # noqa: F401
     from vllm.v1.attention.backends import cpu_attn
     from vllm.v1.kv_cache_layout import KVCacheLayout
     from vllm.v1.sample.ops import topk_topp_sampler
