@@ -11,6 +11,9 @@ def register() -> None:
     """Makes the connector's name known. vLLM calls this in each of its processes."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+    from kvferry.vllm import hooks
+
+    hooks.watch_configs()
     KVConnectorFactory.register_connector(
         "KvFerryConnector", "kvferry.vllm.connector", "KvFerryConnector"
     )
