@@ -1,13 +1,13 @@
 //! Following `secret_file` while the engine runs.
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::secrets::{Keyring, Keys};
+use super::secrets::{Keyring, Keys, SecretFiles};
 use super::trust::Trust;
 use crate::config::EngineConfig;
 use crate::error::{Error, ErrorKind};
@@ -26,14 +26,14 @@ pub(crate) struct SecretWatch {
 
 impl SecretWatch {
     pub fn start(config: &EngineConfig, trust: &Trust, workers: &Workers) -> Result<Self, Error> {
-        let Some(path) = file_to_follow(config) else { return Ok(Self::default()) };
+        let Some(files) = files_to_follow(config) else { return Ok(Self::default()) };
         let (trust, running) = (trust.clone(), watch::Sender::new(()));
         let mut rotation = Rotation::new(*trust.keyring.borrow(), config);
         let ((keep_going, told), alive) = (mpsc::channel(), running.subscribe());
         let body = move || {
             let _alive = &alive;
             while told.recv_timeout(READ_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                let keyring = rotation.after(Keyring::read(&path), Instant::now());
+                let keyring = rotation.after(files.read(), Instant::now());
                 if *trust.keyring.borrow() != keyring {
                     trust.keyring.send_replace(keyring);
                     let accepts = Vec::from_iter(keyring.accepted().map(|keys| keys.label()));
@@ -55,10 +55,15 @@ impl SecretWatch {
     }
 }
 
-/// A pipe can be read only once, and the host may change its working directory.
-fn file_to_follow(config: &EngineConfig) -> Option<PathBuf> {
+/// A pipe can be read only once. A descriptor's name, such as `/dev/fd/3` or `/dev/stdin`, may come
+/// to mean another of the host's files.
+fn files_to_follow(config: &EngineConfig) -> Option<SecretFiles> {
     let path = config.secret_file.as_ref().filter(|it| config.secret.is_none() && it.is_file())?;
-    std::path::absolute(path).ok()
+    // The host may change its working directory.
+    let path = std::path::absolute(path).ok()?;
+    let folder = path.parent()?.canonicalize().ok()?;
+    let is_descriptor = folder.starts_with("/proc") || folder == Path::new("/dev");
+    SecretFiles::at(&path).ok().filter(|_| !is_descriptor)
 }
 
 /// Decides from readings of the files which secrets are in force. It has no I/O and no clock.
@@ -82,9 +87,12 @@ impl Rotation {
     fn after(&mut self, reading: Result<Keyring, Error>, now: Instant) -> Keyring {
         match (&reading, &self.last_reading) {
             (Ok(files), Ok(before)) if files == before && *files != self.files => {
-                let used = self.in_force(now).used;
-                // With two files, it is the operator who takes a rotation through its steps.
-                self.replaced = (files.also.is_none() && files.used != used).then_some((used, now));
+                let Keyring { used, also } = self.in_force(now);
+                // With two files, it is the operator who takes a rotation through its steps, unless
+                // the first was left out.
+                let is_sudden =
+                    files.also.is_none_or(|second| second == used && also != Some(files.used));
+                self.replaced = (is_sudden && files.used != used).then_some((used, now));
                 self.files = *files;
             }
             (Err(error), Ok(_)) => tracing::warn!(%error, "keeping the last good secret"),
@@ -110,6 +118,8 @@ impl Rotation {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsRawFd;
+
     use super::*;
 
     /// A secret is a letter. Files and keyrings are one or two of them, and "!" is no reading.
@@ -138,6 +148,27 @@ mod tests {
     fn two_files_are_obeyed_at_once_even_in_the_middle_of_an_overlap() {
         assert_course("ab", &[(0, "ba", "ab"), (1, "ba", "ba"), (2, "b", "ba"), (3, "b", "b")]);
         assert_course("a", &[(0, "b", "a"), (1, "b", "ab"), (2, "bb", "ab"), (3, "bb", "bb")]);
+    }
+
+    #[test]
+    fn a_new_secret_waits_for_the_peers_where_the_first_step_was_left_out() {
+        let course = [(0, "ba", "ab"), (179, "ba", "ab"), (180, "ba", "ba"), (9999, "ba", "ba")];
+        let last_step = [(9999, "b", "ba"), (9999, "b", "b")];
+        assert_course("a", &[&[(0, "ba", "a")][..], &course, &last_step].concat());
+    }
+
+    #[test]
+    fn a_file_is_followed_by_its_name_but_not_by_a_descriptor() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let is_followed = |path: String| {
+            assert!(Path::new(&path).is_file());
+            let config = EngineConfig { secret_file: Some(path.into()), ..Default::default() };
+            files_to_follow(&config).is_some()
+        };
+        assert!(is_followed(file.path().display().to_string()));
+        for folder in ["/dev/fd", "/proc/self/fd"] {
+            assert!(!is_followed(format!("{folder}/{}", file.as_raw_fd())));
+        }
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use tokio::sync::watch;
 
-use super::secrets::{Keyring, Keys, LinkKey, SECRET_VARIABLE};
+use super::secrets::{Keyring, Keys, LinkKey, SECRET_VARIABLE, SecretFiles};
 use crate::config::EngineConfig;
 use crate::error::{Error, ErrorKind};
 use crate::ticket::{Terms, Ticket};
@@ -21,7 +21,7 @@ impl Trust {
     pub fn new(config: &EngineConfig) -> Result<Self, Error> {
         let keyring = match (&config.secret, &config.secret_file) {
             (Some(secret), _) => Some(Keyring::of(Keys::checked("the secret", &secret.0)?)),
-            (None, Some(path)) => Some(Keyring::read(path)?),
+            (None, Some(path)) => Some(SecretFiles::at(path)?.read()?),
             (None, None) => Keys::from_environment().transpose()?.map(Keyring::of),
         };
         Ok(Self::with_keyring(keyring, config.insecure))
