@@ -68,7 +68,12 @@ def test_a_speculative_server_prefills_for_each_data_parallel_rank(servers, rank
     params = prefill.prefill(prompt)
     pulled = lambda: decode.metric("kvferry_pulled_bytes_total", engine=str(rank))  # noqa: E731
     size = length * TOKEN_BYTES
-    with loads(decode, length, size), grows(pulled, size), grows(lambda: own_metric(rank), size):
+    with (
+        loads(decode, length, size),
+        grows(pulled, size),
+        grows(lambda: decode.metric("kvferry_pull_bytes_sum", engine=str(rank)), size),
+        grows(lambda: own_metric(rank), size),
+    ):
         answer = decode.complete(
             prompt, {"X-data-parallel-rank": str(rank)}, kv_transfer_params=params
         )
