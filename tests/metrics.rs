@@ -79,4 +79,9 @@ fn a_hold_is_counted_once_while_it_lives_and_its_pull_is_timed() {
     });
     assert!(moving > 0.0 && waiting > 0.0);
     assert!((moving + waiting - elapsed.as_secs_f64()).abs() < 1e-9);
+
+    for draining in [true, false] {
+        scheduler.set_draining(draining).unwrap();
+        assert_eq!(value(port, "kvferry_draining"), Some(u8::from(draining).into()));
+    }
 }

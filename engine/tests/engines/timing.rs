@@ -69,6 +69,15 @@ fn a_late_grant_is_asking() {
 }
 
 #[test]
+fn a_late_handshake_is_connecting() {
+    let pair = Acquainted::new();
+    pair.decode.deregister().unwrap();
+    pair.decode.register(pair.decode.cache.clone()).unwrap();
+    pair.while_prefill_is_frozen(|| pair.start_pull());
+    pair.assert_late(Some("connecting"), PULL_WAITING_SECONDS);
+}
+
+#[test]
 fn late_bytes_are_reading() {
     let pair = Acquainted::new();
     let gate = pair.start_pull_up_to_its_read();

@@ -230,7 +230,6 @@ impl Outlet {
     }
 
     /// Until now, the pulls from `producer` were waiting for its links and its plan.
-    #[allow(dead_code)]
     pub fn planned(&self, producer: ProducerId) {
         let open = self.open.lock();
         for (_, ending) in open.pulls.values().filter(|(_, ending)| ending.producer == producer) {
