@@ -7,7 +7,6 @@ from checkpoints import copy_of_llama, write_adapter
 from instances import drain, run, schedule_load
 from servers import new_prompt
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
@@ -16,6 +15,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 import kvferry
 from kvferry.vllm import hooks
+from kvferry.vllm.request import Prompt
 
 UNUSABLE = "kvferry_connector_unusable_tickets_total"
 OFFLOAD = {"connectors": [{"kind": "offload", "size": "1MiB"}, {"kind": "transfer"}]}
@@ -101,6 +101,32 @@ def test_weights_that_are_half_written_match_nothing(pair, method):
     for core in map(core_of, pair):
         core.collective_rpc("reload_weights")
     assert transfers(*pair)
+
+
+def test_weights_that_sleep_are_not_summed_until_they_wake(pair):
+    prefill, _ = pair
+    core = update(prefill)
+    prefill.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    prefill.add(new_prompt(40), FOR_PREFILL)
+    assert "compute_weight_checksums" not in str(core.model_executor.mock_calls)
+    prefill.scheduler.set_pause_state(PauseState.UNPAUSED)
+    assert "compute_weight_checksums" in str(core.model_executor.mock_calls)
+
+
+def test_an_update_of_the_drafter_does_not_concern_a_decode_without_one(pair):
+    core = core_of(pair[0])
+    for method in ("start_draft_weight_update", "update_weights", "finish_weight_update"):
+        core.collective_rpc(method)
+    assert transfers(*pair)
+
+
+def test_an_update_also_empties_other_connectors_and_the_encoders_cache(pair):
+    prefill, _ = pair
+    assert transfers(*pair)
+    with mock.patch.object(prefill.scheduler.connector, "reset_cache") as reset_every_child:
+        core = update(prefill, "1")
+    reset_every_child.assert_called_once()
+    core.model_executor.reset_encoder_cache.assert_called_once()
 
 
 def test_calls_that_write_no_weights_change_nothing(pair):
@@ -190,6 +216,28 @@ def test_an_adapter_is_known_by_its_weights(start, tmp_path):
     assert transfers(prefill, decode, lora_request=first)
 
 
+@pytest.mark.parametrize("added_again", [False, True])
+def test_an_adapter_that_was_removed_is_read_again(pair, tmp_path, added_again):
+    adapter = LoRARequest("a", 1, write_adapter(tmp_path, seed=1))
+    assert transfers(*pair, lora_request=adapter)
+    write_adapter(tmp_path, seed=2)
+    for core, agree in zip(map(core_of, pair), (False, True), strict=True):
+        core.remove_lora(1)
+        if added_again:
+            core.add_lora(adapter)
+        assert transfers(*pair, lora_request=adapter) == agree
+
+
+def test_an_adapter_whose_files_are_on_another_host_changes_with_every_reload(pair, tmp_path):
+    adapter, prompt = LoRARequest("a", 1, str(tmp_path)), new_prompt(40)
+    assert transfers(*pair, lora_request=adapter)
+    for instance, agree in zip(pair, (False, True), strict=True):
+        instance.decode(prompt, lora_request=adapter)
+        core_of(instance).add_lora(LoRARequest("a", 1, str(tmp_path), load_inplace=True))
+        assert instance.decode(prompt, lora_request=adapter) == 40
+        assert transfers(*pair, lora_request=adapter) == agree
+
+
 def test_an_adapter_that_cannot_be_read_fails_no_engine_and_matches_nothing(pair, tmp_path):
     path = write_adapter(tmp_path / "adapter", seed=1)
     (tmp_path / "adapter" / "adapter_model.safetensors").write_text("torn")
@@ -197,18 +245,13 @@ def test_an_adapter_that_cannot_be_read_fails_no_engine_and_matches_nothing(pair
 
 
 def prefill_with_image(prefill, prompt, name, offset=4):
-    """The mock model has no encoder, so the image joins the request once it is scheduled."""
-    request = prefill.add(prompt, FOR_PREFILL, max_tokens=1)
-    step = prefill.scheduler.schedule()
-    place = PlaceholderRange(offset=offset, length=20)
-    request.mm_features = [MultiModalFeatureSpec(None, "image", name, place)]
-    with mock.patch.object(prefill.scheduler, "_free_encoder_inputs"):
-        prefill.step(step)
-    return prefill.params[request.request_id]
+    """The mock model has no encoder, so only the connector's view of the request has the image."""
+    with mock.patch.object(Prompt, "_media", return_value=[(name, offset, 20)]):
+        return prefill.prefill(prompt)
 
 
-def end_of(decode, prompt, params):
-    request = decode.add(prompt, params)
+def end_of(decode, prompt, params, **fields):
+    request = decode.add(prompt, params, **fields)
     run([decode], request.is_finished)
     return request.status, decode.computed[request.request_id]
 
@@ -246,10 +289,40 @@ def test_a_decode_that_can_get_neither_the_media_nor_their_kv_fails(start, polic
     assert (request.status, decode.computed[request.request_id]) == FAILS
 
 
+def test_a_scored_request_without_its_media_fails_before_it_computes(pair):
+    prefill, decode = pair
+    prompt = new_prompt(40)
+    params = prefill_with_image(prefill, prompt, "cat")
+    scored = {"sampling": {"prompt_logprobs": 1}, "max_tokens": 1}
+    assert end_of(decode, prompt, params, **scored) == FAILS
+    drain(*pair)
+
+
+def test_placeholders_that_vllm_computes_after_all_are_hit_by_nobody(pair):
+    prefill, decode = pair
+    prompt = new_prompt(40)
+    params = prefill_with_image(prefill, prompt, "cat")
+    with mock.patch.object(
+        decode.scheduler.connector, "get_num_new_matched_tokens", return_value=(0, False)
+    ):
+        assert end_of(decode, prompt, params)[0] == RequestStatus.FINISHED_ERROR
+    assert decode.decode(prompt, prefill_with_image(prefill, prompt, "cat")) == 1
+    assert decode.stat("kvferry_connector_loaded_tokens_total") == 40
+
+
+def test_a_hybrid_whose_own_cache_has_the_media_needs_no_load(start):
+    prefill, decode = (start(role, ("mamba", "full")) for role in ("kv_producer", "kv_consumer"))
+    prompt = new_prompt(49)
+    for _ in range(2):
+        assert decode.decode(prompt, prefill_with_image(prefill, prompt, "cat")) == 1
+        drain(prefill, decode)
+        assert prefill.scheduler.reset_prefix_cache()
+
+
 def test_a_prefill_that_gives_no_ticket_still_says_that_there_were_media(pair):
     prefill, decode = pair
     prompt = new_prompt(40)
-    with mock.patch("kvferry.vllm.request.Prompt.digest", return_value=None):
+    with mock.patch.object(Prompt, "digest", return_value=None):
         params = prefill_with_image(prefill, prompt, "cat")
     assert "kvferry_ticket" not in params
     assert end_of(decode, prompt, params) == FAILS

@@ -153,8 +153,8 @@ impl Supervised for PlanCache {
             Effect::Fit(epoch, readers) => self.fit(epoch, readers),
             Effect::WarnOfNamesAlone => tracing::warn!(
                 producer = %producer.address,
-                "the producer has no fingerprint, so only its model's name is compared; \
-                 `require_fingerprint` would refuse it"
+                "one side has no fingerprint, so only the models' names are compared; \
+                 `require_fingerprint` would refuse that"
             ),
             Effect::HangUp => self.connection = None,
             Effect::Send(rank, request) => {

@@ -9,7 +9,6 @@ use crate::error::Error;
 use crate::ids::Incarnation;
 use crate::link::network::{Network, Tcp};
 use crate::link::trust::Trust;
-pub(super) use crate::runtime::resolve;
 use crate::runtime::{self, Addresses, Setup};
 use crate::shared::health::Health;
 use crate::shared::transports::{self, Transports};

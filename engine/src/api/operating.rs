@@ -1,10 +1,10 @@
 //! What concerns an instance as a whole: what it is, how it is doing, and taking it out of service.
 
-use super::builder::resolve;
 use crate::api::Engine;
 use crate::error::Error;
 use crate::layout::Layout;
 use crate::peer::Respondent;
+use crate::runtime::resolve;
 use crate::types::{Fingerprint, Inspection, Role, Status};
 
 /// Saying what this instance is.

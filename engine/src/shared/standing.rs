@@ -37,7 +37,11 @@ impl Standing {
             (Some(common), Some(own)) => {
                 Fingerprint::new(common.facets().chain(own.facets())).map(Some)
             }
-            (common, own) => Ok(common.or(own)),
+            (common, None) => Ok(common),
+            // Alone they would stand for the whole model.
+            (None, Some(_)) => Err(Error::invalid(
+                "a request has facets, but its instance has no fingerprint to add them to",
+            )),
         }
     }
 }

@@ -95,6 +95,7 @@ fn a_requests_own_facets_are_compared_too() {
         released(&prefill);
         verdict
     };
+    assert!(prefill.offer(offer_of(&[1], 1).facets(adapter("x"))).is_err());
     [&prefill, &decode].iter().for_each(|it| it.set_fingerprint(weights("a").unwrap()).unwrap());
     verdict(Some(adapter("x"))).unwrap();
     assert_refused(verdict(Some(adapter("y"))), "`adapter` is y here, but x there");
@@ -187,4 +188,18 @@ fn drafters_count_only_if_both_sides_have_one() {
     let drafting = |digest| facets(&[("weights", "a"), ("draft.weights", digest)]);
     assert_eq!(facets(&[("weights", "a")]).differences(&drafting("x")), None);
     assert!(drafting("y").differences(&drafting("x")).unwrap().contains("`draft.weights`"));
+}
+
+#[test]
+fn claims_from_before_and_after_new_layouts_are_all_answered() {
+    let rig = Rig::new();
+    let (prefill, decode) = (rig.solo(), instance(&rig, 1, None));
+    rig.network.freeze(prefill.address());
+    for block in 1..=2 {
+        claim(&decode.scheduler, &prefill.hold(&[block], 1));
+        let layouts = vec![(**decode.ranks[0].cache.layout()).clone()];
+        decode.scheduler.check_claims_against(layouts).unwrap();
+    }
+    rig.network.thaw(prefill.address());
+    (1..=2).for_each(|_| claimed(&decode.scheduler).unwrap());
 }

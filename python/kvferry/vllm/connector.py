@@ -1,8 +1,8 @@
 """Translates vLLM's connector calls onto the two sides of a kvferry stack."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from string import digits
 from typing import Any
 
 import torch
@@ -58,6 +58,7 @@ class _Live:
     offered: bool
     """Whether a router asked for its KV."""
     offerable: bool = True
+    is_doomed: bool = False
     preemptions: int = 0
     local_tokens: int = 0
     sources: dict[str, int] = field(default_factory=dict)
@@ -80,7 +81,9 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = stack.scheduler(self._instance)
             self._live: dict[str, _Live] = {}
-            self._has_kv = False
+            self._has_kv = self._is_paused = False
+            self.reset_connectors: Callable[[], bool] = lambda: True
+            """Reaches the other children of vLLM's MultiConnector too, once a step has run."""
             self.doomed: set[str] = set()
             """Requests that vLLM must fail."""
             self.identity = Identity(vllm_config, self._settings, self._scheduler, self._forget_kv)
@@ -144,17 +147,26 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
             for live in self._live.values():
                 if live.request.num_computed_tokens:
                     live.prompt.isolate()
+            if not self.reset_connectors():
+                _logs.logger.error("another connector keeps KV of weights that have changed")
 
     def set_paused(self, paused: bool) -> None:
+        self._is_paused = paused
         self._scheduler.set_paused(paused)
+        if not paused and any(live.offered for live in self._live.values()):
+            self.identity.resolve()
 
     def on_new_request(self, request: Request) -> None:
         params = request.kv_transfer_params or {}
         offered = bool(params.get("do_remote_decode"))
-        if offered or params.get("kvferry_ticket"):
+        if (offered or params.get("kvferry_ticket")) and not self._is_paused:
             self.identity.resolve()
+        if request.lora_request:
+            self.identity.adapter_requested(request.lora_request)
         live = _Live(request, Prompt(request, self.identity), offered)
         self._live[request.request_id] = live
+        if live.prompt.absent_until and request.skip_reading_external_kv:
+            self._doom(live)
         withheld = self._scheduler.arrived(
             live.prompt,
             live.offered,
@@ -183,23 +195,28 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         live.local_tokens = num_computed_tokens
         have = [num_computed_tokens] * len(self._instance.groups)
         tokens = self._scheduler.lookup(live.prompt, have)
-        if tokens is not None and self._would_compute_absent_media(live, tokens):
-            if live.prompt.id not in self.doomed:
-                _logs.logger.error(
-                    "request %r fails: it came without its media, and their KV cannot be loaded",
-                    live.prompt.id,
-                )
-                self.doomed.add(live.prompt.id)
-            return None, False
-        return tokens, bool(tokens)
+        if tokens is not None and live.prompt.absent_until > 0:
+            # With nothing to load, vLLM falls back on the hit that all groups have.
+            hit = num_computed_tokens if tokens else self._common_hit(request)
+            if min(hit + tokens, request.num_tokens - 1) < live.prompt.absent_until:
+                self._doom(live)
+        return (None, False) if live.is_doomed else (tokens, bool(tokens))
 
-    def _would_compute_absent_media(self, live: _Live, loadable: int) -> bool:
-        """vLLM would take their placeholders for text."""
-        request = live.request
-        loaded = 0 if request.skip_reading_external_kv else loadable
-        # With nothing to load, vLLM may fall back on a shorter hit that has a window or a state.
-        known = live.local_tokens + loaded if loaded or not self._instance.stops_short else 0
-        return bool(min(known, request.num_tokens - 1) < live.prompt.absent_until)
+    def _common_hit(self, request: Request) -> int:
+        return int(self._kv_cache_manager.get_computed_blocks(request)[1])
+
+    def _doom(self, live: _Live) -> None:
+        """Fails a request before vLLM takes the placeholders of its absent media for text."""
+        if live.is_doomed:
+            return
+        _logs.logger.error(
+            "request %r fails: it came without its media, and their KV cannot be loaded",
+            live.prompt.id,
+        )
+        live.is_doomed = True
+        self.doomed.add(live.prompt.id)
+        # vLLM schedules a scored request whatever a connector answers.
+        live.request.prefix_cache_hit_limit = None
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         # vLLM does not zero the groups named here. A load fills only its own tokens, not whole
@@ -235,7 +252,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> dict[CacheHitSource, int]:
         sources = self._live[request.request_id].sources.items()
         stored = sum(
-            tokens for name, tokens in sources if self._offloaders & {name, name.rstrip(digits)}
+            tokens for name, tokens in sources if name in self._offloaders
         )
         split = {CacheHitSource.HOST: stored, CacheHitSource.P2P: num_external_tokens - stored}
         return {source: tokens for source, tokens in split.items() if tokens}
@@ -247,8 +264,14 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._has_kv |= bool(scheduler_output.num_scheduled_tokens)
         for request_id, tokens in scheduler_output.num_scheduled_tokens.items():
             live = self._live[request_id]
-            if live.offered or self._offloaders:
-                start = live.request.num_computed_tokens
+            start = live.request.num_computed_tokens
+            if start < live.prompt.absent_until:
+                # vLLM has loaded less than it was offered, and has cached these blocks already.
+                self._doom(live)
+                live.prompt.isolate()
+                tables = self._kv_cache_manager.get_block_ids(request_id)
+                self._kv_cache_manager.evict_blocks({block for table in tables for block in table})
+            elif (live.offered or self._offloaders) and not live.is_doomed:
                 self._scheduler.computed(live.prompt, start, start + tokens, self._tables)
         return Step(self._scheduler.build_step())
 
@@ -273,9 +296,10 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         live = self._live.pop(request.request_id, None)
         settled = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
         prompt = live.prompt if live else Prompt(request, self.identity)
+        completed = request.status in _COMPLETED and not (live and live.is_doomed)
         held, params = self._scheduler.finished(
             prompt,
-            self._transferred(block_ids) if request.status in _COMPLETED else None,
+            self._transferred(block_ids) if completed else None,
             settled if live and live.offerable else 0,
             request.num_in_flight_tokens,
         )

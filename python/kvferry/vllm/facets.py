@@ -116,6 +116,11 @@ def of_adapter(request: LoRARequest, settings: Settings) -> str:
     return f"{checkpoint_digest(weights, full=True)} config:{options.hexdigest()[:32]}"
 
 
+def is_unread(digest: str) -> bool:
+    """Whether it stands for a name, and says nothing of the files."""
+    return digest.startswith("unread: ")
+
+
 def _configured(config: VllmConfig) -> dict[str, str]:
     model, cache = config.model_config, config.cache_config
     conv_dtype = _cache_dtype(cache.mamba_cache_dtype, model.dtype)

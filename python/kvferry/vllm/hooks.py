@@ -60,14 +60,19 @@ def _collective_rpc(
     if not _WRITES_WEIGHTS.search(name):
         yield
         return
+    goes_on = name in ("update_weights", "finish_weight_update")
+    of_drafter = listener.identity.is_updating_drafter if goes_on else "draft" in name
     # A call that fails may have written some of them.
-    listener.identity.weights_changed(of_drafter="draft" in name)
+    listener.identity.weights_changed(of_drafter)
     yield
     given = dict(zip(("weights_iterator", "weights_path"), args, strict=False)) | (kwargs or {})
     if name == "reload_weights" and given.get("weights_iterator") is None:
         listener.identity.weights_reloaded(given.get("weights_path"))
     elif name not in _LEAVES_THEM_HALF_WRITTEN:
         listener.identity.weights_settled(core.compute_weight_checksums)
+    # Media's embeddings are of the old weights too, but a running request may count on them.
+    if name not in _LEAVES_THEM_HALF_WRITTEN and not core.scheduler.has_unfinished_requests():
+        core.reset_encoder_cache()
 
 
 @contextmanager
@@ -90,6 +95,12 @@ def _add_lora(listener: Listener, core: Any, lora_request: Any) -> Iterator[None
 
 
 @contextmanager
+def _remove_lora(listener: Listener, core: Any, lora_id: int) -> Iterator[None]:
+    yield
+    listener.identity.adapter_removed(lora_id)
+
+
+@contextmanager
 def _set_pause_state(listener: Listener, scheduler: Any, pause_state: Any) -> Iterator[None]:
     yield
     listener.set_paused(pause_state != type(pause_state).UNPAUSED)
@@ -97,6 +108,7 @@ def _set_pause_state(listener: Listener, scheduler: Any, pause_state: Any) -> It
 
 @contextmanager
 def _update_from_output(listener: Listener, scheduler: Any) -> Iterator[None]:
+    listener.reset_connectors = scheduler.reset_connector_cache
     getattr(scheduler, _FAILING_REQUESTS).update(listener.doomed)
     listener.doomed.clear()
     yield
@@ -108,6 +120,7 @@ _HOOKS: list[tuple[str, Callable[..., Any]]] = [
     (_CORE, _sleep),
     (_CORE, _set_weight_version),
     (_CORE, _add_lora),
+    (_CORE, _remove_lora),
     (_SCHEDULER, _set_pause_state),
     (_SCHEDULER, _update_from_output),
 ]
@@ -124,7 +137,10 @@ def check() -> None:
     """Refuses a vLLM in which weights could change unnoticed."""
     for owner, hook in _HOOKS:
         _expect(owner, _method_of(hook), *_arguments_of(hook))
+    _expect(_EXECUTOR, "__init__", "vllm_config")
     _expect(_CORE, "compute_weight_checksums")
+    _expect(_CORE, "reset_encoder_cache")
+    _expect(_SCHEDULER, "reset_connector_cache")
     _expect(_MANAGER, "evict_blocks", "block_ids")
     _expect(_WORKER, "reload_weights", "weights_iterator", "weights_path")
     for name in _UPDATE_CALLS:

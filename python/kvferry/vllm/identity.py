@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections import Counter
 from collections.abc import Callable
 
 from vllm.config import VllmConfig
@@ -35,19 +36,27 @@ class Identity:
         # The ranks remember where they last reloaded from, but only in their own configs.
         self._reloaded_from: str | None = None
         self._checksums: Checksums | None = None
+        self.is_updating_drafter = False
         self._adapters: dict[int, str] = {}
+        self._removed_adapters: set[int] = set()
+        self._reloads: Counter[int] = Counter()
         self._first_ids: dict[tuple[str, str], int] = {}
         side.identify(self._facets)
 
     def weights_changed(self, of_drafter: bool = False) -> None:
         """They match no other instance's until more is known."""
-        self._facets[_DRAFTERS_UPDATE if of_drafter else _UPDATE] = _unknown()
-        self._checksums = None
+        self.is_updating_drafter = of_drafter
+        if of_drafter:
+            self._facets[_DRAFTERS_UPDATE] = _unknown()
+        else:
+            self._facets[_UPDATE], self._checksums = _unknown(), None
         self._begin_anew()
 
     def weights_settled(self, checksums: Checksums) -> None:
-        """Summing them is slow, and needless if a version follows."""
-        self._checksums = checksums
+        """Summing them is slow, and needless if a version follows. It leaves a drafter out."""
+        if not self.is_updating_drafter:
+            self._checksums = checksums
+        self.is_updating_drafter = False
 
     def weights_reloaded(self, path: str | None) -> None:
         self._reloaded_from = path or self._reloaded_from
@@ -64,7 +73,7 @@ class Identity:
             self._begin_anew()
 
     def resolve(self) -> None:
-        """Identifies weights that were updated and given no version, before a handoff needs it."""
+        """Identifies weights that were updated and given no version. They must not be asleep."""
         checksums, self._checksums = self._checksums, None
         if checksums is not None:
             logger.warning(
@@ -75,22 +84,39 @@ class Identity:
             self._side.identify(self._facets)
 
     def adapter_loaded(self, adapter: LoRARequest) -> None:
-        digest = _read(lambda: facets.of_adapter(adapter, self._settings))
-        self._first_ids.setdefault((adapter.lora_name, adapter.lora_path), adapter.lora_int_id)
-        if self._adapters.setdefault(adapter.lora_int_id, digest) != digest:
+        number, digest = (
+            adapter.lora_int_id,
+            _read(lambda: facets.of_adapter(adapter, self._settings)),
+        )
+        self._first_ids.setdefault((adapter.lora_name, adapter.lora_path), number)
+        replaces = adapter.load_inplace or number in self._removed_adapters
+        self._removed_adapters.discard(number)
+        if facets.is_unread(digest):
+            # Its files may have changed at any reload.
+            self._reloads[number] += replaces and number in self._adapters
+            digest += f" (reload {self._reloads[number]})"
+        if self._adapters.setdefault(number, digest) != digest:
             # Unless they are told to replace it, only the ranks that lack an adapter read it.
-            self._adapters[adapter.lora_int_id] = digest if adapter.load_inplace else _unknown()
+            self._adapters[number] = digest if replaces else _unknown()
             self._begin_anew()
 
-    def adapter_used(self, adapter: LoRARequest) -> bool:
-        """Returns whether another adapter has had its name and path, all that vLLM's hashes see."""
-        if adapter.load_inplace or adapter.lora_int_id not in self._adapters:
+    def adapter_removed(self, number: int) -> None:
+        self._removed_adapters.add(number)
+
+    def adapter_requested(self, adapter: LoRARequest) -> None:
+        """A request loads its adapter by itself, if the ranks lack it or it says so."""
+        number = adapter.lora_int_id
+        if adapter.load_inplace or number in self._removed_adapters or number not in self._adapters:
             self.adapter_loaded(adapter)
-        key = (adapter.lora_name, adapter.lora_path)
-        return bool(self._first_ids.setdefault(key, adapter.lora_int_id) != adapter.lora_int_id)
+
+    def has_namesake(self, adapter: LoRARequest) -> bool:
+        """Whether an earlier adapter had its name and path, which is all that vLLM's hashes see."""
+        first = self._first_ids.get((adapter.lora_name, adapter.lora_path), adapter.lora_int_id)
+        return bool(first != adapter.lora_int_id)
 
     def of_adapter(self, adapter: LoRARequest) -> str:
-        return self._adapters[adapter.lora_int_id]
+        number = adapter.lora_int_id
+        return _unknown() if number in self._removed_adapters else self._adapters[number]
 
     def _begin_anew(self) -> None:
         self._forget()

@@ -38,12 +38,12 @@ class Prompt:
         if not request.mm_features and (
             params.get(_MEDIA_KEY) or params.get(MROPE_POSITION_DELTA_KEY)
         ):
-            # The ticket's digest vouches for the list.
+            # A list that is not prefill's does not give the ticket's digest.
             self._absent_media = _media_in(params.get(_MEDIA_KEY))
             ends = (offset + length for _, offset, length in self._absent_media)
             self.absent_until = max(ends, default=math.inf)
         adapter = request.lora_request
-        namesake = adapter and identity.adapter_used(adapter) and adapter.lora_int_id
+        namesake = adapter and identity.has_namesake(adapter) and adapter.lora_int_id
         # What determines its KV, and is not in vLLM's block hashes.
         self._unhashed = (self._absent_media, namesake)
         if any(self._unhashed):

@@ -16,7 +16,6 @@ const RENEWALS_PER_LEASE: u32 = 3;
 
 pub(super) struct OpenClaim {
     claim: Claim,
-    readers: Option<Readers>,
     made_at: Instant,
     first_sent_at: Option<Instant>,
     proviso: Proviso,
@@ -35,9 +34,9 @@ impl Claim {
 impl Session {
     pub(super) fn claim(&mut self, now: Instant, claim: Claim, readers: Option<Readers>) {
         let id = claim.id;
+        self.readers = readers;
         self.claims.entry(id).or_insert(OpenClaim {
             claim: claim.clone(),
-            readers,
             made_at: now,
             first_sent_at: None,
             proviso: Proviso::default(),
@@ -67,8 +66,8 @@ impl Session {
         let interval = self.peer_timeout.min(open.claim.ticket.lease() / RENEWALS_PER_LEASE);
         self.effects.push_back(Effect::Alarm(Alarm(Timer::Renew(id), Some(now + interval))));
         // The layouts are fetched while the claim is on its way.
-        if let Some(readers) = open.readers.clone().filter(|_| !open.is_confirmed) {
-            self.fit(&readers);
+        if !open.is_confirmed {
+            self.ask_for_fit();
         }
     }
 
@@ -85,7 +84,7 @@ impl Session {
             Ok(proviso) => proviso,
             Err(error) => return self.fail_claim(id, error),
         };
-        if ours.is_some() && theirs.is_none() && !std::mem::replace(&mut self.has_warned, true) {
+        if ours.is_some() != theirs.is_some() && !std::mem::replace(&mut self.has_warned, true) {
             self.effects.push_back(Effect::WarnOfNamesAlone);
         }
         if let Some(open) = self.claims.get_mut(&id) {
@@ -100,8 +99,6 @@ impl Session {
         open.answered.insert(rank);
         open.over.insert(rank);
         let is_over = open.over.len() == ranks as usize;
-        // The ranks have already tried what the layouts would say.
-        open.readers.take_if(|_| is_over);
         self.confirm(id);
         if is_over && self.forget_claim(id).is_some() {
             self.effects.push_back(Effect::Settled(id));
@@ -115,11 +112,15 @@ impl Session {
             return;
         }
         let (proviso, tokens) = (open.proviso, open.claim.ticket.tokens());
-        let verdict = match open.readers.clone().map(|readers| self.fit(&readers)) {
-            None => Ok(()),
-            Some(None) => return,
-            Some(Some(Ok(fit))) => proviso.check(fit).and_then(|()| fit.check_length(tokens)),
-            Some(Some(Err(error))) => Err(error.clone()),
+        // Ranks that have pulled already have tried what the layouts would say.
+        let is_over = open.over.len() == ranks as usize;
+        let verdict = match self.readers.is_some() && !is_over {
+            false => Ok(()),
+            true => match self.ask_for_fit() {
+                None => return,
+                Some(Ok(fit)) => proviso.check(fit).and_then(|()| fit.check_length(tokens)),
+                Some(Err(error)) => Err(error.clone()),
+            },
         };
         if let Err(error) = verdict {
             return self.fail_claim(id, error);

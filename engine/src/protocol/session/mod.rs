@@ -89,7 +89,7 @@ pub(crate) enum Effect {
     Plan(Epoch, u32),
     /// Works out whether these readers could pull from the producer.
     Fit(Epoch, Readers),
-    /// The producer has no fingerprint to compare with this engine's.
+    /// Only one of the two sides has a fingerprint.
     WarnOfNamesAlone,
     /// Drops the links, the plan and the transports' connections, as a unit.
     HangUp,
@@ -171,6 +171,8 @@ pub(crate) struct Session {
     device_timeout: Duration,
     idle_timeout: Duration,
     unsent_limit: usize,
+    /// The newest that a claim came with.
+    readers: Option<Readers>,
     requires_fingerprint: bool,
     has_warned: bool,
     /// Since the producer let a claim time out, until it is heard from.
@@ -199,6 +201,7 @@ impl Session {
             idle_timeout: config.idle_timeout,
             unsent_limit: config.limits.pulls,
             requires_fingerprint: config.require_fingerprint,
+            readers: None,
             has_warned: false,
             absence: None,
             epoch: Epoch::default(),

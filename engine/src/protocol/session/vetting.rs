@@ -56,8 +56,10 @@ impl Session {
 
     /// `None` while it is being worked out. It lasts as long as the links, which a producer drops
     /// when its cache changes.
-    pub(super) fn fit(&mut self, readers: &Readers) -> Option<&Result<Fit, Error>> {
-        let Links::Up { fitting, .. } = &mut self.links else { return None };
+    pub(super) fn ask_for_fit(&mut self) -> Option<&Result<Fit, Error>> {
+        let (Links::Up { fitting, .. }, Some(readers)) = (&mut self.links, &self.readers) else {
+            return None;
+        };
         if fitting.as_ref().is_none_or(|it| !Arc::ptr_eq(&it.readers, readers)) {
             *fitting = Some(Fitting { readers: readers.clone(), outcome: None });
             self.effects.push_back(Effect::Fit(self.epoch, readers.clone()));

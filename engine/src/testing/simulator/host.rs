@@ -239,10 +239,13 @@ impl World<'_> {
     }
 
     fn write_kv(&mut self, hold: HoldId, caches: &[(Pid, u64)]) {
-        let Offered { id, ref blocks, ended, .. } = self.host.offers[&hold];
+        let Offered { id, scheduler, ref blocks, ended, .. } = self.host.offers[&hold];
         let blocks = blocks[0].clone();
+        // A device runs its steps in order, so this one cannot land after those of a block's next owner.
+        let is_reused =
+            ended || self.instances[self.processes[scheduler].instance].scheduler != scheduler;
         for &(pid, generation) in caches {
-            if !ended && self.rank(pid).generation == generation {
+            if !is_reused && self.rank(pid).generation == generation {
                 self.fill(pid, &blocks, |token, head| byte_of(id, token, head));
             }
         }
