@@ -52,6 +52,7 @@ class Settings:
         server = {
             "stable_pool": model.enable_sleep_mode or model.enable_cumem_allocator,
             "data_parallel_index": parallel.data_parallel_index,
+            "data_parallel_index_on_host": parallel.data_parallel_rank_local or 0,
             "ranks": parallel.world_size,
         }
         may_span_hosts = parallel.use_ray or parallel.nnodes_within_dp > 1

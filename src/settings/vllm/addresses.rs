@@ -64,6 +64,8 @@ pub(super) fn default_listen(config: &Config, server: &Server) -> Result<String,
 /// Each data-parallel engine is an instance of its own, on the ports after the one before it.
 pub(super) fn offset(config: &mut Config, server: &Server) -> Result<(), Error> {
     let (engine, index) = (&mut config.engine, u64::from(server.data_parallel_index));
+    // These stay where they are on a host that has one engine, as scrapers and firewalls expect.
+    let on_host = u64::from(server.data_parallel_index_on_host);
     for (key, address) in
         [("listen", Some(&engine.listen)), ("scheduler", engine.scheduler.as_ref())]
     {
@@ -77,12 +79,12 @@ pub(super) fn offset(config: &mut Config, server: &Server) -> Result<(), Error> 
         ("listen", Some(&mut engine.listen), index),
         ("scheduler", engine.scheduler.as_mut(), index),
         ("advertise", engine.advertise.as_mut(), index),
-        ("metrics_listen", config.metrics_listen.as_mut(), index * (u64::from(server.ranks) + 1)),
+        ("metrics_listen", config.metrics_listen.as_mut(), on_host * (u64::from(server.ranks) + 1)),
     ];
     for (key, address, by) in addresses {
         address.map_or(Ok(()), |address| raise_port(key, address, by))?;
     }
-    offset_within(&mut config.connectors, index)
+    offset_within(&mut config.connectors, on_host)
 }
 
 fn offset_within(connectors: &mut [ConnectorConfig], index: u64) -> Result<(), Error> {
@@ -242,10 +244,10 @@ mod tests {
 
     #[test]
     fn a_data_parallel_engine_raises_every_port_that_is_stated() {
-        let third = || json!({"data_parallel_index": 2, "ranks": 4});
+        let third = || json!({"data_parallel_index": 2, "data_parallel_index_on_host": 1, "ranks": 4});
         for (role, options, expected) in [
             ("kv_both", json!({}), "127.0.0.1:5602 - - -"),
-            ("kv_consumer", json!({"metrics_listen": "a:9400"}), "127.0.0.1:0 - - a:9410"),
+            ("kv_consumer", json!({"metrics_listen": "a:9400"}), "127.0.0.1:0 - - a:9405"),
             ("kv_both", json!({"ports": [70, 90]}), "127.0.0.1:72 - - -"),
             ("kv_consumer", json!({"ports": [70, 90]}), "127.0.0.1:0 - - -"),
             (

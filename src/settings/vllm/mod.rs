@@ -28,6 +28,7 @@ pub struct Server {
     /// vLLM's own allocator holds the cache, so PyTorch's settings do not matter.
     stable_pool: bool,
     data_parallel_index: u32,
+    data_parallel_index_on_host: u32,
     ranks: u32,
     /// In place of `VLLM_NIXL_SIDE_CHANNEL_HOST`, which Ray keeps from ranks.
     side_channel_host: Option<String>,
