@@ -84,10 +84,11 @@ fn touch(region: Region) -> Result<Region, Error> {
 
 /// Refuses work that the kernel would end by killing a process. `advice` says how to need less.
 pub fn check_room(bytes: u64, advice: &str) -> Result<(), Error> {
-    let available = fs::read_to_string("/proc/meminfo").unwrap_or_default().lines().find_map(|line| {
-        let kibibytes = line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB")?;
-        Some(kibibytes.parse::<u64>().ok()? << 10)
-    });
+    let available =
+        fs::read_to_string("/proc/meminfo").unwrap_or_default().lines().find_map(|line| {
+            let kibibytes = line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB")?;
+            Some(kibibytes.parse::<u64>().ok()? << 10)
+        });
     match available.into_iter().chain(crate::settings::memory_limit()).min() {
         Some(room) if bytes > room => Err(Error::config(format!(
             "this needs {} of memory and {} is available; {advice}",

@@ -244,7 +244,8 @@ mod tests {
 
     #[test]
     fn a_data_parallel_engine_raises_every_port_that_is_stated() {
-        let third = || json!({"data_parallel_index": 2, "data_parallel_index_on_host": 1, "ranks": 4});
+        let third =
+            || json!({"data_parallel_index": 2, "data_parallel_index_on_host": 1, "ranks": 4});
         for (role, options, expected) in [
             ("kv_both", json!({}), "127.0.0.1:5602 - - -"),
             ("kv_consumer", json!({"metrics_listen": "a:9400"}), "127.0.0.1:0 - - a:9405"),

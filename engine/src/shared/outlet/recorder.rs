@@ -55,7 +55,7 @@ impl Recorder {
             }
             Event::Claimed { request, .. } => tracing::debug!(?request, "claimed"),
             Event::ClaimFailed { request, error, .. } => {
-                tracing::info!(?request, error = ?error.to_string(), "a claim failed");
+                tracing::debug!(?request, error = ?error.to_string(), "a claim failed");
                 telemetry.count(telemetry::CLAIM_FAILURES, &[("reason", error.kind().name())]);
             }
             Event::Pulled { request, bytes, transport, elapsed, .. } => {
