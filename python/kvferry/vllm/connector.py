@@ -251,9 +251,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
         sources = self._live[request.request_id].sources.items()
-        stored = sum(
-            tokens for name, tokens in sources if name in self._offloaders
-        )
+        stored = sum(tokens for name, tokens in sources if name in self._offloaders)
         split = {CacheHitSource.HOST: stored, CacheHitSource.P2P: num_external_tokens - stored}
         return {source: tokens for source, tokens in split.items() if tokens}
 
