@@ -23,10 +23,10 @@ mod settings;
 pub use kvferry_connectors as connectors;
 pub use kvferry_cuda as cuda;
 pub use kvferry_engine::{
-    Claim, ClaimId, Digest, Engine, EngineBuilder, EngineConfig, Error, ErrorKind, Event,
-    Fingerprint, HoldId, HoldStatus, Inspection, Offer, PeerStatus, Pull, PullId, PullStatus,
-    RankReport, ReleaseCause, Remedy, Role, Status, Ticket, TransportReport, config, layout,
-    memory, plan, telemetry, transfer, transport,
+    Advance, Claim, ClaimId, Digest, Engine, EngineBuilder, EngineConfig, Error, ErrorKind, Event,
+    Fingerprint, HoldId, HoldStatus, Inspection, Meeting, Offer, PeerStatus, Pull, PullId,
+    PullStatus, RankReport, ReleaseCause, Remedy, Role, Status, Ticket, TransportReport, Whole,
+    config, layout, memory, plan, telemetry, transfer, transport,
 };
 #[cfg(feature = "testing")]
 pub use kvferry_engine::{conformance, testing};

@@ -2,6 +2,8 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::num::ParseIntError;
+use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
@@ -40,6 +42,20 @@ pub(crate) struct ProducerId {
     pub instance: Incarnation,
 }
 
+impl ProducerId {
+    /// An engine draws this incarnation once in 2^64 starts.
+    const ANY: Incarnation = Incarnation(u64::MAX);
+
+    /// Whichever instance has this address, to ask it for the ticket of a key.
+    pub fn whoever_is_at(address: SocketAddr) -> Self {
+        Self { address, instance: Self::ANY }
+    }
+
+    pub fn is_known(&self) -> bool {
+        self.instance != Self::ANY
+    }
+}
+
 /// Gives out each number once.
 #[derive(Default)]
 pub(crate) struct Numbers(AtomicU64);
@@ -70,6 +86,19 @@ impl fmt::Display for HoldId {
 impl fmt::Display for ClaimId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:016x}/{}", self.instance.0, self.number)
+    }
+}
+
+/// Reads what `Display` wrote.
+impl FromStr for ClaimId {
+    type Err = ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, ParseIntError> {
+        let (instance, number) = text.split_once('/').unwrap_or_default();
+        Ok(Self {
+            instance: Incarnation(u64::from_str_radix(instance, 16)?),
+            number: number.parse()?,
+        })
     }
 }
 

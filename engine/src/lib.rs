@@ -74,6 +74,6 @@ pub use error::{Error, ErrorKind, Remedy};
 pub use ids::{ClaimId, Digest, HoldId, PullId};
 pub use ticket::Ticket;
 pub use types::{
-    Claim, Event, Fingerprint, HoldStatus, Inspection, Offer, PeerStatus, Pull, PullStatus,
-    RankReport, ReleaseCause, Role, Status, TransportReport,
+    Advance, Claim, Event, Fingerprint, HoldStatus, Inspection, Meeting, Offer, PeerStatus, Pull,
+    PullStatus, RankReport, ReleaseCause, Role, Status, TransportReport, Whole,
 };

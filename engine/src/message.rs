@@ -4,11 +4,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::config::limits::OFFER_BLOCKS;
+use crate::config::limits::{ATTACHMENT_BYTES, OFFER_BLOCKS};
 use crate::error::Error;
 use crate::ids::{ClaimId, Digest, HoldId, Incarnation, PullId};
 use crate::layout::{BlockId, Layout};
 use crate::memory::RegionInfo;
+use crate::plan::Mark;
 use crate::ticket::{Seal, Ticket};
 use crate::transport::{GrantId, TransportError};
 use crate::types::{Fingerprint, ReleaseCause, Status};
@@ -21,6 +22,30 @@ pub(crate) fn check_size(tables: &[Vec<BlockId>]) -> Result<(), Error> {
         return Err(Error::invalid(format!("an offer lists at most {OFFER_BLOCKS} blocks")));
     }
     Ok(())
+}
+
+/// What an offer is given once all its KV has been computed.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Contents {
+    pub blocks: BlockTables,
+    pub attachment: Option<Arc<[u8]>>,
+}
+
+impl Contents {
+    pub fn new(blocks: Vec<Vec<BlockId>>, attachment: Option<Arc<[u8]>>) -> Result<Self, Error> {
+        check_size(&blocks)?;
+        if let Some(len) = attachment.as_ref().map(|it| it.len())
+            && len > ATTACHMENT_BYTES
+        {
+            let message = format!("an attachment has {len} bytes; the limit is {ATTACHMENT_BYTES}");
+            return Err(Error::invalid(message));
+        }
+        Ok(Self { blocks: Arc::new(blocks), attachment })
+    }
+}
+
+pub(crate) fn block_count(tables: &[Vec<BlockId>]) -> usize {
+    tables.iter().map(Vec::len).sum()
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,22 +65,25 @@ pub(crate) enum Message {
     },
     /// The consumer has dropped this transport connection.
     CloseService(u64),
+    Seek(Seek),
 }
 
 impl Message {
     /// The ids in its block tables.
     pub fn block_count(&self) -> usize {
         match self {
-            Self::Answer(Answer::Granted { blocks, .. })
-            | Self::Order(Order::Offer(Offering { terms: HoldTerms { blocks, .. }, .. })) => {
-                blocks.iter().map(Vec::len).sum()
-            }
+            Self::Answer(
+                Answer::Granted { blocks, .. }
+                | Answer::Grown { blocks, .. }
+                | Answer::Reserved { blocks, .. },
+            ) => block_count(blocks),
+            Self::Order(Order::Offer(it)) => block_count(&it.terms.contents.blocks),
             _ => 0,
         }
     }
 
-    /// About how much memory it keeps while it waits to be sent. Block tables and layouts do not
-    /// count, since a hold or a cache has them anyway.
+    /// About how much memory it keeps while it waits to be sent. Block tables, attachments and
+    /// layouts do not count, since a hold or a cache has them anyway.
     pub fn own_bytes(&self) -> usize {
         let beside = match self {
             Self::Query { query: Query::Transport { request: bytes, .. }, .. }
@@ -70,6 +98,24 @@ impl Message {
             _ => 0,
         };
         size_of::<Self>() + beside
+    }
+}
+
+/// From a consumer to a producer's scheduler: give me the ticket of this key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Seek {
+    pub claim: ClaimId,
+    pub key: Digest,
+    /// Whoever only gives the offer up need not know its tokens.
+    pub digest: Option<Digest>,
+    /// How long to wait for the key to be offered. A consumer that another ticket has led here does
+    /// not wait, and shares what it finds as the bearers of a ticket do.
+    pub patience: Option<Duration>,
+}
+
+impl Seek {
+    pub fn accepts(&self, digest: Digest) -> bool {
+        self.digest.is_none_or(|wanted| wanted == digest)
     }
 }
 
@@ -92,8 +138,14 @@ impl Request {
 pub(crate) enum Ask {
     /// Keep the hold for this attempt. Repeating it renews the lease.
     Claim(Attempt),
-    /// Grant me a read. Repeating it asks whether the grant is still to come.
+    /// The same, and give its readers a pass if the hold can be read now.
+    Reserve(Attempt),
+    /// Grant me a read of the whole. Repeating it asks whether the grant is still to come.
     Read(Reader),
+    /// The same, but grant what there is of an offer that grows, and more as it does.
+    Follow(Reader),
+    /// I am reading under my claim's pass.
+    Use(Reader, GrantId),
     /// I have finished with the hold. With `confirm`, say whether that grant lasted until now.
     Done { reader: Reader, loaded: bool, confirm: Option<GrantId> },
     /// This attempt, or else whoever has the ticket, has no more use for the hold.
@@ -104,8 +156,13 @@ impl Ask {
     /// How it is refused, if it expects an answer.
     pub fn refusal(self, error: Error) -> Option<Answer> {
         match self {
-            Self::Claim(attempt) => Some(Answer::ClaimRefused(attempt.claim, error)),
-            Self::Read(reader) | Self::Done { reader, confirm: Some(_), .. } => {
+            Self::Claim(attempt) | Self::Reserve(attempt) => {
+                Some(Answer::ClaimRefused(attempt.claim, error))
+            }
+            Self::Read(reader)
+            | Self::Follow(reader)
+            | Self::Use(reader, _)
+            | Self::Done { reader, confirm: Some(_), .. } => {
                 Some(Answer::PullRefused(reader.pull, error))
             }
             Self::Done { confirm: None, .. } | Self::Release(_) => None,
@@ -114,24 +171,31 @@ impl Ask {
 }
 
 /// A claim and its set of readers, ranks `0..readers`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Attempt {
     pub claim: ClaimId,
     pub readers: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Reader {
     pub attempt: Attempt,
     pub rank: u32,
     pub pull: PullId,
 }
 
-/// From a producer rank to a consumer.
+/// From a producer to a consumer.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Answer {
     /// Answers a claim, or a repeated read of KV that is still being computed.
     Kept(ClaimId, Option<Fingerprint>),
+    /// As `Kept`, with a pass: one grant of the whole, for all the claim's readers.
+    Reserved {
+        claim: ClaimId,
+        grant: GrantId,
+        blocks: BlockTables,
+        fingerprint: Option<Fingerprint>,
+    },
     /// The attempt has run its course, and needs no more renewing.
     Over(ClaimId),
     ClaimRefused(ClaimId, Error),
@@ -140,21 +204,34 @@ pub(crate) enum Answer {
         grant: GrantId,
         blocks: BlockTables,
         fingerprint: Option<Fingerprint>,
+        attachment: Option<Arc<[u8]>>,
+    },
+    /// The pull's grant now reaches this far. `Granted` follows at the offer's end.
+    Grown {
+        pull: PullId,
+        grant: GrantId,
+        blocks: BlockTables,
+        mark: Mark,
+        fingerprint: Option<Fingerprint>,
     },
     Lasted(PullId),
     PullRefused(PullId, Error),
+    /// Answers a [`Seek`].
+    Found(ClaimId, Ticket),
 }
 
 /// From a scheduler to its rank.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Order {
     /// Answers a beat: no block is reused without your word for `valid_for` from when you sent it.
+    /// Holds numbered below `floor` that you do not have will never come.
     Vouch {
         instance: Incarnation,
         beat: Beat,
         valid_for: Duration,
         floor: u64,
     },
+    /// An offer that grows is sent again when it is whole.
     Offer(Offering),
     Withdraw(HoldId, ReleaseCause),
     /// Withdraw it as soon as nobody is reading it.
@@ -176,7 +253,9 @@ pub(crate) struct HoldTerms {
     pub seal: Seal,
     pub request: Arc<str>,
     pub tokens: u32,
-    pub blocks: BlockTables,
+    pub contents: Contents,
+    /// Whether its contents are yet to come.
+    pub is_growing: bool,
     pub family: Option<Digest>,
     pub lease: Duration,
     /// The registration that the KV was computed in.

@@ -24,7 +24,16 @@ from kvferry._errors import (
     UntrustedError,
     WithdrawnError,
 )
-from kvferry._events import Claimed, ClaimFailed, EngineFailed, Event, Failed, Pulled, Released
+from kvferry._events import (
+    Claimed,
+    ClaimFailed,
+    EngineFailed,
+    Event,
+    Failed,
+    Found,
+    Pulled,
+    Released,
+)
 from kvferry._layout import Attention, Group, Layer, State, Wanted
 from kvferry._native import Cache, Claim, CudaEvent, Ticket, checkpoint_digest, digest
 
@@ -49,6 +58,7 @@ __all__ = [
     "ExpiredError",
     "Failed",
     "ForeignTicketError",
+    "Found",
     "Group",
     "IncompatibleError",
     "InvalidRequestError",

@@ -1,8 +1,10 @@
 """What an engine tells its host."""
 
+import builtins
 from dataclasses import dataclass
 
 from kvferry._errors import Error
+from kvferry._native import Claim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +15,14 @@ class Released:
     hold: str
     cause: str
     """Such as `read`, `given_up`, `sibling`, `expired` or `withdrawn`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Found:
+    """A claim by key has found its offer, and goes on as any claim."""
+
+    request: str
+    claim: Claim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +54,8 @@ class Pulled:
     """The way that the bytes took, where a transport has several: UCX's lanes, or staging."""
     elapsed: float
     """In seconds."""
+    attachment: builtins.bytes | None = None
+    """The bytes that the producer attached to its offer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,4 +74,4 @@ class EngineFailed:
     error: Error
 
 
-Event = Released | Claimed | ClaimFailed | Pulled | Failed | EngineFailed
+Event = Released | Found | Claimed | ClaimFailed | Pulled | Failed | EngineFailed

@@ -90,19 +90,50 @@ class Engine:
         request: str,
         tokens: int,
         digest: bytes,
-        blocks: _Tables,
+        blocks: _Tables | None,
         *,
+        key: str | None = None,
+        attachment: bytes | None = None,
         family: bytes | None = None,
         facets: dict[str, str] | None = None,
         lease: float | None = None,
         after: CudaEvent | None = None,
     ) -> Ticket: ...
+    def add_key(self, ticket: Ticket, key: str) -> None: ...
+    def advance(
+        self,
+        ticket: Ticket,
+        tokens: int,
+        blocks: _Tables,
+        *,
+        layers: Sequence[str] | None = None,
+        after: CudaEvent | None = None,
+    ) -> None: ...
+    def complete(
+        self,
+        ticket: Ticket,
+        blocks: _Tables,
+        *,
+        attachment: bytes | None = None,
+        after: CudaEvent | None = None,
+    ) -> None: ...
     def withdraw(self, ticket: Ticket) -> None: ...
     def recall(self, ticket: Ticket) -> None: ...
     def offers_wait_for(self, event: CudaEvent) -> None: ...
     def claim(
         self, request: str, ticket: Ticket, digest: bytes, *, facets: dict[str, str] | None = None
     ) -> Claim: ...
+    def claim_by_key(
+        self,
+        request: str,
+        producer: str | Ticket,
+        key: str,
+        digest: bytes,
+        *,
+        facets: dict[str, str] | None = None,
+    ) -> str: ...
+    def abandon(self, claim: str) -> None: ...
+    def give_up_by_key(self, producer: str | Ticket, key: str) -> None: ...
     def release(self, claim: Claim) -> None: ...
     def give_up(self, ticket: Ticket) -> None: ...
     def pull(
@@ -111,6 +142,7 @@ class Engine:
         wanted: Sequence[Wanted],
         *,
         after: CudaEvent | None = None,
+        wait_for_attachment: bool = False,
     ) -> int: ...
     def cancel(self, pull: int) -> None: ...
     def poll(self) -> Event | None: ...

@@ -1,7 +1,6 @@
 //! The engine, and what its calls take and return.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::pin::pin;
@@ -11,11 +10,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use kvferry::config::Secret;
-use kvferry::layout::Wanted;
-use kvferry::{Config, Digest, Error, Event, Fingerprint, Offer, Pull, Role};
+use kvferry::layout::{BlockId, Wanted};
+use kvferry::{Advance, Config, Digest, Error, Event, Fingerprint, Offer, Pull, Role, Whole};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use pyo3::types::{PyRange, PyRangeMethods, PyString, PyType};
+use pyo3::types::{PyRange, PyRangeMethods};
 use serde::Serialize;
 
 use crate::cache::Cache;
@@ -23,6 +22,7 @@ use crate::errors::{exception, raise};
 use crate::events::to_event;
 use crate::memory::CudaEvent;
 use crate::numbers::{argument, block_table, setting};
+use crate::tickets::{Claim, Ticket, to_json, to_meeting};
 use crate::waiting::{SIGNAL_INTERVAL, interruptibly, unparker};
 
 /// A 32-byte digest of `data`, for offers and claims.
@@ -47,115 +47,14 @@ pub fn to_python<'py>(py: Python<'py>, value: &impl Serialize) -> PyResult<Bound
     py.import("json")?.call_method1("loads", (to_json(value)?,))
 }
 
-fn to_json(value: &impl Serialize) -> PyResult<String> {
-    serde_json::to_string(value).map_err(|cause| raise(Error::invalid(cause)))
-}
-
-fn hash_of(id: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(id)
+fn to_tables(tables: &[Bound<'_, PyAny>]) -> PyResult<Vec<Vec<BlockId>>> {
+    tables.iter().map(block_table).collect()
 }
 
 fn to_duration(name: &str, seconds: f64) -> PyResult<Duration> {
     Duration::try_from_secs_f64(seconds).map_err(|_| {
         raise(Error::invalid(format!("{name} is {seconds}; it must be seconds, from 0")))
     })
-}
-
-/// Names an offer. `str(ticket)` is what travels, and `Ticket(text)` reads it back.
-#[pyclass(frozen, eq, module = "kvferry")]
-#[derive(PartialEq)]
-pub struct Ticket(kvferry::Ticket);
-
-#[pymethods]
-impl Ticket {
-    #[new]
-    fn new(text: &Bound<'_, PyString>) -> PyResult<Self> {
-        text.to_string_lossy().parse::<kvferry::Ticket>().map(Self).map_err(raise)
-    }
-
-    /// How many tokens were offered.
-    #[getter]
-    fn tokens(&self) -> u32 {
-        self.0.tokens()
-    }
-
-    /// The producer's `HOST:PORT`.
-    #[getter]
-    fn address(&self) -> String {
-        self.0.address().to_string()
-    }
-
-    /// The hold, as `Released` names it.
-    #[getter]
-    fn hold(&self) -> String {
-        self.0.hold().to_string()
-    }
-
-    /// The digest that it was offered with.
-    #[getter]
-    fn digest(&self) -> [u8; 32] {
-        self.0.digest().0
-    }
-
-    fn __hash__(&self) -> u64 {
-        hash_of(self.0.hold())
-    }
-
-    fn __str__(&self) -> String {
-        self.0.to_string()
-    }
-
-    fn __repr__(&self) -> String {
-        format!("<Ticket for {} tokens at {}>", self.0.tokens(), self.0.address())
-    }
-
-    fn __reduce__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyType>, (String,)) {
-        (py.get_type::<Self>(), (self.0.to_string(),))
-    }
-}
-
-/// A consumer's intent to load a ticket. Pickle it to carry it from a scheduler to its ranks.
-#[pyclass(frozen, eq, module = "kvferry")]
-#[derive(PartialEq)]
-pub struct Claim(kvferry::Claim);
-
-#[pymethods]
-impl Claim {
-    #[staticmethod]
-    fn _unpickle(state: &str) -> PyResult<Self> {
-        let wrong = |cause| raise(Error::invalid(format!("not a pickled claim: {cause}")));
-        serde_json::from_str(state).map(Self).map_err(wrong)
-    }
-
-    fn __hash__(&self) -> u64 {
-        hash_of(self.0.id())
-    }
-
-    /// The claim, as events name it.
-    #[getter]
-    fn id(&self) -> String {
-        self.0.id().to_string()
-    }
-
-    /// The consumer's id for the request.
-    #[getter]
-    fn request(&self) -> &str {
-        self.0.request()
-    }
-
-    /// What is claimed.
-    #[getter]
-    fn ticket(&self) -> Ticket {
-        Ticket(self.0.ticket().clone())
-    }
-
-    fn __repr__(&self) -> String {
-        format!("<Claim {} for {:?}>", self.0.id(), self.0.request())
-    }
-
-    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, (String,))> {
-        Ok((py.get_type::<Self>().getattr("_unpickle")?, (to_json(&self.0)?,)))
-    }
 }
 
 /// A `kvferry.Wanted`.
@@ -249,23 +148,34 @@ impl Engine {
         self.engine.set_draining(draining).map_err(raise)
     }
 
-    /// Holds a request's blocks, one table per group, until `Released`.
-    #[pyo3(signature = (request, tokens, digest, blocks, *, family=None, facets=None, lease=None, after=None))]
-    #[expect(clippy::too_many_arguments, reason = "four are optional keywords")]
+    /// Holds a request's blocks, one table per group, until `Released`. With `None` for
+    /// them, the offer grows: see `advance` and `complete`.
+    #[pyo3(signature = (request, tokens, digest, blocks, *, key=None, attachment=None, family=None, facets=None, lease=None, after=None))]
+    #[expect(clippy::too_many_arguments, reason = "six are optional keywords")]
     fn offer(
         &self,
         request: &str,
         tokens: i64,
         digest: &[u8],
-        blocks: Vec<Bound<'_, PyAny>>,
+        blocks: Option<Vec<Bound<'_, PyAny>>>,
+        key: Option<&str>,
+        attachment: Option<&[u8]>,
         family: Option<&[u8]>,
         facets: Option<Facets>,
         lease: Option<f64>,
         after: Option<&CudaEvent>,
     ) -> PyResult<Ticket> {
-        let blocks = blocks.iter().map(block_table).collect::<PyResult<_>>()?;
-        let mut offer =
-            Offer::new(request, argument("tokens", tokens)?, to_digest(digest)?, blocks);
+        let (tokens, digest) = (argument("tokens", tokens)?, to_digest(digest)?);
+        let mut offer = match blocks {
+            Some(blocks) => Offer::new(request, tokens, digest, to_tables(&blocks)?),
+            None => Offer::growing(request, tokens, digest),
+        };
+        if let Some(key) = key {
+            offer = offer.key(key);
+        }
+        if let Some(bytes) = attachment {
+            offer = offer.attach(bytes);
+        }
         if let Some(family) = family {
             offer = offer.family(to_digest(family)?);
         }
@@ -279,6 +189,50 @@ impl Engine {
             offer = offer.after(event.shared());
         }
         self.engine.offer(offer).map(Ticket).map_err(raise)
+    }
+
+    /// Gives an offer one more key.
+    fn add_key(&self, ticket: &Ticket, key: &str) -> PyResult<()> {
+        self.engine.add_key(&ticket.0, key).map_err(raise)
+    }
+
+    /// On each rank: the first `tokens` of a growing offer are final, in these `layers` or in all.
+    #[pyo3(signature = (ticket, tokens, blocks, *, layers=None, after=None))]
+    fn advance(
+        &self,
+        ticket: &Ticket,
+        tokens: i64,
+        blocks: Vec<Bound<'_, PyAny>>,
+        layers: Option<Vec<String>>,
+        after: Option<&CudaEvent>,
+    ) -> PyResult<()> {
+        let mut advance = Advance::new(argument("tokens", tokens)?, to_tables(&blocks)?);
+        if let Some(names) = layers {
+            advance = advance.layers(names);
+        }
+        if let Some(event) = after {
+            advance = advance.after(event.shared());
+        }
+        self.engine.advance(&ticket.0, advance).map_err(raise)
+    }
+
+    /// On the scheduler: a growing offer is whole, and lies in these blocks.
+    #[pyo3(signature = (ticket, blocks, *, attachment=None, after=None))]
+    fn complete(
+        &self,
+        ticket: &Ticket,
+        blocks: Vec<Bound<'_, PyAny>>,
+        attachment: Option<&[u8]>,
+        after: Option<&CudaEvent>,
+    ) -> PyResult<()> {
+        let mut whole = Whole::new(to_tables(&blocks)?);
+        if let Some(bytes) = attachment {
+            whole = whole.attach(bytes);
+        }
+        if let Some(event) = after {
+            whole = whole.after(event.shared());
+        }
+        self.engine.complete(&ticket.0, whole).map_err(raise)
     }
 
     /// Takes an offer back. Its readers fail.
@@ -309,6 +263,33 @@ impl Engine {
         self.engine.claim_with(request, &ticket.0, digest, facets).map(Claim).map_err(raise)
     }
 
+    /// Claims the offer that has `key`, or will have, and returns the claim's id. `Found` brings the
+    /// claim. `producer` is an `IP:PORT`, or the ticket of another of its offers.
+    #[pyo3(signature = (request, producer, key, digest, *, facets=None))]
+    fn claim_by_key(
+        &self,
+        request: &str,
+        producer: &Bound<'_, PyAny>,
+        key: &str,
+        digest: &[u8],
+        facets: Option<Facets>,
+    ) -> PyResult<String> {
+        let (digest, facets) = (to_digest(digest)?, facets.map(to_fingerprint).transpose()?);
+        let claim = self.engine.claim_by_key(request, &to_meeting(producer, key)?, digest, facets);
+        claim.map(|id| id.to_string()).map_err(raise)
+    }
+
+    /// Ends the claim with this id, whether or not it has found its offer.
+    fn abandon(&self, claim: &str) -> PyResult<()> {
+        let wrong = |_| raise(Error::invalid(format!("{claim:?} is not a claim's id")));
+        claim.parse().map(|id| self.engine.abandon(id)).map_err(wrong)
+    }
+
+    /// Tells the producer that nobody will claim this key.
+    fn give_up_by_key(&self, producer: &Bound<'_, PyAny>, key: &str) -> PyResult<()> {
+        self.engine.give_up_by_key(&to_meeting(producer, key)?).map_err(raise)
+    }
+
     /// Ends a claim that will not be pulled.
     fn release(&self, claim: &Claim) {
         self.engine.release(&claim.0);
@@ -320,12 +301,13 @@ impl Engine {
     }
 
     /// Starts loading this rank's share of a claim, and returns the pull's id.
-    #[pyo3(signature = (claim, wanted, *, after=None))]
+    #[pyo3(signature = (claim, wanted, *, after=None, wait_for_attachment=false))]
     fn pull(
         &self,
         claim: &Claim,
         wanted: Vec<WantedSpec<'_>>,
         after: Option<&CudaEvent>,
+        wait_for_attachment: bool,
     ) -> PyResult<u64> {
         let wanted = wanted.into_iter().map(|WantedSpec { tokens, blocks }| {
             match (tokens.start()?.try_into(), tokens.stop()?.try_into(), tokens.step()?) {
@@ -336,6 +318,9 @@ impl Engine {
         let mut pull = Pull::new(&claim.0, wanted.collect::<PyResult<_>>()?);
         if let Some(event) = after {
             pull = pull.after(event.shared());
+        }
+        if wait_for_attachment {
+            pull = pull.wait_for_attachment();
         }
         self.engine.pull(pull).map(u64::from).map_err(raise)
     }

@@ -11,6 +11,7 @@ mod logs;
 mod memory;
 mod numbers;
 mod stack;
+mod tickets;
 mod waiting;
 
 use pyo3::prelude::*;
@@ -26,13 +27,15 @@ mod _native {
     #[pymodule_export]
     use crate::checkpoint::checkpoint_digest;
     #[pymodule_export]
-    use crate::engine::{Claim, Engine, Ticket, digest};
+    use crate::engine::{Engine, digest};
     #[pymodule_export]
     use crate::logs::Logs;
     #[pymodule_export]
     use crate::memory::CudaEvent;
     #[pymodule_export]
     use crate::stack::{SchedulerSide, Stack, WorkerSide};
+    #[pymodule_export]
+    use crate::tickets::{Claim, Ticket};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -12,6 +12,7 @@ use crate::config::limits::STATUS_ROWS;
 use crate::error::{Error, ErrorKind};
 use crate::ids::{Incarnation, LinkId};
 use crate::peer::{Heard, Peers, Respondent};
+use crate::protocol::keys;
 use crate::shared::Basics;
 use crate::types::{Role, Status};
 
@@ -89,7 +90,12 @@ impl Respondent for Enquiries {
     }
 
     fn set_draining(&self, draining: bool) -> Result<(), Error> {
-        self.check_schedules().map(|()| self.basics.standing.set_draining(draining))
+        self.check_schedules()?;
+        self.basics.standing.set_draining(draining);
+        if draining {
+            self.ledger.post(LedgerInput::Keys(keys::Input::Drain));
+        }
+        Ok(())
     }
 
     async fn withdraw(&self, request: Arc<str>) -> Result<usize, Error> {

@@ -11,7 +11,7 @@ use super::{LedgerInput, Mailbox, NotificationLedger, PlanCaches};
 use crate::ids::ProducerId;
 use crate::protocol::deadlines::Deadlines;
 use crate::protocol::supervised::Supervised;
-use crate::protocol::{Alarm, Effects, ledger, roster, session};
+use crate::protocol::{Alarm, Effects, keys, ledger, roster, session};
 use crate::shared::Basics;
 use crate::shared::health::Health;
 use crate::shared::outlet::Outlet;
@@ -22,6 +22,7 @@ const GAUGE_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) enum Timer {
     Ledger(ledger::Timer),
     Roster(roster::Timer),
+    Keys(keys::Timer),
     Session(ProducerId, session::Timer),
     HoldAge,
 }
@@ -83,6 +84,7 @@ impl Supervised for ExpiryReaper {
         match timer {
             Timer::Ledger(timer) => ledger.post(ledger::Input::Timer(timer).into()),
             Timer::Roster(timer) => ledger.post(LedgerInput::Roster(roster::Input::Timer(timer))),
+            Timer::Keys(timer) => ledger.post(LedgerInput::Keys(keys::Input::Timer(timer))),
             Timer::Session(producer, timer) => {
                 plan_caches.post(producer, session::Input::Timer(timer));
             }

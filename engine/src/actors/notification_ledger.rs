@@ -1,4 +1,5 @@
-//! The actor that owns holds: a rank's ledger, or a scheduler's roster of its ranks' holds.
+//! The actor that owns holds: a rank's ledger, or a scheduler's roster of its ranks' holds, and
+//! their keys.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -15,6 +16,7 @@ use crate::memory::DeviceEvent;
 use crate::message::Message;
 use crate::peer::{Heard, Peers};
 use crate::protocol::Effects;
+use crate::protocol::keys::{self, Keys};
 use crate::protocol::ledger::{self, Ledger};
 use crate::protocol::roster::{self, Roster};
 use crate::protocol::supervised::Supervised;
@@ -30,6 +32,7 @@ use crate::types::{Event, HoldStatus, ReleaseCause, Role};
 pub(crate) enum LedgerInput {
     Ledger(ledger::Input),
     Roster(roster::Input),
+    Keys(keys::Input),
     Heard(LinkId, Heard),
     /// Of a hold that this engine has offered.
     Withdraw(HoldId),
@@ -49,6 +52,7 @@ impl From<ledger::Input> for LedgerInput {
 pub(crate) enum LedgerEffect {
     Ledger(ledger::Effect),
     Roster(roster::Effect),
+    Keys(keys::Effect),
     Status(ReplyTo<LedgerStatus>),
     HoldsFor(Arc<str>, ReplyTo<Vec<HoldId>>),
 }
@@ -87,6 +91,7 @@ pub(crate) struct NotificationLedger {
     /// On a scheduler it has no holds, and refuses whoever asks it for one.
     ledger: Ledger,
     roster: Option<Roster>,
+    keys: Keys,
     is_in_doubt: bool,
     effects: Effects<LedgerEffect>,
     /// Dropping a sender gives up the wait for that hold's event.
@@ -106,6 +111,7 @@ impl NotificationLedger {
                 ledger: Ledger::new(Instant::now(), config, role, incarnation, address),
                 roster: (!role.has_memory())
                     .then(|| Roster::new(config, role.ranks(), incarnation)),
+                keys: Keys::new(config, role),
                 is_in_doubt: false,
                 effects: Effects::new(),
                 awaited: HashMap::new(),
@@ -133,12 +139,29 @@ impl Supervised for NotificationLedger {
             _ if self.is_in_doubt => return,
             LedgerInput::Ledger(input) => (Some(input), None),
             LedgerInput::Roster(input) => (None, Some(input)),
+            // The hold has ended while its key was on the way.
+            LedgerInput::Keys(keys::Input::Offer(_, ticket))
+                if !self.handles.outlet.has_hold(ticket.hold()) =>
+            {
+                return;
+            }
+            LedgerInput::Keys(input) => return self.decide_of_keys(input),
             LedgerInput::Heard(link, heard) => match heard {
+                Heard::Seek(seek) => {
+                    self.decide_of_keys(keys::Input::Seek(link, seek));
+                    if self.handles.basics.standing.is_draining() {
+                        self.decide_of_keys(keys::Input::Drain);
+                    }
+                    return;
+                }
                 Heard::Request(request) => (Some(ToLedger::Request(link, request)), None),
                 Heard::Scheduler => (Some(ToLedger::SchedulerLinked(link)), None),
                 Heard::Order(order) => (Some(ToLedger::Order(link, order)), None),
                 Heard::Report(report) => (None, Some(ToRoster::Report(link, report))),
-                Heard::Lost => (Some(ToLedger::LinkLost(link)), Some(ToRoster::LinkLost(link))),
+                Heard::Lost => {
+                    self.decide_of_keys(keys::Input::LinkLost(link));
+                    (Some(ToLedger::LinkLost(link)), Some(ToRoster::LinkLost(link)))
+                }
             },
             LedgerInput::Withdraw(hold) => {
                 let withdrawal = ToLedger::Withdraw(hold, ReleaseCause::Withdrawn);
@@ -172,8 +195,14 @@ impl Supervised for NotificationLedger {
 
     fn carry_out(&mut self, effect: LedgerEffect) -> Option<LedgerInput> {
         match effect {
-            LedgerEffect::Ledger(effect) => return self.for_ledger(effect).map(Into::into),
-            LedgerEffect::Roster(effect) => self.for_roster(effect),
+            LedgerEffect::Ledger(effect) => return self.for_ledger(effect),
+            LedgerEffect::Roster(effect) => return self.for_roster(effect),
+            LedgerEffect::Keys(keys::Effect::Answer(link, answer)) => {
+                self.handles.peers.send(link, Message::Answer(answer));
+            }
+            LedgerEffect::Keys(keys::Effect::Alarm(alarm)) => {
+                self.handles.reaper.set(alarm, Timer::Keys);
+            }
             LedgerEffect::Status(reply) => _ = reply.send(self.status()),
             LedgerEffect::HoldsFor(request, reply) => {
                 let from_roster = self.roster.as_ref().map(|roster| roster.holds_for(&request));
@@ -192,16 +221,22 @@ impl Supervised for NotificationLedger {
 }
 
 impl NotificationLedger {
+    fn decide_of_keys(&mut self, input: keys::Input) {
+        self.keys.handle(Instant::now(), input);
+        self.effects.extend(self.keys.effects.drain(..).map(LedgerEffect::Keys));
+    }
+
     fn status(&self) -> LedgerStatus {
         let now = Instant::now();
         let (hold_count, holds) = match &self.roster {
             Some(roster) => (roster.hold_count(), roster.oldest_holds(now)),
             None => (self.ledger.hold_count(), self.ledger.oldest_holds(now)),
         };
-        LedgerStatus { hold_count, holds, early_messages: self.ledger.early_count() }
+        let early_messages = self.ledger.early_count() + self.keys.parked_count();
+        LedgerStatus { hold_count, holds, early_messages }
     }
 
-    fn for_ledger(&mut self, effect: ledger::Effect) -> Option<ledger::Input> {
+    fn for_ledger(&mut self, effect: ledger::Effect) -> Option<LedgerInput> {
         use ledger::Effect;
         let LedgerHandles { basics, peers, reaper, outlet, cache, grants, bulletin, .. } =
             &self.handles;
@@ -209,28 +244,28 @@ impl NotificationLedger {
             Effect::Answer(link, answer) => peers.send(link, Message::Answer(answer)),
             Effect::Report(link, report) => peers.send(link, Message::Report(report)),
             Effect::Alarm(alarm) => reaper.set(alarm, Timer::Ledger),
-            Effect::Await(hold, event) => self.await_event(hold, event),
-            // An engine's own offers were entered when it accepted them.
-            Effect::Began { .. } if self.role == Role::Solo => {}
-            Effect::Began { hold, request, tokens, blocks } => {
-                if outlet.open_hold(hold, request).is_err() {
+            Effect::Await(hold, turn, event) => self.await_event(hold, turn, event),
+            Effect::Began { hold, request } => {
+                if outlet.open_hold(hold, request, None).is_err() {
                     basics.telemetry.count(DROPPED_EVENTS, &[]);
                 }
+            }
+            Effect::Occupy { hold, tokens, blocks } => {
                 let refusal = cache.get().ok()?.occupancy.offer(hold, tokens, blocks).err()?;
-                return Some(ledger::Input::Ready(hold, Err(refusal)));
+                return Some(ledger::Input::Ready(hold, Err(refusal)).into());
             }
             Effect::OpenGrant { grant, link, tokens, blocks } => {
                 let cache = cache.get().ok()?;
                 grants.open(grant, link, tokens, blocks, &cache.card, &cache.payload);
             }
             Effect::CloseGrant(grant) if grants.close(grant) => {
-                return Some(ledger::Input::Drained(grant));
+                return Some(ledger::Input::Drained(grant).into());
             }
             Effect::CloseGrant(grant) => self.await_copies(grant),
             Effect::Ended { hold, request, cause } => {
                 self.awaited.remove(&hold);
                 cache.get().iter().for_each(|cache| cache.occupancy.end_offer(hold));
-                outlet.emit(Event::Released { request, hold, cause });
+                return Some(self.release(request, hold, cause));
             }
             Effect::VouchedUntil(until) => grants.vouch(until),
             Effect::Synced(generation) => {
@@ -245,7 +280,12 @@ impl NotificationLedger {
         None
     }
 
-    fn await_event(&mut self, hold: HoldId, event: Arc<dyn DeviceEvent>) {
+    fn release(&self, request: Arc<str>, hold: HoldId, cause: ReleaseCause) -> LedgerInput {
+        self.handles.outlet.emit(Event::Released { request, hold, cause });
+        LedgerInput::Keys(keys::Input::Ended(hold, cause))
+    }
+
+    fn await_event(&mut self, hold: HoldId, turn: u64, event: Arc<dyn DeviceEvent>) {
         let (events, me) = (self.handles.device_events.clone(), self.me.clone());
         let (waiting, ended) = oneshot::channel();
         self.awaited.insert(hold, waiting);
@@ -253,7 +293,7 @@ impl NotificationLedger {
             tokio::select! {
                 _ = ended => {}
                 outcome = events.completion_of(&event) => {
-                    me.post(ledger::Input::Ready(hold, outcome).into());
+                    me.post(ledger::Input::Ready(hold, outcome.map(|()| turn)).into());
                 }
             }
         });
@@ -268,16 +308,17 @@ impl NotificationLedger {
         });
     }
 
-    fn for_roster(&self, effect: roster::Effect) {
+    fn for_roster(&self, effect: roster::Effect) -> Option<LedgerInput> {
         use roster::Effect;
-        let LedgerHandles { peers, reaper, outlet, bulletin, .. } = &self.handles;
+        let LedgerHandles { peers, reaper, bulletin, .. } = &self.handles;
         match effect {
             Effect::Order(link, order) => peers.send(link, Message::Order(order)),
             Effect::Alarm(alarm) => reaper.set(alarm, Timer::Roster),
             Effect::Publish(ranks) => _ = bulletin.ranks.send_replace(ranks),
             Effect::Ended { hold, request, cause } => {
-                outlet.emit(Event::Released { request, hold, cause });
+                return Some(self.release(request, hold, cause));
             }
         }
+        None
     }
 }

@@ -22,7 +22,8 @@ use crate::protocol::session::{Effect, Epoch, Input, ReadOrder, Readers, Session
 use crate::protocol::supervised::Supervised;
 use crate::shared::Basics;
 use crate::shared::outlet::Outlet;
-use crate::types::PullStatus;
+use crate::ticket::Ticket;
+use crate::types::{Claim, Event, PullStatus};
 
 pub(crate) struct CacheHandles {
     pub basics: Arc<Basics>,
@@ -53,6 +54,28 @@ impl PlanCaches {
         }
         let message = format!("this engine already deals with {limit} producers (`limits.peers`)");
         Err(Error::new(ErrorKind::Overloaded, message))
+    }
+
+    /// Whether this engine will deal with the ticket's producer.
+    pub fn admit(&self, ticket: &Ticket) -> Result<ProducerId, Error> {
+        self.handles.peers.admit(ticket)?;
+        self.check_room(ticket.producer()).map(|()| ticket.producer())
+    }
+
+    /// The host hears of the claim only once its producer's actor has it, so no release is early.
+    fn take_over(self: &Arc<Self>, claim: Claim, readers: Option<Readers>) {
+        let outlet = &self.handles.outlet;
+        match self.admit(&claim.ticket) {
+            Ok(producer) => {
+                self.give(producer, Input::Claim(claim.clone(), readers));
+                if !outlet.found(&claim) {
+                    self.post(producer, Input::Release(claim.id));
+                }
+            }
+            Err(error) => {
+                outlet.emit(Event::ClaimFailed { request: claim.request, claim: claim.id, error });
+            }
+        }
     }
 
     /// Posts new work, starting the producer's actor if need be.
@@ -160,6 +183,9 @@ impl Supervised for PlanCache {
             Effect::Send(rank, request) => {
                 self.links().get(rank as usize)?.send(Message::Request(request));
             }
+            Effect::Seek(seek) => self.links().first()?.send(Message::Seek(seek)),
+            Effect::Found(claim, readers) => self.all.take_over(claim, readers),
+            Effect::Streams(pull) => outlet.streams(pull),
             Effect::Read(order) => self.read(order),
             Effect::StopReads(pull) => _ = self.reads.remove(&pull),
             Effect::Alarm(alarm) => reaper.set(alarm, |timer| Timer::Session(producer, timer)),

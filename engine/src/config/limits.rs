@@ -15,7 +15,8 @@ pub struct Limits {
     pub pulls: usize,
     /// Links accepted; and, counted apart, instances dialled. Each costs descriptors and buffers.
     pub peers: usize,
-    /// Messages from one peer that wait for their offer. Per peer, so that a flood hurts no other.
+    /// Messages from one peer that wait for their offer; and, counted apart, claims that wait for
+    /// their key. Per peer, so that a flood hurts no other.
     pub early_messages: usize,
     /// Panics in one minute after which the engine stops restarting, and fails.
     pub restarts: usize,
@@ -45,8 +46,18 @@ pub(crate) const FACET_BYTES: usize = 128;
 pub(crate) const RANKS: u32 = 1024;
 /// Claims on one hold over its life: one per sibling of the largest sampled family.
 pub(crate) const ATTEMPTS_PER_HOLD: usize = 16_384;
-/// Claims on one producer whose grants are fetched ahead. Each keeps its block tables in memory.
-pub(crate) const CLAIMS_GRANTED_AHEAD: usize = 64;
+/// Block ids in a pass, which a queued claim keeps and the host carries to each rank. Beside a
+/// longer pull, the round trip that it would save is nothing.
+pub(crate) const PASS_BLOCKS: usize = 8192;
+
+/// The host's own bytes in an offer. They fit a first token and a drafter's hidden state.
+pub(crate) const ATTACHMENT_BYTES: usize = 256 << 10;
+
+/// Keys of one offer. A host gives it one for each way that a consumer may come.
+pub(crate) const KEYS_PER_HOLD: usize = 16;
+
+/// Advances of one offer that wait for their events: one for each layer of a few queued steps.
+pub(crate) const PENDING_ADVANCES: usize = 4096;
 /// Ended holds whose cause, and closed grants whose verdict, are kept for a late question.
 pub(crate) const RECENT_ENDINGS: usize = 4096;
 /// Transport connections, and unanswered transport calls, on one link.

@@ -2,11 +2,13 @@
 
 pub(crate) mod limits;
 mod parse;
+mod range;
 mod size;
 pub(crate) mod staging;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -15,10 +17,11 @@ use serde::{Deserialize, Serialize};
 pub use limits::Limits;
 #[doc(hidden)]
 pub use parse::{from_value, unknown};
+pub use range::AddressRange;
 pub use size::ByteSize;
 pub use staging::StagingConfig;
 
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 
 /// An engine's settings. The scheduler and the ranks of an instance can share one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,6 +57,11 @@ pub struct EngineConfig {
     pub insecure: bool,
     /// Refuses peers that have no fingerprint, in place of going by their model's name.
     pub require_fingerprint: bool,
+    /// The addresses that a claim by key may name. A ticket's address is sealed, and need not be here.
+    pub allowed_producers: Vec<AddressRange>,
+    /// How long a claim by key waits for its offer to be made.
+    #[serde(with = "humantime_serde")]
+    pub key_timeout: Duration,
     /// How long a hold lasts when nobody renews it.
     #[serde(with = "humantime_serde")]
     pub lease: Duration,
@@ -98,6 +106,8 @@ impl Default for EngineConfig {
             secret_overlap: Duration::from_secs(180),
             insecure: false,
             require_fingerprint: false,
+            allowed_producers: AddressRange::loopback(),
+            key_timeout: Duration::from_secs(30),
             lease: Duration::from_secs(30),
             max_lease: Duration::from_secs(600),
             peer_timeout: Duration::from_secs(10),
@@ -119,6 +129,15 @@ impl EngineConfig {
         self.staging.check()
     }
 
+    /// Whether a request may make this engine dial `address`.
+    pub(crate) fn check_producer(&self, address: SocketAddr) -> Result<(), Error> {
+        if self.allowed_producers.iter().any(|range| range.contains(address.ip())) {
+            return Ok(());
+        }
+        let message = format!("a request names {address}, which `allowed_producers` does not have");
+        Err(Error::new(ErrorKind::Untrusted, message))
+    }
+
     /// An engine can work without early messages or restarts, so those two may be 0.
     fn check_limits(&self) -> Result<(), Error> {
         let Limits { holds, pulls, peers, early_messages: _, restarts: _ } = self.limits;
@@ -131,6 +150,7 @@ impl EngineConfig {
     fn check_durations(&self) -> Result<(), Error> {
         [
             ("secret_overlap", self.secret_overlap),
+            ("key_timeout", self.key_timeout),
             ("lease", self.lease),
             ("max_lease", self.max_lease),
             ("peer_timeout", self.peer_timeout),

@@ -27,6 +27,26 @@ impl Layout {
         })
     }
 
+    /// The entries of `blocks` that hold the first `tokens` tokens of an offer that still grows.
+    /// Windows and states have none, since they still change.
+    pub(crate) fn final_blocks(
+        &self,
+        tokens: u32,
+        mut blocks: Vec<Vec<BlockId>>,
+    ) -> Result<Vec<Vec<BlockId>>, Error> {
+        let finished = |group: &Group| match group.kind {
+            GroupKind::Full if !group.parts.is_empty() => 0..tokens,
+            _ => 0..0,
+        };
+        self.check_each_group(&blocks, |group, table| {
+            group.check_distinct(group.entries(table, &finished(group))?)
+        })?;
+        for (group, table) in self.groups.iter().zip(&mut blocks) {
+            table.truncate(group.positions(&finished(group)).end);
+        }
+        Ok(blocks)
+    }
+
     /// Checks that `wanted`, one entry per group, can be loaded from an offer of `offered_tokens`.
     ///
     /// # Errors

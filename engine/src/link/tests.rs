@@ -46,6 +46,7 @@ fn long_grant() -> Message {
         grant: GrantId(0),
         blocks,
         fingerprint: None,
+        attachment: None,
     })
 }
 
@@ -70,6 +71,7 @@ async fn tables_that_are_short_on_the_wire_are_taken_in_a_few_at_a_time() {
         grant: GrantId(0),
         blocks,
         fingerprint: None,
+        attachment: None,
     });
     (0..50).for_each(|_| near.send(grant.clone()));
     near.close();

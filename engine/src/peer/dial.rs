@@ -17,6 +17,7 @@ use crate::link::secrets::LinkKey;
 use crate::link::secure::{Channel, Handshake, Side};
 use crate::message::{Answer, Message, Query, Reply};
 use crate::process;
+use crate::transport::Features;
 
 const FIRST_REDIAL: Duration = Duration::from_millis(5);
 const SLOWEST_REDIAL: Duration = Duration::from_millis(250);
@@ -83,6 +84,7 @@ impl Peers {
     }
 
     /// Links to each of a producer's ranks, in order. `hear` gets their answers, and their loss.
+    /// Of a producer that is not known, only the scheduler is reached.
     pub async fn reach_ranks(
         self: &Arc<Self>,
         producer: ProducerId,
@@ -98,6 +100,9 @@ impl Peers {
             }
         };
         let links = self.dial(producer.address, as_rank(0)).await?;
+        if !producer.is_known() {
+            return only_with_keys(links);
+        }
         let (instance, addresses) = self.ask_ranks(&links[0]).await?;
         if instance != producer.instance {
             let message = format!("the ticket is from an earlier run of {}", producer.address);
@@ -144,4 +149,12 @@ impl Peers {
             pause = SLOWEST_REDIAL.min(pause * 2);
         }
     }
+}
+
+fn only_with_keys(links: Links) -> Result<Links, Error> {
+    if links[0].features().contains(Features::KEYS) {
+        return Ok(links);
+    }
+    let message = format!("{} is of a release whose offers have no keys", links[0].peer());
+    Err(Error::new(ErrorKind::Incompatible, message))
 }

@@ -27,6 +27,7 @@ use crate::link::trust::Trust;
 use crate::message::Message;
 use crate::shared::Basics;
 use crate::telemetry::LINKS;
+use crate::ticket::Ticket;
 use crate::types::PeerStatus;
 
 /// Opens links, and keeps those that are open.
@@ -42,6 +43,12 @@ pub(crate) struct Peers {
 impl Peers {
     pub fn new(basics: Arc<Basics>, trust: Trust, network: Arc<dyn Network>) -> Self {
         Self { basics, trust, network, open: DashMap::new(), numbers: Numbers::default() }
+    }
+
+    /// Whether the ticket is authentic, and its address may be dialled.
+    pub fn admit(&self, ticket: &Ticket) -> Result<(), Error> {
+        self.trust.check(ticket)?;
+        self.trust.permit("dialling", ticket.address())
     }
 
     /// Queues a message, unless the link has gone.

@@ -57,7 +57,7 @@ impl Reads {
         let mut stopwatch = Stopwatch::new(&ending);
         stopwatch.enter(Stage::Connecting);
         let transfer = Arc::new(self.transfer(&order).await?);
-        if let Some(event) = &order.request.after {
+        if let Some(event) = order.request.after.as_ref().filter(|_| order.is_first) {
             stopwatch.enter(Stage::Device);
             self.device_events.completion_of(event).await?;
         }

@@ -18,7 +18,7 @@ use crate::ids::{Incarnation, LinkId};
 use crate::link::Link;
 use crate::link::network::{Listener, Stream};
 use crate::link::secure::{Handshake, Side};
-use crate::message::{Ask, Message, Order, Query, Reply, Report, Request};
+use crate::message::{Ask, Message, Order, Query, Reply, Report, Request, Seek};
 use crate::process::{Lobby, Stranger};
 use crate::shared::grants::GrantTable;
 use crate::shared::transports::CacheSlot;
@@ -32,6 +32,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 /// What a link brings that concerns this engine's holds.
 pub(crate) enum Heard {
     Request(Request),
+    Seek(Seek),
     Report(Report),
     /// The link is new, and leads to this rank's scheduler.
     Scheduler,
@@ -139,6 +140,7 @@ impl Guest {
         let engine = &self.reception.engine;
         match heard {
             Ok(Message::Request(request)) => self.request(link, request),
+            Ok(Message::Seek(seek)) => engine.hear(link.id(), Heard::Seek(seek)),
             Ok(Message::Report(report)) => engine.hear(link.id(), Heard::Report(report)),
             Ok(Message::Query { id, query }) => self.query(link, id, query),
             Ok(Message::CloseService(service)) => self.services.close(service),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
+use super::Increment;
 use super::cover::{Piece, View};
 use crate::layout::{BlockId, Grid};
 use crate::transfer::{Axis, Batch, Ends, Location, Shape};
@@ -21,6 +22,13 @@ struct Geometry {
 #[derive(Clone, Debug)]
 pub(super) struct Bundle {
     geometry: Geometry,
+    /// Each with the index of its part at the source.
+    bases: Vec<(u32, Ends<Location>)>,
+}
+
+/// Those of a bundle's pieces of which a read takes the same tokens.
+pub(super) struct Share {
+    pub tokens: Range<u32>,
     bases: Vec<Ends<Location>>,
 }
 
@@ -42,7 +50,10 @@ impl Bundles {
                 + u64::from(bytes.start - part.cell.start),
         };
         let geometry = Geometry {
-            groups: Ends { source: source.group_index, target: target.group_index },
+            groups: Ends {
+                source: source.group_index as usize,
+                target: target.group_index as usize,
+            },
             grids: Ends { source: grid(source), target: grid(target) },
             heads: heads.end - heads.start,
             cell_bytes: bytes.end - bytes.start,
@@ -51,13 +62,14 @@ impl Bundles {
             self.bundles.push(Bundle { geometry, bases: Vec::new() });
             self.bundles.len() - 1
         });
-        self.bundles[index].bases.push(Ends { source: base(source), target: base(target) });
+        let bases = Ends { source: base(source), target: base(target) };
+        self.bundles[index].bases.push((source.part_index, bases));
     }
 
     /// The bundles, each with its bases in the source's order, where neighbours can be fused.
     pub fn finish(mut self) -> Vec<Bundle> {
         for bundle in &mut self.bundles {
-            bundle.bases.sort_by_key(|base| (base.source.region, base.source.offset));
+            bundle.bases.sort_by_key(|(_, base)| (base.source.region, base.source.offset));
         }
         self.bundles
     }
@@ -79,12 +91,27 @@ impl Bundle {
         token / self.geometry.grids.source.tokens_per_cell
     }
 
-    /// Copies the cells that hold `tokens`, which both tables must have been checked to have.
+    /// What `increment` takes of `tokens`. There are several shares only where layers differ.
+    pub fn shares(&self, tokens: &Range<u32>, increment: &Increment) -> Vec<Share> {
+        let mut shares = BTreeMap::<_, Vec<_>>::new();
+        for (part, base) in &self.bases {
+            let Range { start, end } = increment.of(*part as usize, tokens);
+            if start < end {
+                shares.entry((start, end)).or_default().push(*base);
+            }
+        }
+        shares
+            .into_iter()
+            .map(|((start, end), bases)| Share { tokens: start..end, bases })
+            .collect()
+    }
+
+    /// Copies the cells that hold the share's tokens, which both tables must have been checked to have.
     ///
     /// A page ends wherever either side's kernel block does, and pages of one length share a batch.
     pub fn batches(
         &self,
-        tokens: &Range<u32>,
+        Share { tokens, bases }: &Share,
         tables: Ends<&[BlockId]>,
     ) -> impl Iterator<Item = Batch> {
         let Ends { source, target } = self.geometry.grids;
@@ -103,7 +130,7 @@ impl Bundle {
             done += count;
         }
         pages.into_iter().map(|(cells, pages)| Batch {
-            bases: self.bases.clone(),
+            bases: bases.clone(),
             pages,
             shape: self.shape(cells),
         })

@@ -14,7 +14,9 @@ const MAX_COMPARISONS: usize = 1 << 27;
 #[derive(Clone, Copy)]
 pub(super) struct View<'a> {
     pub rank: usize,
-    pub group_index: usize,
+    pub group_index: u32,
+    /// Among the parts of all groups.
+    pub part_index: u32,
     pub group: &'a Group,
     pub part: &'a Part,
 }
@@ -36,8 +38,14 @@ impl<'a> Piece<'a> {
 }
 
 pub(super) fn views(rank: usize, layout: &Layout) -> impl Iterator<Item = View<'_>> {
-    layout.groups.iter().enumerate().flat_map(move |(group_index, group)| {
-        group.parts.iter().map(move |part| View { rank, group_index, group, part })
+    let groups = (0..).zip(&layout.groups);
+    let parts = groups.flat_map(|(index, it)| it.parts.iter().map(move |part| (index, it, part)));
+    (0..).zip(parts).map(move |(part_index, (group_index, group, part))| View {
+        rank,
+        group_index,
+        part_index,
+        group,
+        part,
     })
 }
 

@@ -9,16 +9,18 @@ mod cover;
 mod fit;
 mod fuse;
 mod held;
+mod mark;
 mod packing;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use self::bundle::{Bundle, Bundles};
+use self::bundle::{Bundle, Bundles, Share};
 pub(crate) use self::fit::Fit;
 #[doc(hidden)]
 pub use self::held::HeldBytes;
 pub(crate) use self::held::PayloadMap;
+pub(crate) use self::mark::{Increment, Mark};
 pub use self::packing::Packing;
 use crate::error::{Error, ErrorKind};
 use crate::layout::{BlockId, Group, Layout, Wanted, repeated};
@@ -44,6 +46,7 @@ pub struct Plan {
 struct Source {
     /// Its groups, without their parts.
     groups: Vec<Group>,
+    part_count: usize,
     bundles: Vec<Bundle>,
 }
 
@@ -80,6 +83,7 @@ impl Plan {
                 .iter()
                 .map(|group| Group { parts: Vec::new(), ..*group })
                 .collect(),
+            part_count: layout.groups.iter().map(|group| group.parts.len()).sum(),
             bundles: bundles.finish(),
         };
         let sources = remote.iter().zip(bundles).map(source).collect();
@@ -103,11 +107,6 @@ impl Plan {
             .collect()
     }
 
-    /// The producer ranks that some pull could read.
-    pub(crate) fn possible_sources(&self) -> impl Iterator<Item = u32> {
-        (0..).zip(&self.sources).filter(|(_, it)| !it.bundles.is_empty()).map(|(rank, _)| rank)
-    }
-
     /// What a pull of `wanted` copies from producer rank `source`, which holds `offered_tokens`
     /// tokens in the block tables `offered`. It lies within both layouts, whatever the arguments.
     ///
@@ -121,23 +120,31 @@ impl Plan {
         offered: &[Vec<BlockId>],
         wanted: &[Wanted],
     ) -> Result<Transfer, Error> {
-        self.local.check_wanted(wanted, offered_tokens)?;
-        self.check_overlays(wanted)?;
+        self.check_wanted(wanted, offered_tokens)?;
+        self.increment(source, offered_tokens, offered, wanted, &Increment::default())
+    }
+
+    /// As [`transfer`](Self::transfer), for some of an offer. `wanted` has passed
+    /// [`check_wanted`](Self::check_wanted).
+    pub(crate) fn increment(
+        &self,
+        source: u32,
+        offered_tokens: u32,
+        offered: &[Vec<BlockId>],
+        wanted: &[Wanted],
+        increment: &Increment,
+    ) -> Result<Transfer, Error> {
         self.check_tables(source, offered)?;
-        let Source { groups, bundles } = &self.sources[source as usize];
+        let groups = &self.sources[source as usize].groups;
         let refuse = |cause| refusal(source, cause);
 
         let (mut batches, mut entries) = (Vec::new(), 0);
-        for bundle in bundles {
+        for (bundle, share) in self.shares(source, wanted, increment) {
             let Ends { source: from, target: to } = bundle.groups();
-            let tokens = self.local.groups[to].loaded(&wanted[to]);
-            if tokens.is_empty() {
-                continue;
-            }
-            check_offered(&groups[from], bundle, offered_tokens, &offered[from], &tokens)
+            check_offered(&groups[from], bundle, offered_tokens, &offered[from], &share.tokens)
                 .map_err(|cause| refuse(format!("group {from}: {cause}")))?;
             let tables = Ends { source: &offered[from][..], target: &wanted[to].blocks[..] };
-            for batch in bundle.batches(&tokens, tables) {
+            for batch in bundle.batches(&share, tables) {
                 entries += batch.bases.len() + batch.pages.len();
                 if entries > MAX_TRANSFER_ENTRIES {
                     return Err(refuse(format!(
@@ -150,8 +157,37 @@ impl Plan {
         Ok(Transfer { batches })
     }
 
+    /// Whether a pull of `wanted` has anything to read in this increment.
+    pub(crate) fn moves_any(&self, source: u32, wanted: &[Wanted], increment: &Increment) -> bool {
+        self.shares(source, wanted, increment).next().is_some()
+    }
+
+    fn shares(
+        &self,
+        source: u32,
+        wanted: &[Wanted],
+        increment: &Increment,
+    ) -> impl Iterator<Item = (&Bundle, Share)> {
+        let bundles = self.sources.get(source as usize).into_iter().flat_map(|it| &it.bundles);
+        bundles.flat_map(|bundle| {
+            let to = bundle.groups().target;
+            let tokens = wanted.get(to).map_or(0..0, |it| self.local.groups[to].loaded(it));
+            bundle.shares(&tokens, increment).into_iter().map(move |share| (bundle, share))
+        })
+    }
+
+    /// A mark that could grow without end would keep its pull without end.
+    pub(crate) fn check_mark(&self, source: u32, mark: &Mark, tokens: u32) -> Result<(), Error> {
+        let parts = self.sources.get(source as usize).map_or(0, |it| it.part_count);
+        if mark.0.len() <= parts && mark.furthest() <= tokens {
+            return Ok(());
+        }
+        let cause = format!("it has advanced beyond its {parts} parts of {tokens} tokens");
+        Err(refusal(source, cause))
+    }
+
     /// Whether producer rank `source` exists, and `offered` has a table for each of its groups.
-    pub(crate) fn check_tables(&self, source: u32, offered: &[Vec<BlockId>]) -> Result<(), Error> {
+    fn check_tables(&self, source: u32, offered: &[Vec<BlockId>]) -> Result<(), Error> {
         let cause = match self.sources.get(source as usize).map(|it| it.groups.len()) {
             Some(groups) if groups == offered.len() => return Ok(()),
             Some(groups) => format!("it offers {} block tables for {groups} groups", offered.len()),
@@ -160,7 +196,8 @@ impl Plan {
         Err(refusal(source, cause))
     }
 
-    fn check_overlays(&self, wanted: &[Wanted]) -> Result<(), Error> {
+    pub(crate) fn check_wanted(&self, wanted: &[Wanted], offered_tokens: u32) -> Result<(), Error> {
+        self.local.check_wanted(wanted, offered_tokens)?;
         let written = |&index: &usize| {
             let (group, wanted) = (&self.local.groups[index], &wanted[index]);
             wanted.blocks[group.positions(&group.loaded(wanted))].iter().copied()

@@ -1,5 +1,6 @@
 //! Whole blocks to and from dense slots.
 
+use super::Increment;
 use super::bundle::Bundles;
 use super::cover::{Piece, View};
 use super::fuse::fuse;
@@ -35,14 +36,22 @@ impl Packing {
     pub(super) fn of_checked(group: &Group) -> Self {
         let mut bundles = Bundles::default();
         for part in &group.parts {
-            bundles.add(&Piece::identity(View { rank: 0, group_index: 0, group, part }));
+            bundles.add(&Piece::identity(View {
+                rank: 0,
+                group_index: 0,
+                part_index: 0,
+                group,
+                part,
+            }));
         }
         let (mut first_block, mut slot_bytes) = (Vec::new(), 0);
         for bundle in bundles.finish() {
             let mut batches = Vec::new();
-            bundle
-                .batches(&(0..group.tokens_per_block), Ends { source: &[0], target: &[0] })
-                .for_each(|batch| fuse(batch, &mut batches));
+            for share in bundle.shares(&(0..group.tokens_per_block), &Increment::default()) {
+                bundle
+                    .batches(&share, Ends { source: &[0], target: &[0] })
+                    .for_each(|batch| fuse(batch, &mut batches));
+            }
             for mut batch in batches {
                 pack(&mut batch, slot_bytes);
                 slot_bytes = slot_bytes.saturating_add(batch.bytes());

@@ -5,6 +5,7 @@
 //! one can be carried out again after a panic.
 
 pub(crate) mod deadlines;
+pub(crate) mod keys;
 pub(crate) mod ledger;
 mod recent;
 pub(crate) mod roster;

@@ -10,12 +10,13 @@ use crate::config::EngineConfig;
 use crate::config::limits::STATUS_ROWS;
 use crate::error::Error;
 use crate::ids::{HoldId, Incarnation, LinkId};
-use crate::message::{Beat, HoldTerms, Offering, Order, Report, Seating};
+use crate::message::{Beat, Contents, HoldTerms, Offering, Order, Report, Seating};
 use crate::types::{HoldStatus, ReleaseCause};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Input {
     Offer(HoldTerms),
+    Complete(HoldId, Contents),
     Withdraw(HoldId),
     Recall(HoldId),
     Report(LinkId, Report),
@@ -124,7 +125,10 @@ impl Roster {
                 self.withdraw(hold.number, ReleaseCause::Withdrawn);
             }
             Input::Recall(hold) if hold.instance == self.instance => self.recall(hold.number),
-            Input::Withdraw(_) | Input::Recall(_) => {}
+            Input::Complete(hold, contents) if hold.instance == self.instance => {
+                self.complete(hold.number, contents);
+            }
+            Input::Withdraw(_) | Input::Recall(_) | Input::Complete(..) => {}
             Input::Report(link, report) => self.report(now, link, report),
             Input::LinkLost(link) => {
                 if let Some(rank) = self.rank_on(link) {
@@ -202,6 +206,15 @@ impl Roster {
             self.withdraw(number, ReleaseCause::Shutdown);
         } else if !whole {
             self.withdraw(number, ReleaseCause::PeerLost);
+        }
+    }
+
+    fn complete(&mut self, number: u64, contents: Contents) {
+        if let Some(Hold { terms, .. }) = self.holds.get_mut(&number)
+            && std::mem::take(&mut terms.is_growing)
+        {
+            terms.contents = contents;
+            self.ranks().for_each(|rank| self.tell(rank, number));
         }
     }
 
@@ -339,7 +352,9 @@ impl Roster {
         }
         let Seat::Taken(member) = seat else { return };
         member.generation = member.generation.max(beat.generation);
-        let (instance, valid_for, floor) = (self.instance, self.vouch_for, member.floor);
+        // By then it has been told of every hold that it ever will. Others ended before it joined.
+        let floor = if welcomed { self.next_number } else { member.floor };
+        let (instance, valid_for) = (self.instance, self.vouch_for);
         self.effects
             .push_back(Effect::Order(link, Order::Vouch { instance, beat, valid_for, floor }));
         if welcomed && !std::mem::replace(&mut member.welcomed, true) {
@@ -443,6 +458,28 @@ mod tests {
             let ending = roster.effects.pop_back();
             assert!(matches!(ending, Some(Effect::Ended { cause, .. }) if cause == expected));
         }
+    }
+
+    #[test]
+    fn a_rank_learns_that_a_hold_which_ended_before_it_joined_will_never_come() {
+        let (now, first) = (Instant::now(), sample_terms());
+        let mut roster = Roster::new(&EngineConfig::default(), 1, first.hold.instance);
+        let second = HoldId { number: 1, ..first.hold };
+        roster.handle(now, Input::Offer(first.clone()));
+        roster.handle(now, Input::Offer(HoldTerms { hold: second, ..first }));
+        roster.handle(now, Input::Withdraw(second));
+        let address = sample_ticket().address();
+        let seat = Seating { instance_name: String::new(), rank: 0, ranks: 1, address };
+        let beat = Beat { link_age: Duration::ZERO, uptime: Duration::ZERO, generation: 0 };
+        for welcomed in [false, true] {
+            let report = Report::Beat { seat: seat.clone(), welcomed, beat };
+            roster.handle(now, Input::Report(LinkId(0), report));
+        }
+        let floors = roster.effects.iter().filter_map(|effect| match effect {
+            Effect::Order(_, Order::Vouch { floor, .. }) => Some(*floor),
+            _ => None,
+        });
+        assert_eq!(Vec::from_iter(floors), [0, 2]);
     }
 
     #[test]

@@ -34,19 +34,25 @@ pub(crate) struct GrantTable {
 }
 
 struct OpenGrant {
-    link: LinkId,
-    tokens: u32,
-    blocks: BlockTables,
+    /// A pass has none.
+    link: Option<LinkId>,
+    reach: RwLock<Arc<Reach>>,
     layout: Arc<Layout>,
     payload: Arc<PayloadMap>,
     region_lens: Vec<u64>,
-    /// Worked out on a transport's thread, and only if one asks.
-    held: OnceLock<HeldBytes>,
     closed_at: OnceLock<Instant>,
     /// How many copies are running, plus [`CLOSED`]. In one word, so that none starts unseen.
     copies: AtomicUsize,
     drained: Notify,
     vouched_until: Arc<RwLock<Option<Instant>>>,
+}
+
+/// What a grant covers. It widens as its offer grows.
+struct Reach {
+    tokens: u32,
+    blocks: BlockTables,
+    /// Worked out on a transport's thread, and only if one asks.
+    held: OnceLock<HeldBytes>,
 }
 
 impl GrantTable {
@@ -65,30 +71,37 @@ impl GrantTable {
         }
     }
 
+    /// Opens a grant, or widens it.
     pub fn open(
         &self,
         id: GrantId,
-        link: LinkId,
+        link: Option<LinkId>,
         tokens: u32,
         blocks: BlockTables,
         cache: &Card,
         payload: &Arc<PayloadMap>,
     ) {
+        let reach = Arc::new(Reach { tokens, blocks, held: OnceLock::new() });
+        if let Some(grant) = self.open.get(&id) {
+            let mut old = grant.reach.write();
+            if old.tokens != tokens || !Arc::ptr_eq(&old.blocks, &reach.blocks) {
+                *old = reach;
+            }
+            return;
+        }
         let grant = OpenGrant {
             link,
-            tokens,
-            blocks,
+            reach: RwLock::new(reach),
             layout: cache.layout.clone(),
             payload: payload.clone(),
             region_lens: cache.region_lens(),
-            held: OnceLock::new(),
             closed_at: OnceLock::new(),
             copies: AtomicUsize::new(0),
             drained: Notify::new(),
             vouched_until: self.vouched_until.clone(),
         };
-        self.open.entry(id).or_insert(Arc::new(grant));
         self.board.open(id);
+        self.open.insert(id, Arc::new(grant));
     }
 
     /// Lets no copy start under the grant. Returns whether none is running either; if one is,
@@ -178,7 +191,8 @@ struct LinkGrants {
 
 impl Grants for LinkGrants {
     fn get(&self, id: GrantId) -> Option<Arc<dyn Grant>> {
-        let grant = self.table.open.get(&id).filter(|it| it.link == self.link && it.is_open())?;
+        let grant = self.table.open.get(&id).filter(|it| it.is_open());
+        let grant = grant.filter(|it| it.link.is_none_or(|link| link == self.link))?;
         Some(grant.clone())
     }
 
@@ -189,10 +203,11 @@ impl Grants for LinkGrants {
 
 impl Grant for OpenGrant {
     fn check(&self, transfer: &Transfer) -> Result<(), TransportError> {
+        let reach = self.reach.read().clone();
         let held =
-            || HeldBytes::mapped(self.payload.clone(), &self.layout, self.tokens, &self.blocks);
+            || HeldBytes::mapped(self.payload.clone(), &self.layout, reach.tokens, &reach.blocks);
         (transfer.check_source(&self.region_lens).map_err(|error| error.to_string()))
-            .and_then(|()| self.held.get_or_init(held).check(transfer))
+            .and_then(|()| reach.held.get_or_init(held).check(transfer))
             .map_err(TransportError::Failed)
     }
 
@@ -227,7 +242,14 @@ mod tests {
             Arc::new(GrantTable::new(&EngineConfig::default(), health, role, Incarnation(1)));
         let region = RegionInfo { len: 1 << 20, place: Place::Host, elastic: false };
         let card = Card { layout: layout(0, 1), regions: vec![region] };
-        table.open(GRANT, LINK, 1, Arc::new(vec![vec![0]]), &card, &PayloadMap::new(&card.layout));
+        table.open(
+            GRANT,
+            Some(LINK),
+            1,
+            Arc::new(vec![vec![0]]),
+            &card,
+            &PayloadMap::new(&card.layout),
+        );
         table
     }
 

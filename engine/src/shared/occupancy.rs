@@ -4,7 +4,6 @@
 //! would be told that it has the offered bytes when it has another request's.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -73,13 +72,11 @@ impl Occupancy {
         Arc::new(Self { layout, overlaid, groups, offers: Mutex::default() })
     }
 
-    /// Lasts until [`end_offer`](Self::end_offer). A repeat does nothing.
+    /// Lasts until [`end_offer`](Self::end_offer), or until the hold has other tables.
     pub fn offer(&self, hold: HoldId, tokens: u32, blocks: BlockTables) -> Result<(), Error> {
         let (request, mut offers) = (Request::Offer(tokens, blocks), self.offers.lock());
-        if let Entry::Vacant(place) = offers.entry(hold) {
-            self.enter(&request)?;
-            place.insert(request);
-        }
+        self.enter(&request)?;
+        offers.insert(hold, request).inspect(|former| self.leave(former));
         Ok(())
     }
 

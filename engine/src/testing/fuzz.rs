@@ -15,10 +15,11 @@ use crate::link::secure::{Handshake, Side};
 use crate::link::trust::Trust;
 use crate::link::{Decoder, encode};
 use crate::message::{
-    Answer, Ask, Attempt, Beat, Card, HoldTerms, Message, Offering, Order, Query, Reader, Reply,
-    Report, Request, Seating,
+    Answer, Ask, Attempt, Beat, Card, Contents, HoldTerms, Message, Offering, Order, Query, Reader,
+    Reply, Report, Request, Seating, Seek,
 };
-use crate::plan::Plan;
+use crate::plan::{Mark, Plan};
+use crate::protocol::keys::{self, Keys};
 use crate::protocol::ledger::{self, Ledger};
 use crate::protocol::roster::{self, Roster};
 use crate::protocol::session::{self, Session};
@@ -89,7 +90,9 @@ pub fn sample_ticket() -> Ticket {
 /// A valid input for [`wire`], to start from: one message of each kind.
 pub fn sample_stream() -> Vec<u8> {
     let mut stream = Vec::new();
-    appended_messages().iter().for_each(|message| encode(Version::V2, message, &mut stream));
+    for message in [streaming_messages(), appended_messages()].concat() {
+        encode(Version::V2, &message, &mut stream);
+    }
     [sample_stream_in(Version::V2), stream].concat()
 }
 
@@ -106,7 +109,8 @@ pub(crate) fn sample_terms() -> HoldTerms {
         seal: ticket.seal(),
         request: "request".into(),
         tokens: ticket.tokens(),
-        blocks: Arc::new(vec![vec![5, 1]]),
+        contents: Contents { blocks: Arc::new(vec![vec![5, 1]]), attachment: None },
+        is_growing: false,
         family: Some(Digest([4; 32])),
         lease: ticket.lease(),
         generation: 0,
@@ -116,7 +120,7 @@ pub(crate) fn sample_terms() -> HoldTerms {
 
 pub(crate) fn sample_claim() -> Claim {
     let id = ClaimId { instance: Incarnation(2), number: 3 };
-    Claim { id, request: "request".into(), ticket: sample_ticket(), readers: 1, fingerprint: None }
+    Claim::new(id, "request".into(), sample_ticket(), 1, None)
 }
 
 pub(crate) fn sample_messages() -> Vec<Message> {
@@ -168,7 +172,13 @@ pub(crate) fn sample_messages() -> Vec<Message> {
     ];
     let answers = [
         Answer::Kept(claim, None),
-        Answer::Granted { pull, grant, blocks: terms.blocks, fingerprint: None },
+        Answer::Granted {
+            pull,
+            grant,
+            blocks: terms.contents.blocks,
+            fingerprint: None,
+            attachment: None,
+        },
         Answer::Lasted(pull),
         Answer::Over(claim),
         Answer::ClaimRefused(claim, error.clone()),
@@ -211,16 +221,47 @@ pub(crate) fn sample_fingerprint() -> Fingerprint {
 pub(crate) fn appended_messages() -> Vec<Message> {
     let fingerprint = Some(sample_fingerprint());
     let terms = HoldTerms { fingerprint: fingerprint.clone(), ..sample_terms() };
-    let (pull, grant, blocks) = (PullId(4), GrantId(0), terms.blocks.clone());
+    let (pull, grant, blocks) = (PullId(4), GrantId(0), terms.contents.blocks.clone());
     vec![
         Message::Order(Order::Recall(terms.hold)),
         Message::Order(Order::Offer(Offering { terms, floor: 0 })),
         Message::Answer(Answer::Kept(sample_claim().id, fingerprint.clone())),
-        Message::Answer(Answer::Granted { pull, grant, blocks, fingerprint }),
+        Message::Answer(Answer::Granted { pull, grant, blocks, fingerprint, attachment: None }),
         Message::Query { id: 8, query: Query::SetDraining(true) },
         Message::Query { id: 8, query: Query::Withdraw { request: "a".into() } },
         Message::Reply { id: 8, reply: Reply::Withdrawn { holds: 2 } },
     ]
+}
+
+pub(crate) fn sample_seek() -> Seek {
+    let (digest, patience) = (Some(sample_ticket().digest()), Some(Duration::from_secs(1)));
+    Seek { claim: sample_claim().id, key: Digest([5; 32]), digest, patience }
+}
+
+/// Those that version 2 gained with offers that grow, keys, passes and attachments.
+pub(crate) fn streaming_messages() -> Vec<Message> {
+    let (terms, Claim { id: claim, ticket, .. }) = (sample_terms(), sample_claim());
+    let (pull, grant, blocks) = (PullId(4), GrantId(0), terms.contents.blocks.clone());
+    let (attachment, fingerprint) = (Some(Arc::from(*b"token")), Some(sample_fingerprint()));
+    let attempt = Attempt { claim, readers: 1 };
+    let reader = Reader { attempt, rank: 0, pull };
+    let contents = Contents { blocks: blocks.clone(), attachment: attachment.clone() };
+    let offers = [
+        HoldTerms { contents: Contents::default(), is_growing: true, ..terms.clone() },
+        HoldTerms { contents, ..terms },
+    ];
+    let asks = [Ask::Reserve(attempt), Ask::Follow(reader), Ask::Use(reader, grant)];
+    let answers = [
+        Answer::Found(claim, ticket.clone()),
+        Answer::Reserved { claim, grant, blocks: blocks.clone(), fingerprint: fingerprint.clone() },
+        Answer::Grown { pull, grant, blocks: blocks.clone(), mark: Mark([1].into()), fingerprint },
+        Answer::Granted { pull, grant, blocks, fingerprint: None, attachment },
+    ];
+    (offers.map(|terms| Message::Order(Order::Offer(Offering { terms, floor: 0 }))).into_iter())
+        .chain(asks.map(|ask| Message::Request(Request::new(&ticket, ask))))
+        .chain(answers.map(Message::Answer))
+        .chain([Message::Seek(sample_seek())])
+        .collect()
 }
 
 /// A rank, a scheduler and a consumer, each in the middle of a handoff.
@@ -228,6 +269,7 @@ struct Listeners {
     now: Instant,
     ledger: Ledger,
     roster: Roster,
+    keys: Keys,
     session: Session,
 }
 
@@ -245,6 +287,8 @@ impl Listeners {
         ledger.handle(now, ledger::Input::SchedulerLinked(LINK));
         let mut roster = Roster::new(&config, 1, INSTANCE);
         roster.handle(now, roster::Input::Offer(sample_terms()));
+        let mut keys = Keys::new(&config, Role::Solo);
+        keys.handle(now, keys::Input::Offer(sample_seek().key, sample_ticket()));
         let mut session = Session::new(now, &config, 0, address);
         let plan = Plan::new(&layout(0, 1), 0, 1, &[(*layout(0, 1)).clone()]).map(Arc::new);
         for input in [
@@ -258,11 +302,11 @@ impl Listeners {
         ] {
             session.handle(now, input);
         }
-        Self { now, ledger, roster, session }
+        Self { now, ledger, roster, keys, session }
     }
 
     fn hear(&mut self, message: Message) {
-        let Self { now, ledger, roster, session } = self;
+        let Self { now, ledger, roster, keys, session } = self;
         *now += Duration::from_millis(1);
         match message {
             Message::Request(request) => {
@@ -270,6 +314,7 @@ impl Listeners {
             }
             Message::Order(order) => ledger.handle(*now, ledger::Input::Order(LINK, order)),
             Message::Report(report) => roster.handle(*now, roster::Input::Report(LINK, report)),
+            Message::Seek(seek) => keys.handle(*now, keys::Input::Seek(LINK, seek)),
             Message::Answer(answer) => {
                 session.handle(*now, session::Input::Answer(session::Epoch::default(), 0, answer));
                 for effect in session.effects.drain(..) {
@@ -290,7 +335,7 @@ fn plan_against(card: &Card) {
     let lens = card.region_lens();
     let transfer = (card.layout.check(&lens))
         .and_then(|()| Plan::new(&layout(0, 1), 0, 1, &[(*card.layout).clone()]))
-        .and_then(|plan| plan.transfer(0, 2, &sample_terms().blocks, &wanted()));
+        .and_then(|plan| plan.transfer(0, 2, &sample_terms().contents.blocks, &wanted()));
     if let Ok(transfer) = transfer {
         assert_eq!(transfer.check_source(&lens).and(transfer.check_target(&[48])), Ok(()));
     }

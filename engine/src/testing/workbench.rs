@@ -80,6 +80,7 @@ pub fn grant_round_trip(blocks: u32) -> impl FnMut() -> usize {
         grant: GrantId(1),
         blocks,
         fingerprint: None,
+        attachment: None,
     });
     let (mut frame, mut decoder) = (Vec::new(), Decoder::new(Version::V2));
     move || {

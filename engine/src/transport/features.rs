@@ -12,8 +12,12 @@ impl Features {
     pub const FINGERPRINTS: Self = Self(2);
     /// It can be told to drain, or to end a hold.
     pub const COMMANDS: Self = Self(4);
+    /// It can be asked for the ticket of a key.
+    pub const KEYS: Self = Self(8);
+
     /// Those of this release.
-    pub const ALL: Self = Self(Self::PACKING.0 | Self::FINGERPRINTS.0 | Self::COMMANDS.0);
+    pub const ALL: Self =
+        Self(Self::PACKING.0 | Self::FINGERPRINTS.0 | Self::COMMANDS.0 | Self::KEYS.0);
 
     /// Whether it has all of `others`.
     pub fn contains(self, others: Self) -> bool {

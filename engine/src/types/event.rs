@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, HoldId, PullId};
+use crate::types::Claim;
 
 /// Something has happened to an offer, a claim, a pull or the engine.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +23,14 @@ pub enum Event {
         hold: HoldId,
         /// Why it ended.
         cause: ReleaseCause,
+    },
+    /// A [claim by key](crate::Engine::claim_by_key) has found its offer, and goes on as any claim.
+    #[non_exhaustive]
+    Found {
+        /// The consumer's id for the request.
+        request: Arc<str>,
+        /// The claim, to pull or to release.
+        claim: Box<Claim>,
     },
     /// Every producer rank keeps the hold for this claim.
     #[non_exhaustive]
@@ -57,6 +66,8 @@ pub enum Event {
         path: Option<String>,
         /// How long the engine took.
         elapsed: Duration,
+        /// The bytes that the producer [attached](crate::Offer::attach).
+        attachment: Option<Arc<[u8]>>,
     },
     /// A pull failed. Its blocks are undefined, and nothing writes them any more.
     #[non_exhaustive]

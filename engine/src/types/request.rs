@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::pass::{Pass, PassSlot};
 use crate::ids::{ClaimId, Digest};
 use crate::layout::{BlockId, Wanted};
 use crate::memory::DeviceEvent;
@@ -17,7 +18,10 @@ pub struct Offer {
     pub(crate) request: Arc<str>,
     pub(crate) tokens: u32,
     pub(crate) digest: Digest,
-    pub(crate) blocks: Vec<Vec<BlockId>>,
+    /// `None` if it grows.
+    pub(crate) blocks: Option<Vec<Vec<BlockId>>>,
+    pub(crate) key: Option<Digest>,
+    pub(crate) attachment: Option<Arc<[u8]>>,
     pub(crate) family: Option<Digest>,
     pub(crate) facets: Option<Fingerprint>,
     pub(crate) lease: Option<Duration>,
@@ -33,17 +37,28 @@ impl Offer {
         digest: Digest,
         blocks: Vec<Vec<BlockId>>,
     ) -> Self {
+        Self { blocks: Some(blocks), ..Self::growing(request, tokens, digest) }
+    }
+
+    /// An offer of KV that is yet to be computed. Consumers read it as it
+    /// [advances](crate::Engine::advance), and their pulls end once it is
+    /// [complete](crate::Engine::complete).
+    pub fn growing(request: impl Into<Arc<str>>, tokens: u32, digest: Digest) -> Self {
+        let (blocks, key, attachment, family, facets, lease, after) = Default::default();
         let request = request.into();
-        Self {
-            request,
-            tokens,
-            digest,
-            blocks,
-            family: None,
-            facets: None,
-            lease: None,
-            after: None,
-        }
+        Self { request, tokens, digest, blocks, key, attachment, family, facets, lease, after }
+    }
+
+    /// Lets a consumer [claim it by this key](crate::Engine::claim_by_key), with no ticket.
+    #[must_use]
+    pub fn key(self, key: &str) -> Self {
+        Self { key: Some(Digest::of(key.as_bytes())), ..self }
+    }
+
+    /// Adds up to 256 KiB of the host's own, which [`Event::Pulled`](crate::Event::Pulled) delivers.
+    #[must_use]
+    pub fn attach(self, bytes: impl Into<Arc<[u8]>>) -> Self {
+        Self { attachment: Some(bytes.into()), ..self }
     }
 
     /// Joins a family of siblings, of which only one is pulled. Releasing one releases them all.
@@ -74,7 +89,8 @@ impl Offer {
 }
 
 /// A consumer's intent to load a ticket. The host carries it from its scheduler to its ranks; that
-/// of a solo engine is for that engine alone.
+/// of a solo engine is for that engine alone. One that is serialised after
+/// [`Event::Claimed`](crate::Event::Claimed) spares its pulls a round trip.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub(crate) id: ClaimId,
@@ -84,9 +100,25 @@ pub struct Claim {
     pub(crate) readers: u32,
     #[serde(default)]
     pub(crate) fingerprint: Option<Fingerprint>,
+    #[serde(default)]
+    pub(crate) pass: PassSlot,
 }
 
 impl Claim {
+    pub(crate) fn new(
+        id: ClaimId,
+        request: Arc<str>,
+        ticket: Ticket,
+        readers: u32,
+        fingerprint: Option<Fingerprint>,
+    ) -> Self {
+        Self { id, request, ticket, readers, fingerprint, pass: PassSlot::default() }
+    }
+
+    pub(crate) fn take_pass(&self, rank: u32) -> Option<&Pass> {
+        self.pass.take(rank).filter(|pass| pass.claim == (self.id, self.ticket.hold()))
+    }
+
     /// The claim, as events name it.
     pub fn id(&self) -> ClaimId {
         self.id
@@ -108,13 +140,21 @@ impl Claim {
 pub struct Pull {
     pub(crate) claim: Claim,
     pub(crate) wanted: Vec<Wanted>,
+    pub(crate) waits_for_attachment: bool,
     pub(crate) after: Option<Arc<dyn DeviceEvent>>,
 }
 
 impl Pull {
     /// Loads `wanted`, which has one entry per cache group.
     pub fn new(claim: &Claim, wanted: Vec<Wanted>) -> Self {
-        Self { claim: claim.clone(), wanted, after: None }
+        Self { claim: claim.clone(), wanted, waits_for_attachment: false, after: None }
+    }
+
+    /// Waits for the offer's end and its attachment even if no token is wanted, as when all of them
+    /// are cached here. Such a pull otherwise ends at once.
+    #[must_use]
+    pub fn wait_for_attachment(self) -> Self {
+        Self { waits_for_attachment: true, ..self }
     }
 
     /// Writes nothing before `event` has completed.

@@ -62,6 +62,27 @@ macro_rules! take_each {
     ($reader:ident: $($name:ident),*) => { $(let $name = Format::take($reader)?;)* };
 }
 
+/// Optional fields at a message's very end, which version 1 lacks. Trailing `None`s take no bytes.
+macro_rules! append_each {
+    ($writer:ident: $($value:expr),*) => {
+        if $writer.version > Version::V1 {
+            let mut end = $writer.bytes.len();
+            $($value.put($writer);
+            if $value.is_some() {
+                end = $writer.bytes.len();
+            })*
+            $writer.bytes.truncate(end);
+        }
+    };
+}
+
+macro_rules! take_appended {
+    ($reader:ident: $($name:ident),*) => {$(
+        let is_absent = $reader.bytes.is_empty() || $reader.version == Version::V1;
+        let $name = if is_absent { None } else { Format::take($reader)? };
+    )*};
+}
+
 /// A struct is its fields, in the order given.
 macro_rules! fields {
     ($($type:ident { $($field:tt),* })*) => {$(
@@ -78,22 +99,22 @@ macro_rules! fields {
 }
 
 /// An enum is a variant's tag, and then its fields in the order given. Those after a `+` are
-/// [`Appended`]. A variant that is newer than a version is sent there as the older one after `=>`.
+/// appended. A variant that is newer than a version is sent there as the older one after `=>`.
 macro_rules! variants {
     ($($type:ident {
         $($tag:literal: $variant:ident
-            $(($($item:ident),* $(+ $last_item:ident)?))?
-            $({ $($field:ident),* $(+ $last_field:ident)? })?,)*
+            $(($($item:ident),* $(+ $($last_item:ident),*)?))?
+            $({ $($field:ident),* $(+ $($last_field:ident),*)? })?,)*
         $(before $version:ident: $newer:pat => $older:expr,)*
     })*) => {$(
         impl Format for $type {
             fn put(&self, writer: &mut Writer<'_>) {
                 match self {
                     $($newer if writer.version < Version::$version => $older.put(writer),)*
-                    $(Self::$variant $(($($item,)* $($last_item)?))? $({ $($field,)* $($last_field)? })? => {
+                    $(Self::$variant $(($($item,)* $($($last_item),*)?))? $({ $($field,)* $($($last_field),*)? })? => {
                         u32::put(&$tag, writer);
-                        $($($item.put(writer);)* $($last_item.append(writer);)?)?
-                        $($($field.put(writer);)* $($last_field.append(writer);)?)?
+                        $($($item.put(writer);)* $(append_each!(writer: $($last_item),*);)?)?
+                        $($($field.put(writer);)* $(append_each!(writer: $($last_field),*);)?)?
                     })*
                 }
             }
@@ -103,9 +124,9 @@ macro_rules! variants {
                     $($tag => {
                         $(take_each!(reader: $($item),*);)?
                         $(take_each!(reader: $($field),*);)?
-                        $($(let $last_item = Appended::take_appended(reader)?;)?)?
-                        $($(let $last_field = Appended::take_appended(reader)?;)?)?
-                        Ok(Self::$variant $(($($item,)* $($last_item)?))? $({ $($field,)* $($last_field)? })?)
+                        $($(take_appended!(reader: $($last_item),*);)?)?
+                        $($(take_appended!(reader: $($last_field),*);)?)?
+                        Ok(Self::$variant $(($($item,)* $($($last_item),*)?))? $({ $($field,)* $($($last_field),*)? })?)
                     })*
                     tag => Err(Malformed::UnknownTag(tag)),
                 }
@@ -114,7 +135,7 @@ macro_rules! variants {
     )*};
 }
 
-pub(super) use {fields, put_each, take_each, variants};
+pub(super) use {append_each, fields, put_each, take_appended, take_each, variants};
 
 impl<T: Format> Format for Vec<T> {
     fn put(&self, writer: &mut Writer<'_>) {
@@ -136,26 +157,6 @@ impl<T: Format> Format for Option<T> {
 
     fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
         bool::take(reader)?.then(|| T::take(reader)).transpose()
-    }
-}
-
-/// An optional field at a message's very end, which version 1 lacks. Nothing stands for `None`.
-pub(super) trait Appended: Sized {
-    fn append(&self, writer: &mut Writer<'_>);
-
-    fn take_appended(reader: &mut Reader<'_>) -> Result<Self, Malformed>;
-}
-
-impl<T: Format> Appended for Option<T> {
-    fn append(&self, writer: &mut Writer<'_>) {
-        if self.is_some() && writer.version > Version::V1 {
-            self.put(writer);
-        }
-    }
-
-    fn take_appended(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let is_absent = reader.bytes.is_empty() || reader.version == Version::V1;
-        if is_absent { Ok(None) } else { Format::take(reader) }
     }
 }
 

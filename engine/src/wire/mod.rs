@@ -53,8 +53,8 @@ mod tests {
     use base64::engine::general_purpose::STANDARD;
 
     use super::*;
-    use crate::message::{Answer, Offering, Order};
-    use crate::testing::fuzz::{appended_messages, sample_claim, sample_terms};
+    use crate::message::{Answer, Ask, Offering, Order, Request};
+    use crate::testing::fuzz::{appended_messages, sample_claim, sample_terms, streaming_messages};
     use crate::types::ReleaseCause;
 
     fn encoded(version: Version, message: &Message) -> Vec<u8> {
@@ -65,8 +65,12 @@ mod tests {
 
     #[test]
     fn what_version_2_has_gained_has_its_recorded_encoding() {
-        let recorded = Vec::from_iter(include_str!("../../tests/wire-v2/appended.txt").lines());
-        let messages = appended_messages();
+        let recorded = [
+            include_str!("../../tests/wire-v2/appended.txt"),
+            include_str!("../../tests/wire-v2/streaming.txt"),
+        ];
+        let recorded = Vec::from_iter(recorded.into_iter().flat_map(str::lines));
+        let messages = [appended_messages(), streaming_messages()].concat();
         let lines = messages.iter().map(|it| STANDARD.encode(encoded(Version::V2, it)));
         assert_eq!(Vec::from_iter(lines), recorded);
         for message in messages {
@@ -83,6 +87,32 @@ mod tests {
         ];
         for (sent, heard) in appended_messages().iter().zip(expected) {
             assert_eq!(decode(Version::V1, &encoded(Version::V1, sent)), Ok(Some(heard)));
+        }
+    }
+
+    #[test]
+    fn version_1_is_asked_for_no_pass_and_for_the_whole() {
+        let heard = streaming_messages().into_iter().filter_map(|sent| {
+            let is_request = matches!(sent, Message::Request(_));
+            match is_request.then(|| decode(Version::V1, &encoded(Version::V1, &sent)))? {
+                Ok(Some(Message::Request(Request { ask, .. }))) => Some(ask),
+                other => panic!("{other:?}"),
+            }
+        });
+        assert!(matches!(Vec::from_iter(heard)[..], [Ask::Claim(_), Ask::Read(_), Ask::Read(_)]));
+    }
+
+    #[test]
+    fn an_attachment_beyond_the_limit_or_the_message_is_refused() {
+        let with = |len: usize| {
+            let mut terms = sample_terms();
+            terms.contents.attachment = Some(vec![7; len].into());
+            encoded(Version::V2, &Message::Order(Order::Offer(Offering { terms, floor: 0 })))
+        };
+        let largest = with(256 << 10);
+        assert!(decode(Version::V2, &largest).is_ok());
+        for bytes in [&largest[..largest.len() - 1], &with((256 << 10) + 1)] {
+            assert!(decode(Version::V2, bytes).unwrap_err().contains("an attachment is cut short"));
         }
     }
 

@@ -4,7 +4,8 @@
 use std::sync::Arc;
 
 use super::format::{
-    Appended, Format, Malformed, Reader, Writer, fields, put_each, take_each, variants,
+    Format, Malformed, Reader, Writer, append_each, fields, put_each, take_appended, take_each,
+    variants,
 };
 use super::{Version, v2};
 use crate::config::limits::FACETS;
@@ -13,8 +14,8 @@ use crate::ids::{ClaimId, Digest, HoldId, Incarnation, PullId};
 use crate::layout::{Group, GroupKind, Layout, Part, Span, Strides};
 use crate::memory::{Place, RegionInfo};
 use crate::message::{
-    Answer, Ask, Attempt, Beat, BlockTables, Card, HoldTerms, Message, Offering, Order, Query,
-    Reader as ReadingRank, Reply, Report, Request, Seating,
+    Answer, Ask, Attempt, Beat, BlockTables, Card, Contents, HoldTerms, Message, Offering, Order,
+    Query, Reader as ReadingRank, Reply, Report, Request, Seating, Seek,
 };
 use crate::transport::{GrantId, TransportError};
 use crate::types::{Fingerprint, ReleaseCause, Status};
@@ -30,6 +31,7 @@ fields! {
     Error { kind, message }
 
     Request { hold, seal, ask }
+    Seek { claim, key, digest, patience }
     Attempt { claim, readers }
     ReadingRank { attempt, rank, pull }
     Seating { instance_name, rank, ranks, address }
@@ -55,20 +57,29 @@ variants! {
         5: Query { id, query },
         6: Reply { id, reply },
         7: CloseService(service),
+        8: Seek(seek),
     }
     Ask {
         0: Claim(attempt),
         1: Read(rank),
         2: Done { reader, loaded, confirm },
         3: Release(attempt),
+        4: Reserve(attempt),
+        5: Follow(rank),
+        6: Use(rank, pass),
+        before V2: Self::Reserve(attempt) => Self::Claim(*attempt),
+        before V2: Self::Follow(rank) | Self::Use(rank, _) => Self::Read(*rank),
     }
     Answer {
         0: Kept(claim + fingerprint),
         1: Over(claim),
         2: ClaimRefused(claim, error),
-        3: Granted { pull, grant, blocks + fingerprint },
+        3: Granted { pull, grant, blocks + fingerprint, attachment },
         4: Lasted(pull),
         5: PullRefused(pull, error),
+        6: Reserved { claim, grant, blocks + fingerprint },
+        7: Grown { pull, grant, blocks, mark + fingerprint },
+        8: Found(claim, ticket),
     }
     Order {
         0: Vouch { instance, beat, valid_for, floor },
@@ -121,37 +132,25 @@ variants! {
     Place { 0: Host, 1: Device, }
 }
 
-/// The terms' fingerprint is newer than the floor, and so follows it.
+/// What the terms have gained is newer than the floor, and so follows it. A rank of version 1 finds
+/// no tables in an offer that grows, and refuses it.
+#[rustfmt::skip]
 impl Format for Offering {
     fn put(&self, writer: &mut Writer<'_>) {
         let HoldTerms {
-            hold,
-            seal,
-            request,
-            tokens,
-            blocks,
-            family,
-            lease,
-            generation,
-            fingerprint,
+            hold, seal, request, tokens, contents, is_growing, family, lease, generation, fingerprint,
         } = &self.terms;
+        let (Contents { blocks, attachment }, grows) = (contents, is_growing.then_some(true));
         put_each!(writer: hold, seal, request, tokens, blocks, family, lease, generation, self.floor);
-        fingerprint.append(writer);
+        append_each!(writer: fingerprint, attachment, grows);
     }
 
     fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
         take_each!(reader: hold, seal, request, tokens, blocks, family, lease, generation, floor);
-        let fingerprint = Appended::take_appended(reader)?;
+        take_appended!(reader: fingerprint, attachment, grows);
+        let (contents, is_growing) = (Contents { blocks, attachment }, grows == Some(true));
         let terms = HoldTerms {
-            hold,
-            seal,
-            request,
-            tokens,
-            blocks,
-            family,
-            lease,
-            generation,
-            fingerprint,
+            hold, seal, request, tokens, contents, is_growing, family, lease, generation, fingerprint,
         };
         Ok(Self { terms, floor })
     }

@@ -1,11 +1,52 @@
-//! Version 2's block tables, which are short where an allocator hands out neighbours.
+//! What only version 2 has, and its block tables, which are short where blocks are neighbours.
 //!
 //! A table is its length, and then its stretches of consecutive ids. A stretch is its distance
 //! from the end of the one before, times two, plus one if its length follows. Otherwise that is 1.
 
+use std::sync::Arc;
+
 use super::format::{Format, Malformed, Reader, Writer};
-use crate::config::limits::OFFER_BLOCKS;
+use crate::config::limits::{ATTACHMENT_BYTES, OFFER_BLOCKS};
 use crate::layout::BlockId;
+use crate::plan::Mark;
+use crate::ticket::Ticket;
+
+/// An attachment is its length, and then its bytes.
+impl Format for Arc<[u8]> {
+    fn put(&self, writer: &mut Writer<'_>) {
+        self.len().put(writer);
+        writer.bytes.extend_from_slice(self);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let len = Some(usize::take(reader)?).filter(|len| *len <= ATTACHMENT_BYTES);
+        len.and_then(|len| reader.bytes.split_off(..len)).map(Arc::from).ok_or_else(|| {
+            Malformed::Other(format!(
+                "an attachment is cut short, or over {ATTACHMENT_BYTES} bytes"
+            ))
+        })
+    }
+}
+
+impl Format for Mark {
+    fn put(&self, writer: &mut Writer<'_>) {
+        self.0.to_vec().put(writer);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        Vec::take(reader).map(|tokens| Self(tokens.into()))
+    }
+}
+
+impl Format for Ticket {
+    fn put(&self, writer: &mut Writer<'_>) {
+        self.to_string().put(writer);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        String::take(reader)?.parse().map_err(Malformed::because)
+    }
+}
 
 pub(super) fn put_tables(tables: &[Vec<BlockId>], writer: &mut Writer<'_>) {
     tables.len().put(writer);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kvferry_engine::memory::Region;
 use kvferry_engine::transport::{
-    Capabilities, Connection, Context, Endpoint, GrantId, Grants, Producer, Service, Transport,
+    Capabilities, Connection, Context, Endpoint, Grants, Producer, Service, Transport,
     TransportError, TransportFactory, TransportRegistry, async_trait,
 };
 use kvferry_engine::{Engine, ErrorKind, Event, ReleaseCause, Ticket};
@@ -78,7 +78,7 @@ impl SlowCopy {
         rig.mock.next_read(Script::new().wait(&gate));
         decode.start_pull(ticket, &[1]);
         assert!(gate.wait_for_arrivals(1, PATIENCE));
-        let grant = served.lock().unwrap().take().unwrap().get(GrantId(0)).unwrap();
+        let grant = served.lock().unwrap().take().unwrap().get(rig.mock.reads()[0].grant).unwrap();
         let ((enter, entered), (finish, finished)) = (mpsc::channel(), mpsc::channel());
         let thread = std::thread::spawn(move || {
             grant.while_live(&mut || {

@@ -1,18 +1,20 @@
 //! Whole engines, with their threads and actors, over the mock transport and links in memory.
 
 mod absence;
-mod ahead;
 mod copies;
 mod drops;
 mod events;
 mod faults;
 mod fences;
 mod fingerprints;
+mod growth;
 mod handoff;
 mod holds;
+mod keys;
 mod layers;
 mod operating;
 mod overlaps;
+mod passes;
 mod plans;
 mod rig;
 mod simulation;

@@ -16,10 +16,12 @@ fn every_promise_holds_under_faults() {
         }
     };
     happened("fault", &["crash", "pause", "cut", "remap"]);
-    happened("step", &["long"]);
+    happened("step", &["long", "stalled"]);
     happened("grant", &["closed in mid-copy"]);
     happened("panic", &["in a machine", "before an effect", "after an effect"]);
     happened("read", &["broke", "fell back", "confirmed by the board"]);
+    happened("read", &["under a pass", "of a later increment"]);
+    happened("claim", &["found", "left early", "left late", "expired", "digest_mismatch"]);
     happened("claim", &["incompatible", "peer_lost", "withdrawn"]);
     happened("message", &["early"]);
     happened(
@@ -98,4 +100,29 @@ fn without_repeating_an_interrupted_effect_it_finds_something_that_never_ends() 
 #[test]
 fn without_the_fingerprint_in_a_grant_it_finds_another_models_kv() {
     assert_eq!(promise_broken_without(Sabotage::NoFingerprint), 7);
+}
+
+#[test]
+fn without_waiting_for_an_advances_event_it_finds_wrong_bytes() {
+    assert_eq!(promise_broken_without(Sabotage::NoAdvanceEvent), 1);
+}
+
+#[test]
+fn without_confirming_the_last_increment_it_finds_wrong_bytes() {
+    assert_eq!(promise_broken_without(Sabotage::NoLaterConfirmation), 1);
+}
+
+#[test]
+fn without_the_digest_beside_a_key_it_finds_another_requests_bytes() {
+    assert_eq!(promise_broken_without(Sabotage::NoDigestWithKey), 1);
+}
+
+#[test]
+fn without_parking_an_early_claim_it_finds_a_leak() {
+    assert_eq!(promise_broken_without(Sabotage::NoParking), 3);
+}
+
+#[test]
+fn without_closing_a_pass_it_finds_wrong_bytes() {
+    assert_eq!(promise_broken_without(Sabotage::NoPassClosure), 1);
 }

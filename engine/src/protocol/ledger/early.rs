@@ -28,6 +28,10 @@ impl Early {
         self.by_hold.contains_key(&hold)
     }
 
+    pub fn lowest_hold(&self) -> Option<u64> {
+        self.by_hold.keys().next().copied()
+    }
+
     /// Returns whether there was room.
     pub fn keep(&mut self, link: LinkId, request: Request) -> bool {
         // Renewals repeat a claim for as long as it goes unanswered.
@@ -64,9 +68,11 @@ impl Early {
         });
         for (_, request) in orphans {
             let ask = match request.ask {
-                Ask::Claim(attempt) => Ask::Release(Some(attempt)),
-                Ask::Read(reader) => Ask::Release(Some(reader.attempt)),
-                notification => notification,
+                Ask::Claim(attempt) | Ask::Reserve(attempt) => Ask::Release(Some(attempt)),
+                Ask::Read(reader) | Ask::Follow(reader) | Ask::Use(reader, _) => {
+                    Ask::Release(Some(reader.attempt))
+                }
+                notification @ (Ask::Done { .. } | Ask::Release(_)) => notification,
             };
             self.keep(NO_LINK, Request { ask, ..request });
         }

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::issued::Issued;
+use super::readiness::{Extent, News, Readiness, Written};
 use super::{Effect, Timer};
-use crate::config::limits::{ATTEMPTS_PER_HOLD, LONGEST_DURATION, RANKS};
+use crate::config::limits::{ATTEMPTS_PER_HOLD, LONGEST_DURATION, PASS_BLOCKS, RANKS};
 use crate::error::{Error, ErrorKind};
-use crate::ids::LinkId;
-use crate::message::{Answer, Attempt, HoldTerms, Reader};
+use crate::ids::{LinkId, PullId};
+use crate::message::{Answer, Attempt, Contents, HoldTerms, Reader, block_count};
 use crate::protocol::{Alarm, Effects};
 use crate::transport::GrantId;
 use crate::types::{HoldStatus, ReleaseCause};
@@ -20,12 +21,13 @@ pub(super) struct Hold {
     pub release: Option<ReleaseCause>,
     /// Every link that has asked about it.
     pub links: BTreeSet<LinkId>,
+    pub readiness: Readiness,
+    /// How many tokens the tables of its advances hold, written or not.
+    pub announced_tokens: u32,
     offered_at: Instant,
-    /// How long renewals can keep it, once it is ready; and how long it may take to become so.
+    /// How long renewals can keep it, once it is whole; and how long it may take to grow.
     longest_life: Duration,
     renewable_until: Instant,
-    /// Whether the KV has been written.
-    ready: bool,
     /// Whether it lasts only for the attempts that have begun to read.
     recalled: bool,
     open: BTreeMap<Attempt, Progress>,
@@ -39,26 +41,43 @@ struct Progress {
     claimant: Option<LinkId>,
     reported: BTreeSet<u32>,
     any_failed: bool,
+    pass: Option<GrantId>,
 }
 
-struct OpenRead {
+pub(super) struct OpenRead {
     link: LinkId,
-    /// `None` until the hold is ready.
+    /// `None` until there is something that the reader would take.
     grant: Option<GrantId>,
+    follows_growth: bool,
+}
+
+impl OpenRead {
+    pub fn whole(link: LinkId) -> Self {
+        Self { link, grant: None, follows_growth: false }
+    }
+
+    pub fn growing(link: LinkId) -> Self {
+        Self { follows_growth: true, ..Self::whole(link) }
+    }
+
+    pub fn under(pass: GrantId, link: LinkId) -> Self {
+        Self { grant: Some(pass), ..Self::whole(link) }
+    }
 }
 
 impl Hold {
-    pub fn new(now: Instant, terms: HoldTerms, max_lease: Duration, ready: bool) -> Self {
+    pub fn new(now: Instant, terms: HoldTerms, max_lease: Duration) -> Self {
         let longest_life = max_lease.max(terms.lease).min(LONGEST_DURATION);
         Self {
             longest_life,
             renewable_until: now + longest_life,
+            readiness: Readiness::new(terms.is_growing),
+            announced_tokens: 0,
             terms,
             expires: now,
             release: None,
             links: BTreeSet::new(),
             offered_at: now,
-            ready,
             recalled: false,
             open: BTreeMap::new(),
             over: BTreeSet::new(),
@@ -90,9 +109,9 @@ impl Hold {
         }
     }
 
-    /// The lease does not run while nobody could read the hold.
+    /// The lease does not run while nobody could finish reading the hold.
     pub fn renew(&mut self, now: Instant, effects: &mut Effects<Effect>) {
-        let lease = if self.ready { self.terms.lease } else { self.longest_life };
+        let lease = if self.readiness.is_whole() { self.terms.lease } else { self.longest_life };
         self.expires = self.renewable_until.min(now + lease.min(LONGEST_DURATION));
         let timer = Timer::Lease(self.terms.hold.number);
         effects.push_back(Effect::Alarm(Alarm(timer, Some(self.expires))));
@@ -126,18 +145,21 @@ impl Hold {
         self.attempt(reader.attempt)
     }
 
+    /// With `issued`, the attempt gets a pass if it can use one.
     pub fn claim(
         &mut self,
         now: Instant,
         link: LinkId,
         attempt: Attempt,
+        issued: Option<&mut Issued>,
         effects: &mut Effects<Effect>,
     ) -> Result<(), Error> {
         let answer = match self.attempt(attempt)? {
             Some(progress) => {
                 progress.claimant = Some(link);
                 self.renew(now, effects);
-                self.kept(attempt)
+                let reserved = issued.and_then(|issued| self.reserve(attempt, issued, effects));
+                reserved.unwrap_or_else(|| self.kept(attempt))
             }
             None => Answer::Over(attempt.claim),
         };
@@ -145,65 +167,108 @@ impl Hold {
         Ok(())
     }
 
+    fn reserve(
+        &mut self,
+        attempt: Attempt,
+        issued: &mut Issued,
+        effects: &mut Effects<Effect>,
+    ) -> Option<Answer> {
+        let HoldTerms { hold, ref seal, tokens, ref contents, .. } = self.terms;
+        let is_small =
+            contents.attachment.is_none() && block_count(&contents.blocks) <= PASS_BLOCKS;
+        let progress = self.open.get_mut(&attempt).filter(|it| it.pass.is_none());
+        let progress = progress.filter(|_| is_small && self.readiness.is_whole())?;
+        let grant = *progress.pass.insert(issued.issue_pass(hold, seal));
+        let (blocks, fingerprint) = (contents.blocks.clone(), self.terms.fingerprint.clone());
+        effects.push_back(Effect::OpenGrant { grant, link: None, tokens, blocks: blocks.clone() });
+        Some(Answer::Reserved { claim: attempt.claim, grant, blocks, fingerprint })
+    }
+
     fn kept(&self, attempt: Attempt) -> Answer {
         Answer::Kept(attempt.claim, self.terms.fingerprint.clone())
+    }
+
+    fn reads_of(&self, attempt: Attempt, ranks: [u32; 2]) -> impl Iterator<Item = &OpenRead> {
+        let reader = |rank, pull| Reader { attempt, rank, pull: PullId(pull) };
+        self.reads.range(reader(ranks[0], 0)..=reader(ranks[1], u64::MAX)).map(|(_, read)| read)
     }
 
     pub fn read(
         &mut self,
         now: Instant,
-        link: LinkId,
         reader: Reader,
+        read: OpenRead,
         issued: &mut Issued,
         effects: &mut Effects<Effect>,
     ) -> Result<(), Error> {
         if self.reads.contains_key(&reader) {
             // A reader repeats itself to learn whether its grant is still worth waiting for.
-            if !self.ready {
-                effects.push_back(Effect::Answer(link, self.kept(reader.attempt)));
+            if !self.readiness.is_whole() {
+                effects.push_back(Effect::Answer(read.link, self.kept(reader.attempt)));
             }
             return Ok(());
         }
-        let any_pull = |pull| Reader { pull: crate::ids::PullId(pull), ..reader };
-        let reading = self.reads.range(any_pull(0)..=any_pull(u64::MAX)).next().is_some();
-        let progress = self.progress_of(reader)?;
-        if reading || progress.is_none_or(|progress| progress.reported.contains(&reader.rank)) {
+        let is_reading = self.reads_of(reader.attempt, [reader.rank; 2]).next().is_some();
+        let (pass, progress) = (read.grant, self.progress_of(reader)?);
+        let progress = progress.filter(|it| pass.is_none() || pass == it.pass);
+        if is_reading || progress.is_none_or(|progress| progress.reported.contains(&reader.rank)) {
             let message = "the claim is spent: it was released, or this rank has pulled it already";
             return Err(Error::new(ErrorKind::SpentTicket, message));
         }
-        self.reads.insert(reader, OpenRead { link, grant: None });
+        self.reads.insert(reader, read);
         self.renew(now, effects);
-        if self.ready {
+        if pass.is_none() {
             self.grant(reader, issued, effects);
         }
         Ok(())
     }
 
-    pub fn become_ready(
+    /// Gives the readers what has been written since they last heard.
+    pub fn spread(
         &mut self,
         now: Instant,
+        news: News,
         issued: &mut Issued,
         effects: &mut Effects<Effect>,
     ) {
-        if !std::mem::replace(&mut self.ready, true) {
-            self.renewable_until = now + self.longest_life;
-            self.renew(now, effects);
+        if news.has_grown {
+            if self.readiness.is_whole() || !self.recalled {
+                self.renewable_until = now + self.longest_life;
+                self.renew(now, effects);
+            }
+            for reader in Vec::from_iter(self.reads.keys().copied()) {
+                self.grant(reader, issued, effects);
+            }
         }
-        for reader in self.reads.keys().copied().collect::<Vec<_>>() {
-            self.grant(reader, issued, effects);
-        }
+        effects.extend(news.awaited_by(self.terms.hold));
     }
 
     fn grant(&mut self, reader: Reader, issued: &mut Issued, effects: &mut Effects<Effect>) {
-        let Some(read) = self.reads.get_mut(&reader).filter(|read| read.grant.is_none()) else {
-            return;
+        let Some(read) = self.reads.get_mut(&reader) else { return };
+        let Contents { blocks, attachment } = self.terms.contents.clone();
+        let (tokens, blocks, mark) = match self.readiness.written.clone() {
+            Some(Written::All) => (self.terms.tokens, blocks, None),
+            Some(Written::Some(Extent { tokens, blocks, mark })) if read.follows_growth => {
+                (tokens, blocks, Some(mark))
+            }
+            Some(Written::Some(_)) | None => return,
         };
-        let (link, grant) = (read.link, *read.grant.insert(issued.issue(self.terms.hold)));
-        let (tokens, blocks) = (self.terms.tokens, self.terms.blocks.clone());
-        effects.push_back(Effect::OpenGrant { grant, link, tokens, blocks: blocks.clone() });
-        let (pull, fingerprint) = (reader.pull, self.terms.fingerprint.clone());
-        effects
-            .push_back(Effect::Answer(link, Answer::Granted { pull, grant, blocks, fingerprint }));
+        let grant = *read.grant.get_or_insert_with(|| issued.issue(self.terms.hold));
+        let (link, pull, fingerprint) = (read.link, reader.pull, self.terms.fingerprint.clone());
+        let open = Effect::OpenGrant { grant, link: Some(link), tokens, blocks: blocks.clone() };
+        let answer = match mark {
+            Some(mark) => Answer::Grown { pull, grant, blocks, mark, fingerprint },
+            None => Answer::Granted { pull, grant, blocks, fingerprint, attachment },
+        };
+        effects.extend([open, Effect::Answer(link, answer)]);
+    }
+
+    /// Closes a grant that one user has let go of. A pass stays until its attempt is over and
+    /// its last reader is done.
+    fn close(&self, attempt: Attempt, grant: Option<GrantId>, effects: &mut Effects<Effect>) {
+        let is_used = self.open.get(&attempt).is_some_and(|progress| progress.pass == grant)
+            || self.reads_of(attempt, [0, RANKS]).any(|read| read.grant == grant);
+        effects.extend(grant.filter(|_| !is_used).map(Effect::CloseGrant));
     }
 
     /// Counts the reader, once. Returns the grant that it had open until now.
@@ -223,7 +288,7 @@ impl Hold {
             }
         }
         let grant = self.reads.remove(&reader).and_then(|read| read.grant);
-        effects.extend(grant.map(Effect::CloseGrant));
+        self.close(reader.attempt, grant, effects);
         Ok(grant)
     }
 
@@ -246,8 +311,8 @@ impl Hold {
         self.links.remove(&lost);
         let claimed = self.open.iter().filter(|(_, progress)| progress.claimant == Some(lost));
         let mut broken: Vec<_> = claimed.map(|(attempt, _)| *attempt).collect();
-        for (reader, read) in self.reads.extract_if(.., |_, read| read.link == lost) {
-            effects.extend(read.grant.map(Effect::CloseGrant));
+        for (reader, read) in Vec::from_iter(self.reads.extract_if(.., |_, it| it.link == lost)) {
+            self.close(reader.attempt, read.grant, effects);
             broken.push(reader.attempt);
         }
         broken
@@ -258,6 +323,7 @@ impl Hold {
     fn finish(&mut self, attempt: Attempt, cause: ReleaseCause, effects: &mut Effects<Effect>) {
         let Some(progress) = self.open.remove(&attempt) else { return };
         self.over.insert(attempt);
+        self.close(attempt, progress.pass, effects);
         if self.release.is_none() || cause == ReleaseCause::Read {
             self.release = Some(cause);
         }
@@ -271,14 +337,23 @@ impl Hold {
 
     /// Closes the grants of a hold that is ending, and tells whoever still counts on it.
     pub fn turn_away(&self, cause: ReleaseCause, effects: &mut Effects<Effect>) {
+        let passes = self.open.values().map(|progress| progress.pass);
+        let grants = self.reads.values().map(|read| read.grant).chain(passes).flatten();
+        effects.extend(BTreeSet::from_iter(grants).into_iter().map(Effect::CloseGrant));
         for (reader, read) in &self.reads {
-            effects.extend(read.grant.map(Effect::CloseGrant));
-            let answer = Answer::PullRefused(reader.pull, cause.refusal());
+            let answer = Answer::PullRefused(reader.pull, self.refusal(cause));
             effects.push_back(Effect::Answer(read.link, answer));
         }
         for (attempt, progress) in &self.open {
-            let answer = Answer::ClaimRefused(attempt.claim, cause.refusal());
-            effects.extend(progress.claimant.map(|link| Effect::Answer(link, answer)));
+            let answer = || Answer::ClaimRefused(attempt.claim, self.refusal(cause));
+            effects.extend(progress.claimant.map(|link| Effect::Answer(link, answer())));
         }
+    }
+
+    fn refusal(&self, cause: ReleaseCause) -> Error {
+        let error = cause.refusal();
+        let Some(Written::Some(extent)) = &self.readiness.written else { return error };
+        let (computed, tokens) = (extent.tokens, self.terms.tokens);
+        Error::new(error.kind(), format!("{error}, with {computed} of {tokens} tokens computed"))
     }
 }

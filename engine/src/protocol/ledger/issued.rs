@@ -3,7 +3,12 @@
 use std::collections::HashMap;
 
 use crate::ids::HoldId;
+use crate::ticket::Seal;
 use crate::transport::GrantId;
+
+/// A bit that no counted grant reaches.
+const PASS: u64 = 1 << 62;
+const COUNTER: u64 = 0xfff;
 
 #[derive(Default)]
 pub(super) struct Issued {
@@ -14,7 +19,18 @@ pub(super) struct Issued {
 
 impl Issued {
     pub fn issue(&mut self, hold: HoldId) -> GrantId {
-        let grant = GrantId(self.next);
+        self.enter(GrantId(self.next), hold)
+    }
+
+    /// A pass serves any link, so only who has the ticket may be able to work out its id. Its low
+    /// bits still count up, which gives it the next slot of the board.
+    pub fn issue_pass(&mut self, hold: HoldId, seal: &Seal) -> GrantId {
+        let hash = blake3::keyed_hash(seal, &self.next.to_le_bytes());
+        let secret = u64::from_le_bytes(std::array::from_fn(|at| hash.as_bytes()[at]));
+        self.enter(GrantId(PASS | ((secret % PASS) & !COUNTER) | (self.next & COUNTER)), hold)
+    }
+
+    fn enter(&mut self, grant: GrantId, hold: HoldId) -> GrantId {
         self.next += 1;
         self.holds.insert(grant, hold);
         *self.counts.entry(hold).or_default() += 1;

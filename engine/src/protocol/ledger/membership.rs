@@ -80,14 +80,14 @@ impl Ledger {
                     if self.instance.replace(instance) != Some(instance) {
                         self.seen = Seen::default();
                     }
-                    self.seen.insert_below(floor);
                     self.beat_interval =
                         self.beat_interval.min(valid_for / 4).max(SHORTEST_PING_INTERVAL);
                     self.beat(now);
                 }
+                self.raise_floor(now, floor);
             }
             Order::Offer(Offering { terms, floor }) if welcomed && self.owns(terms.hold) => {
-                self.seen.insert_below(floor);
+                self.raise_floor(now, floor);
                 self.offer(now, terms, None);
             }
             Order::Withdraw(hold, cause) if self.owns(hold) => self.end(now, hold.number, cause),

@@ -2,9 +2,11 @@
 
 mod early;
 mod families;
+mod growth;
 mod hold;
 mod issued;
 mod membership;
+mod readiness;
 mod requests;
 mod seen;
 mod steps;
@@ -18,9 +20,12 @@ use std::time::{Duration, Instant};
 
 use self::early::Early;
 use self::families::Families;
+pub(crate) use self::growth::Growth;
 use self::hold::Hold;
 use self::issued::Issued;
 use self::membership::Membership;
+pub(crate) use self::readiness::Extent;
+use self::readiness::Written;
 use self::seen::Seen;
 use self::steps::Steps;
 use super::recent::Recent;
@@ -31,7 +36,9 @@ use crate::error::Error;
 use crate::ids::{Digest, HoldId, Incarnation, LinkId};
 use crate::layout::Layout;
 use crate::memory::DeviceEvent;
-use crate::message::{Answer, BlockTables, HoldTerms, Order, Reader, Report, Request, Seating};
+use crate::message::{
+    Answer, BlockTables, Contents, HoldTerms, Order, Reader, Report, Request, Seating,
+};
 use crate::transport::GrantId;
 use crate::types::{HoldStatus, ReleaseCause, Role};
 
@@ -39,12 +46,15 @@ use crate::types::{HoldStatus, ReleaseCause, Role};
 pub(crate) enum Input {
     /// An offer by this same engine.
     Offer(HoldTerms, Option<Arc<dyn DeviceEvent>>),
+    Advance(HoldId, Growth),
+    /// The end of a growing offer by this same engine.
+    Complete(HoldId, Contents, Option<Arc<dyn DeviceEvent>>),
     Withdraw(HoldId, ReleaseCause),
     Recall(HoldId),
     /// Offers that arrive from now on wait for this, and those of these requests for nothing later.
     WaitFor(Vec<Arc<str>>, Arc<dyn DeviceEvent>),
-    /// The event that a hold waited for has completed; or the hold cannot be served.
-    Ready(HoldId, Result<(), Error>),
+    /// The event that a hold waited for in this turn has completed; or the hold cannot be served.
+    Ready(HoldId, Result<u64, Error>),
     /// No copy runs under this closed grant any more.
     Drained(GrantId),
     Registered(Arc<Layout>),
@@ -63,16 +73,24 @@ pub(crate) enum Effect {
     Answer(LinkId, Answer),
     Report(LinkId, Report),
     Alarm(Alarm<Timer>),
-    Await(HoldId, Arc<dyn DeviceEvent>),
+    /// [`Input::Ready`] answers it, naming this turn.
+    Await(HoldId, u64, Arc<dyn DeviceEvent>),
+    /// A scheduler's offer has reached this rank.
     Began {
         hold: HoldId,
         request: Arc<str>,
+    },
+    /// These tokens are now the ones on offer. The host's own offer has said so already.
+    Occupy {
+        hold: HoldId,
         tokens: u32,
         blocks: BlockTables,
     },
+    /// Opens a grant, or widens one that is open.
     OpenGrant {
         grant: GrantId,
-        link: LinkId,
+        /// A pass has none, and serves whoever names it.
+        link: Option<LinkId>,
         tokens: u32,
         blocks: BlockTables,
     },
@@ -99,6 +117,7 @@ pub(crate) enum Effect {
 pub(crate) enum Timer {
     Lease(u64),
     Early(u64),
+    EarlyAdvances(HoldId),
     Family(Digest),
     Beat,
 }
@@ -128,9 +147,10 @@ pub(crate) struct Ledger {
     holds_by_link: HashMap<LinkId, BTreeSet<u64>>,
     seen: Seen,
     early: Early,
+    early_advances: HashMap<HoldId, Vec<Growth>>,
     families: Families,
     causes: Recent<HoldId, ReleaseCause>,
-    lasted: Recent<GrantId, Reader>,
+    lasted: Recent<(GrantId, Reader), ()>,
     issued: Issued,
 }
 
@@ -167,6 +187,7 @@ impl Ledger {
             holds_by_link: HashMap::new(),
             seen: Seen::default(),
             early: Early::new(config.limits.early_messages),
+            early_advances: HashMap::new(),
             families: Families::new(config.limits.holds),
             causes: Recent::default(),
             lasted: Recent::default(),
@@ -180,12 +201,17 @@ impl Ledger {
             Input::Withdraw(hold, cause) if self.owns(hold) => self.end(now, hold.number, cause),
             Input::Ready(hold, outcome) if self.owns(hold) => self.ready(now, hold.number, outcome),
             Input::Recall(hold) if self.owns(hold) => self.recall(now, hold.number),
-            Input::Withdraw(..) | Input::Recall(_) | Input::Ready(..) => {}
+            Input::Complete(hold, contents, after) if self.owns(hold) => {
+                self.complete(now, hold.number, contents, after);
+            }
+            Input::Withdraw(..) | Input::Recall(_) | Input::Ready(..) | Input::Complete(..) => {}
+            Input::Advance(hold, growth) => self.advance(now, hold, growth),
             Input::Drained(grant) => self.drained(grant),
             Input::WaitFor(requests, event) => self.steps.push(requests, event),
             Input::Registered(layout) => self.layout = Some(layout),
             Input::Deregistered(generation) => {
                 (self.layout, self.steps, self.generation) = (None, Steps::default(), generation);
+                self.early_advances.clear();
                 self.end_all(now, ReleaseCause::Deregistered);
                 self.beat(now);
             }
@@ -199,6 +225,7 @@ impl Ledger {
             Input::Timer(timer) => self.timer(now, timer),
             Input::Stop => {
                 (self.stopped, self.steps) = (true, Steps::default());
+                self.early_advances.clear();
                 self.end_all(now, ReleaseCause::Shutdown);
                 self.leave_if_done();
             }
@@ -239,32 +266,45 @@ impl Ledger {
     fn offer(&mut self, now: Instant, terms: HoldTerms, after: Option<Arc<dyn DeviceEvent>>) {
         let (id, number) = (terms.hold, terms.hold.number);
         if self.seen.contains(number) {
-            // A scheduler repeats an offer whose end it has not heard of.
-            if !self.holds.contains_key(&number) && !self.ending.contains_key(&id) {
-                let cause = self.causes.get(&id).copied().unwrap_or(ReleaseCause::Expired);
-                self.report(Report::Ended(id, cause));
-            }
-            return;
+            return self.offer_again(now, terms);
         }
         let admission = self.admit(&terms);
-        let after = after.or_else(|| self.steps.event_for(&terms.request));
-        let (request, tokens, blocks) = (terms.request.clone(), terms.tokens, terms.blocks.clone());
-        self.effects.push_back(Effect::Began { hold: id, request, tokens, blocks });
+        if self.role != Role::Solo {
+            let (request, blocks) = (terms.request.clone(), terms.contents.blocks.clone());
+            let occupy = Effect::Occupy { hold: id, tokens: terms.tokens, blocks };
+            self.effects.extend([Effect::Began { hold: id, request }, occupy]);
+        }
+        let (written, after) = match terms.is_growing {
+            true => (Written::Some(Extent::default()), after),
+            false => (Written::All, after.or_else(|| self.steps.event_for(&terms.request))),
+        };
         let sibling_released =
             terms.family.is_some_and(|family| self.families.join(family, number));
-        let mut hold = Hold::new(now, terms, self.max_lease, after.is_none());
+        let mut hold = Hold::new(now, terms, self.max_lease);
         hold.release = sibling_released.then_some(ReleaseCause::Sibling);
+        let news = hold.readiness.expect(written, after);
         hold.renew(now, &mut self.effects);
         self.holds.insert(number, hold);
         self.seen.insert(number);
 
-        match (admission, after) {
-            (Err(cause), _) => self.end(now, number, cause),
-            (Ok(()), Some(event)) => self.effects.push_back(Effect::Await(id, event)),
-            (Ok(()), None) => {}
+        match admission {
+            Ok(()) => self.effects.extend(news.awaited_by(id)),
+            Err(cause) => self.end(now, number, cause),
         }
+        self.replay_early_advances(now, id);
         self.replay_early(now, number);
         self.settle(now, number);
+    }
+
+    /// A scheduler repeats an offer that has become whole, and one whose end it has not heard of.
+    fn offer_again(&mut self, now: Instant, terms: HoldTerms) {
+        let id = terms.hold;
+        if !self.holds.contains_key(&id.number) && !self.ending.contains_key(&id) {
+            let cause = self.causes.get(&id).copied().unwrap_or(ReleaseCause::Expired);
+            self.report(Report::Ended(id, cause));
+        } else if !terms.is_growing {
+            self.complete(now, id.number, terms.contents, None);
+        }
     }
 
     fn admit(&mut self, terms: &HoldTerms) -> Result<(), ReleaseCause> {
@@ -279,26 +319,29 @@ impl Ledger {
             Some(_) if self.hold_count() >= self.limits.holds => {
                 Err(Error::invalid(format!("`limits.holds` ({}) is reached", self.limits.holds)))
             }
-            Some(layout) => layout
-                .check_offer(terms.tokens, &terms.blocks)
-                .and(check_duration("lease", terms.lease).map_err(Error::invalid)),
+            Some(_) if terms.is_growing => Ok(()),
+            Some(layout) => layout.check_offer(terms.tokens, &terms.contents.blocks),
         };
-        checked.map_err(|error| {
-            let message = format!("cannot take the offer of {:?}: {error}", terms.request);
-            self.effects.push_back(Effect::Problem(Error::new(error.kind(), message)));
+        checked.and(check_duration("lease", terms.lease).map_err(Error::invalid)).map_err(|error| {
+            self.effects.push_back(cannot_take(terms, &error));
             ReleaseCause::Refused
         })
     }
 
-    fn ready(&mut self, now: Instant, number: u64, outcome: Result<(), Error>) {
+    fn ready(&mut self, now: Instant, number: u64, outcome: Result<u64, Error>) {
         let Some(hold) = self.holds.get_mut(&number) else { return };
         match outcome {
-            Ok(()) => hold.become_ready(now, &mut self.issued, &mut self.effects),
-            Err(error) => {
-                self.effects.push_back(Effect::Problem(error));
-                self.end(now, number, ReleaseCause::Refused);
+            Ok(turn) => {
+                let news = hold.readiness.event_completed(turn);
+                hold.spread(now, news, &mut self.issued, &mut self.effects);
             }
+            Err(error) => self.refuse_hold(now, number, &error),
         }
+    }
+
+    fn refuse_hold(&mut self, now: Instant, number: u64, error: &Error) {
+        self.effects.extend(self.holds.get(&number).map(|hold| cannot_take(&hold.terms, error)));
+        self.end(now, number, ReleaseCause::Refused);
     }
 
     fn recall(&mut self, now: Instant, number: u64) {
@@ -312,6 +355,7 @@ impl Ledger {
         match timer {
             Timer::Lease(number) => self.expire(now, number),
             Timer::Early(number) => self.expire_early(number),
+            Timer::EarlyAdvances(hold) => _ = self.early_advances.remove(&hold),
             Timer::Family(family) => self.families.forget_if_empty(family),
             Timer::Beat => self.beat(now),
         }
@@ -396,4 +440,9 @@ impl Ledger {
     fn end_all(&mut self, now: Instant, cause: ReleaseCause) {
         self.live_numbers().into_iter().for_each(|number| self.end(now, number, cause));
     }
+}
+
+fn cannot_take(terms: &HoldTerms, error: &Error) -> Effect {
+    let message = format!("cannot take the offer of {:?}: {error}", terms.request);
+    Effect::Problem(Error::new(error.kind(), message))
 }

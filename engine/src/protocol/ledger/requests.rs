@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::early::NO_LINK;
+use super::hold::OpenRead;
 use super::{Effect, Ledger, Timer};
 use crate::error::{Error, ErrorKind};
 use crate::ids::LinkId;
@@ -26,6 +27,14 @@ impl Ledger {
         }
         for (link, request) in self.early.take(number) {
             self.answer(now, link, request);
+        }
+    }
+
+    /// Whoever waits for a hold below the floor waits in vain.
+    pub(super) fn raise_floor(&mut self, now: Instant, floor: u64) {
+        self.seen.insert_below(floor);
+        while let Some(number) = self.early.lowest_hold().filter(|number| *number < floor) {
+            self.replay_early(now, number);
         }
     }
 
@@ -55,7 +64,7 @@ impl Ledger {
     fn try_answer(&mut self, now: Instant, link: LinkId, request: Request) -> Result<(), Error> {
         let Request { hold: id, seal, ask } = request;
         if let Ask::Done { reader, confirm: Some(grant), .. } = ask
-            && self.lasted.get(&grant) == Some(&reader)
+            && self.lasted.get(&(grant, reader)).is_some()
         {
             self.effects.push_back(Effect::Answer(link, Answer::Lasted(reader.pull)));
             return Ok(());
@@ -75,10 +84,15 @@ impl Ledger {
         if link != NO_LINK && hold.links.insert(link) {
             self.holds_by_link.entry(link).or_default().insert(id.number);
         }
-        let effects = &mut self.effects;
+        let (issued, effects) = (&mut self.issued, &mut self.effects);
         match ask {
-            Ask::Claim(attempt) => hold.claim(now, link, attempt, effects),
-            Ask::Read(reader) => hold.read(now, link, reader, &mut self.issued, effects),
+            Ask::Claim(attempt) => hold.claim(now, link, attempt, None, effects),
+            Ask::Reserve(attempt) => hold.claim(now, link, attempt, Some(issued), effects),
+            Ask::Read(reader) => hold.read(now, reader, OpenRead::whole(link), issued, effects),
+            Ask::Follow(reader) => hold.read(now, reader, OpenRead::growing(link), issued, effects),
+            Ask::Use(reader, pass) => {
+                hold.read(now, reader, OpenRead::under(pass, link), issued, effects)
+            }
             Ask::Release(attempt) => hold.let_go(attempt, effects),
             Ask::Done { reader, loaded, confirm } => {
                 let open = hold.done(reader, loaded, effects)?;
@@ -86,7 +100,7 @@ impl Ledger {
                 if open != Some(grant) || !vouched {
                     return Err(ReleaseCause::PeerLost.refusal());
                 }
-                self.lasted.insert(grant, reader);
+                self.lasted.insert((grant, reader), ());
                 effects.push_back(Effect::Answer(link, Answer::Lasted(reader.pull)));
                 Ok(())
             }
@@ -126,6 +140,7 @@ impl Ledger {
         self.hold_count() == 0
             && self.issued.is_empty()
             && self.early.len() == 0
+            && self.early_advances.is_empty()
             && self.families.is_empty()
             && self.holds_by_link.values().all(|holds| holds.is_empty())
     }

@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use super::vetting::Proviso;
 use super::{Effect, Readers, Session, Timer};
+use crate::config::limits::PASS_BLOCKS;
 use crate::error::Error;
 use crate::ids::ClaimId;
-use crate::message::{Ask, Attempt, Request};
+use crate::message::{Ask, Attempt, BlockTables, Request, block_count};
 use crate::protocol::Alarm;
-use crate::types::{Claim, Event, Fingerprint};
+use crate::transport::GrantId;
+use crate::types::{Claim, Event, Fingerprint, Pass};
 
 /// Two renewals can be late before the lease runs out.
 const RENEWALS_PER_LEASE: u32 = 3;
@@ -23,6 +25,8 @@ pub(super) struct OpenClaim {
     is_confirmed: bool,
     answered: BTreeSet<u32>,
     over: BTreeSet<u32>,
+    /// What the ranks have sent of it so far.
+    pass: Option<Pass>,
 }
 
 impl Claim {
@@ -36,31 +40,30 @@ impl Session {
         let id = claim.id;
         self.readers = readers;
         self.claims.entry(id).or_insert(OpenClaim {
-            claim: claim.clone(),
+            claim,
             made_at: now,
             first_sent_at: None,
             proviso: Proviso::default(),
             is_confirmed: false,
             answered: BTreeSet::new(),
             over: BTreeSet::new(),
+            pass: None,
         });
         self.hurry_if_absent(now, id);
         self.dial();
         self.renew(now, id);
-        if self.claims.contains_key(&id) {
-            self.ask_ahead(&claim);
-        }
     }
 
     pub(super) fn renew(&mut self, now: Instant, id: ClaimId) {
         let (Some(ranks), Some(open)) = (self.ranks(), self.claims.get_mut(&id)) else { return };
+        let ask = if open.first_sent_at.is_none() { Ask::Reserve } else { Ask::Claim };
         let waited = now - *open.first_sent_at.get_or_insert(now);
         if open.answered.len() < ranks as usize && waited >= self.peer_timeout {
             let error = self.unanswered("claim");
             self.note_absence(now, error.clone());
             return self.fail_claim(id, error);
         }
-        let request = Request::new(&open.claim.ticket, Ask::Claim(open.claim.attempt()));
+        let request = Request::new(&open.claim.ticket, ask(open.claim.attempt()));
         let keeping = (0..ranks).filter(|rank| !open.over.contains(rank));
         self.effects.extend(keeping.map(|rank| Effect::Send(rank, request)));
         let interval = self.peer_timeout.min(open.claim.ticket.lease() / RENEWALS_PER_LEASE);
@@ -74,7 +77,32 @@ impl Session {
     /// Of the claims that the host is still waiting to hear of.
     pub(super) fn longest_wait(&self, now: Instant) -> Duration {
         let waiting = self.claims.values().filter(|open| !open.is_confirmed);
-        waiting.map(|open| now - open.made_at).max().unwrap_or_default()
+        let searches = self.searches.values().map(|(_, begun_at)| *begun_at);
+        waiting.map(|open| open.made_at).chain(searches).min().map_or(Duration::ZERO, |it| now - it)
+    }
+
+    /// The ranks of an instance have the same tables and fingerprint, so one pass has all their grants.
+    pub(super) fn claim_reserved(
+        &mut self,
+        id: ClaimId,
+        (rank, GrantId(grant)): (u32, GrantId),
+        blocks: BlockTables,
+        fingerprint: Option<Fingerprint>,
+    ) {
+        let is_small = blocks.len().max(block_count(&blocks)) <= PASS_BLOCKS;
+        let Some(open) = self.claims.get_mut(&id).filter(|it| is_small && !it.is_confirmed) else {
+            return;
+        };
+        match &mut open.pass {
+            None => {
+                let (claim, grants) = ((id, open.claim.ticket.hold()), [(rank, grant)].into());
+                open.pass = Some(Pass { claim, grants, blocks, fingerprint });
+            }
+            Some(pass) if pass.blocks == blocks && pass.fingerprint == fingerprint => {
+                pass.grants.insert(rank, grant);
+            }
+            Some(_) => {}
+        }
     }
 
     pub(super) fn claim_kept(&mut self, id: ClaimId, rank: u32, theirs: Option<&Fingerprint>) {
@@ -127,6 +155,7 @@ impl Session {
         }
         if let Some(open) = self.claims.get_mut(&id) {
             open.is_confirmed = true;
+            open.pass.take().into_iter().for_each(|pass| open.claim.pass.fill(pass));
             let request = open.claim.request.clone();
             self.effects.push_back(Effect::Event(Event::Claimed { request, claim: id }));
         }
@@ -134,13 +163,14 @@ impl Session {
 
     pub(super) fn claim_refused(&mut self, id: ClaimId, rank: u32, error: Error) {
         // A renewal that crossed the rank's `Over` is refused, and that means nothing.
-        if self.claims.get(&id).is_some_and(|open| !open.over.contains(&rank)) {
+        if self.claims.get(&id).is_none_or(|open| !open.over.contains(&rank)) {
             self.fail_claim(id, error);
         }
     }
 
     pub(super) fn fail_claim(&mut self, id: ClaimId, error: Error) {
-        if let Some(Claim { request, .. }) = self.let_go(id) {
+        let request = self.let_go(id).map(|claim| claim.request);
+        if let Some(request) = request.or_else(|| Some(self.forget_search(id)?.request)) {
             self.effects.push_back(Effect::Event(Event::ClaimFailed { request, claim: id, error }));
         }
     }
@@ -159,7 +189,6 @@ impl Session {
 
     fn forget_claim(&mut self, id: ClaimId) -> Option<Claim> {
         let open = self.claims.remove(&id)?;
-        self.return_ahead(&open.claim);
         self.effects.push_back(Effect::Alarm(Alarm(Timer::Renew(id), None)));
         Some(open.claim)
     }

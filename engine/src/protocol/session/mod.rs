@@ -1,9 +1,10 @@
 //! A consumer's dealings with one incarnation of one producer instance.
 
 mod absence;
-mod ahead;
 mod claims;
 mod pulls;
+mod searches;
+mod source;
 #[cfg(test)]
 mod tests;
 mod vetting;
@@ -14,21 +15,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::absence::Absence;
-use self::ahead::Ahead;
 use self::claims::OpenClaim;
 use self::pulls::OpenPull;
+pub(crate) use self::searches::Search;
+use self::source::Grant;
 use self::vetting::Fitting;
 pub(crate) use self::vetting::Readers;
 use super::{Alarm, Effects};
 use crate::config::EngineConfig;
 use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, PullId};
-use crate::message::{Answer, Ask, BlockTables, Request};
-use crate::plan::{Fit, Plan};
+use crate::message::{Answer, Ask, BlockTables, Request, Seek};
+use crate::plan::{Fit, Increment, Plan};
 use crate::ticket::Ticket;
 use crate::transfer::Transfer;
 use crate::transport::GrantId;
-use crate::types::{Claim, Event, Fingerprint, Pull, PullStatus};
+use crate::types::{Claim, Event, Pull, PullStatus};
 
 /// Counts the session's connections, so that word from an earlier one is ignored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,7 +40,8 @@ pub(crate) struct Epoch(u64);
 pub(crate) enum Input {
     /// With the layouts that it must fit, if the host has given them.
     Claim(Claim, Option<Readers>),
-    Release(Claim),
+    Search(Search),
+    Release(ClaimId),
     /// The id names nothing at the producer; it is how the engine waits for this to be sent.
     GiveUp(ClaimId, Ticket),
     Pull(PullId, Arc<Pull>),
@@ -66,6 +69,7 @@ impl Input {
     ) -> bool {
         match self {
             Self::Claim(claim, _) => !has_claim(claim.id),
+            Self::Search(search) => !has_claim(search.seek.claim),
             Self::Pull(pull, _) => !has_pull(*pull),
             _ => false,
         }
@@ -94,6 +98,11 @@ pub(crate) enum Effect {
     /// Drops the links, the plan and the transports' connections, as a unit.
     HangUp,
     Send(u32, Request),
+    Seek(Seek),
+    /// A search has become this claim, which the session of its ticket's producer takes over.
+    Found(Claim, Option<Readers>),
+    /// The pull follows an offer that grows, so its waits are no sign of a slow producer.
+    Streams(PullId),
     Read(ReadOrder),
     StopReads(PullId),
     Alarm(Alarm<Timer>),
@@ -102,21 +111,17 @@ pub(crate) enum Effect {
     Settled(ClaimId),
 }
 
-/// A producer rank's leave to read.
-struct Grant {
-    id: GrantId,
-    blocks: BlockTables,
-    fingerprint: Option<Fingerprint>,
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct ReadOrder {
     pub pull: PullId,
     pub rank: u32,
     pub grant: GrantId,
     pub request: Arc<Pull>,
+    /// Whether the pull has not read from this rank before.
+    pub is_first: bool,
     plan: Arc<Plan>,
     offered: BlockTables,
+    increment: Increment,
 }
 
 impl ReadOrder {
@@ -128,7 +133,11 @@ impl ReadOrder {
 
     pub fn transfer(&self) -> Result<Transfer, Error> {
         let Pull { claim, wanted, .. } = &*self.request;
-        self.plan.transfer(self.rank, claim.ticket.tokens(), &self.offered, wanted)
+        let tokens = claim.ticket.tokens();
+        if self.is_first {
+            self.plan.check_wanted(wanted, tokens)?;
+        }
+        self.plan.increment(self.rank, tokens, &self.offered, wanted, &self.increment)
     }
 }
 
@@ -136,6 +145,7 @@ impl ReadOrder {
 pub(crate) enum Timer {
     Renew(ClaimId),
     Unanswered(PullId),
+    Unfound(ClaimId),
     Idle,
     /// A claim on an absent producer has waited enough.
     Hurry(ClaimId),
@@ -181,10 +191,8 @@ pub(crate) struct Session {
     links: Links,
     claims: BTreeMap<ClaimId, OpenClaim>,
     pulls: BTreeMap<PullId, OpenPull>,
-    /// Grants that wait for their pull, by the id under which they were asked for.
-    ahead: BTreeMap<PullId, Ahead>,
-    /// From such an id to the pull that has taken its grants over.
-    heirs: BTreeMap<PullId, PullId>,
+    /// Each with when it began.
+    searches: BTreeMap<ClaimId, (Search, Instant)>,
     /// Pulls that have asked for a grant again, by the claim that the answer names.
     overdue: BTreeSet<(ClaimId, PullId)>,
     last_used: Instant,
@@ -208,8 +216,7 @@ impl Session {
             links: Links::Down,
             claims: BTreeMap::new(),
             pulls: BTreeMap::new(),
-            ahead: BTreeMap::new(),
-            heirs: BTreeMap::new(),
+            searches: BTreeMap::new(),
             overdue: BTreeSet::new(),
             last_used: now,
         }
@@ -221,7 +228,8 @@ impl Session {
         }
         match input {
             Input::Claim(claim, readers) => self.claim(now, claim, readers),
-            Input::Release(claim) => self.release(claim.id),
+            Input::Search(search) => self.search(now, search),
+            Input::Release(id) => self.release(id),
             Input::GiveUp(id, ticket) => self.give_up(id, &ticket),
             Input::Pull(id, pull) => self.pull(now, id, pull),
             Input::Cancel(id) => {
@@ -242,14 +250,14 @@ impl Session {
             Input::ReadDone(id, rank, outcome) => self.read_done(now, id, rank, outcome),
             Input::Timer(Timer::Renew(id)) => self.renew(now, id),
             Input::Timer(Timer::Unanswered(id)) => self.check_answered(now, id),
+            Input::Timer(Timer::Unfound(id)) => self.unfound(id),
             Input::Timer(Timer::Idle) => self.check_idle(now),
             Input::Timer(Timer::Hurry(id)) => self.fail_if_absent(id),
             Input::Timer(Timer::Probe) => self.probe(now),
             Input::Reset(error) => self.reset(&error),
         }
-        debug_assert!(!self.is_down() || (self.claims.is_empty() && self.pulls.is_empty()));
-        debug_assert!(self.ahead.len() <= self.claims.len());
-        debug_assert!(self.heirs.len().max(self.overdue.len()) <= self.pulls.len());
+        debug_assert!(!self.is_down() || !self.has_work());
+        debug_assert!(self.overdue.len() <= self.pulls.len());
     }
 
     /// Forgets everything, for a session whose state is in doubt, and hangs up. Returns the error
@@ -266,7 +274,11 @@ impl Session {
     }
 
     pub fn claim_count(&self) -> usize {
-        self.claims.len()
+        self.claims.len() + self.searches.len()
+    }
+
+    fn has_work(&self) -> bool {
+        self.claim_count() > 0 || !self.pulls.is_empty()
     }
 
     pub fn pulls(&self, now: Instant) -> Vec<PullStatus> {
@@ -327,6 +339,7 @@ impl Session {
         if last_words {
             return self.hang_up();
         }
+        self.send_searches(now);
         self.start_pulls(now);
         self.check_idle(now);
     }
@@ -348,33 +361,31 @@ impl Session {
                 self.claim_kept(id, rank, fingerprint.as_ref());
                 self.still_computing(now, id, rank);
             }
+            Answer::Reserved { claim, grant, blocks, fingerprint } => {
+                self.claim_reserved(claim, (rank, grant), blocks, fingerprint.clone());
+                self.claim_kept(claim, rank, fingerprint.as_ref());
+            }
             Answer::Over(id) => self.claim_over(id, rank),
             Answer::ClaimRefused(id, error) => self.claim_refused(id, rank, error),
-            Answer::Granted { pull, grant, blocks, fingerprint } => {
-                let grant = Grant { id: grant, blocks, fingerprint };
-                match self.ahead.contains_key(&pull) {
-                    true => self.granted_ahead(pull, rank, grant),
-                    false => self.granted(self.heir_of(pull), rank, grant),
-                }
+            Answer::Granted { pull, grant, blocks, fingerprint, attachment } => {
+                let grant = Grant { id: grant, blocks, mark: None, attachment };
+                self.granted(now, pull, rank, grant, fingerprint.as_ref());
             }
-            Answer::Lasted(pull) => self.lasted(now, self.heir_of(pull), rank),
-            Answer::PullRefused(pull, error) => match self.ahead.get_mut(&pull) {
-                // The pull asks this rank again, and so hears why.
-                Some(ahead) => _ = ahead.grants.remove(&rank),
-                None => self.fail_pull(self.heir_of(pull), error),
-            },
+            Answer::Grown { pull, grant, blocks, mark, fingerprint } => {
+                let grant = Grant { id: grant, blocks, mark: Some(mark), attachment: None };
+                self.granted(now, pull, rank, grant, fingerprint.as_ref());
+            }
+            Answer::Lasted(pull) => self.lasted(now, pull, rank),
+            Answer::PullRefused(pull, error) => self.fail_pull(pull, error),
+            Answer::Found(id, ticket) => self.found(id, ticket),
         }
-    }
-
-    fn heir_of(&self, pull: PullId) -> PullId {
-        self.heirs.get(&pull).copied().unwrap_or(pull)
     }
 
     fn check_idle(&mut self, now: Instant) {
         if self.ranks().is_none() {
             return;
         }
-        if !self.claims.is_empty() || !self.pulls.is_empty() {
+        if self.has_work() {
             self.last_used = now;
         }
         let due = self.last_used + self.idle_timeout;
@@ -398,7 +409,7 @@ impl Session {
         while let Some(&id) = self.pulls.keys().next() {
             self.fail_pull(id, error.clone());
         }
-        while let Some(&id) = self.claims.keys().next() {
+        while let Some(&id) = self.claims.keys().chain(self.searches.keys()).next() {
             self.fail_claim(id, error.clone());
         }
     }

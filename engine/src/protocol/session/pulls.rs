@@ -5,13 +5,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Delivery, Effect, Grant, Links, Planning, ReadOrder, Session, Timer};
+use super::source::{Grant, Source};
+use super::{Delivery, Effect, Links, Planning, ReadOrder, Session, Timer};
 use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, PullId};
 use crate::message::{Ask, Reader, Request};
+use crate::plan::Plan;
 use crate::protocol::Alarm;
 use crate::transport::GrantId;
-use crate::types::{Event, Pull, PullStatus};
+use crate::types::{Event, Fingerprint, Pass, Pull, PullStatus};
 
 pub(super) struct OpenPull {
     pull: Arc<Pull>,
@@ -20,11 +22,12 @@ pub(super) struct OpenPull {
     stage: Stage,
     /// The producer ranks whose bytes are not yet known to be right.
     sources: BTreeMap<u32, Source>,
-    /// When it first asked for what it awaits: grants, or their confirmation.
+    /// When it began to wait for what it awaits: wider grants, or their confirmation.
     asked_at: Instant,
     bytes: u64,
     transports: BTreeSet<Arc<str>>,
     paths: BTreeSet<String>,
+    attachment: Option<Arc<[u8]>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,19 +38,11 @@ enum Stage {
     Confirming,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Source {
-    /// With the last time that the rank was known to be dealing with it.
-    Asked(Instant),
-    Reading(GrantId),
-    Unconfirmed(GrantId),
-}
-
 impl OpenPull {
     pub fn status(&self, now: Instant, producer: SocketAddr) -> PullStatus {
         let stage = match self.stage {
             Stage::Connecting => "connecting",
-            Stage::Reading if self.awaits_answer() => "asking",
+            Stage::Reading if self.ungranted().next().is_some() => "asking",
             Stage::Reading => "reading",
             Stage::Confirming => "confirming",
         };
@@ -55,15 +50,9 @@ impl OpenPull {
         PullStatus { request, producer, stage: stage.into(), age: now - self.issued_at }
     }
 
-    fn awaits_answer(&self) -> bool {
-        self.stage == Stage::Confirming || self.ungranted().next().is_some()
-    }
-
     fn ungranted(&self) -> impl Iterator<Item = (u32, Instant)> {
-        self.sources.iter().filter_map(|(&rank, source)| match *source {
-            Source::Asked(heard_at) => Some((rank, heard_at)),
-            Source::Reading(_) | Source::Unconfirmed(_) => None,
-        })
+        let waiting = self.sources.iter().filter(|(_, source)| source.awaits_grant());
+        waiting.map(|(rank, source)| (*rank, source.heard_at))
     }
 
     fn request(&self, ask: Ask) -> Request {
@@ -84,22 +73,23 @@ impl Session {
             bytes: 0,
             transports: BTreeSet::new(),
             paths: BTreeSet::new(),
+            attachment: None,
         });
         self.dial();
         self.start(now, id);
     }
 
     pub(super) fn start_pulls(&mut self, now: Instant) {
-        self.pulls
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.start(now, id));
+        Vec::from_iter(self.pulls.keys().copied()).into_iter().for_each(|id| self.start(now, id));
+    }
+
+    fn plan(&self) -> Option<Arc<Plan>> {
+        let Links::Up { plan: Planning::Done(Ok(plan)), .. } = &self.links else { return None };
+        Some(plan.clone())
     }
 
     fn start(&mut self, now: Instant, id: PullId) {
-        let Links::Up { plan: planning, .. } = &mut self.links else { return };
+        let Links::Up { plan: planning, ranks, .. } = &mut self.links else { return };
         let Some(open) = self.pulls.get_mut(&id).filter(|it| it.stage == Stage::Connecting) else {
             return;
         };
@@ -122,31 +112,33 @@ impl Session {
         {
             return self.fail_pull(id, error);
         }
-        let sources = plan.sources(&open.pull.wanted);
-        open.sources.extend(sources.iter().map(|&rank| (rank, Source::Asked(now))));
+        let mut sources = plan.sources(&open.pull.wanted);
+        if sources.is_empty() && open.pull.waits_for_attachment {
+            sources.push(self.rank % *ranks);
+        }
+        open.sources.extend(sources.iter().map(|&rank| (rank, Source::new(now))));
         open.stage = Stage::Reading;
-        self.ask(id, &sources);
+        self.ask(now, id, &sources);
         self.await_answers(now, id);
         self.advance(now, id);
     }
 
-    /// Asks each source for its grant, unless the claim has done so.
-    fn ask(&mut self, id: PullId, sources: &[u32]) {
-        let Some(pull) = self.pulls.get(&id).map(|open| open.pull.clone()) else { return };
-        let ahead = self.take_ahead(&pull.claim);
-        let Some(open) = self.pulls.get_mut(&id) else { return };
-        if ahead.is_some() {
-            open.reader = pull.claim.reader_ahead();
-            self.heirs.insert(open.reader.pull, id);
-        }
-        let mut grants = ahead.map(|ahead| ahead.grants).unwrap_or_default();
-        let read = open.request(Ask::Read(open.reader));
-        let unasked = sources.iter().filter(|rank| !grants.contains_key(rank));
-        self.effects.extend(unasked.map(|&rank| Effect::Send(rank, read)));
+    /// Asks each source for a grant, unless the claim has brought one.
+    fn ask(&mut self, now: Instant, id: PullId, sources: &[u32]) {
+        let Some(open) = self.pulls.get(&id) else { return };
+        let (pull, reader) = (open.pull.clone(), open.reader);
+        let pass = pull.claim.take_pass(self.rank);
         for &rank in sources {
-            if let Some(grant) = grants.remove(&rank).flatten() {
-                self.granted(id, rank, grant);
-            }
+            let ask = match pass.and_then(|pass| Some((pass, GrantId(*pass.grants.get(&rank)?)))) {
+                Some((Pass { blocks, fingerprint, .. }, grant)) => {
+                    let whole =
+                        Grant { id: grant, blocks: blocks.clone(), mark: None, attachment: None };
+                    self.granted(now, id, rank, whole, fingerprint.as_ref());
+                    Ask::Use(reader, grant)
+                }
+                None => Ask::Follow(reader),
+            };
+            self.effects.push_back(Effect::Send(rank, Request::new(&pull.claim.ticket, ask)));
         }
     }
 
@@ -159,21 +151,26 @@ impl Session {
 
     /// Asks again for grants that are late. A rank that is still computing the KV then says so.
     pub(super) fn check_answered(&mut self, now: Instant, id: PullId) {
-        let Some(open) = self.pulls.get(&id).filter(|open| open.awaits_answer()) else { return };
+        let Some(open) = self.pulls.get(&id) else { return };
         let heard_at = open.ungranted().map(|(_, heard_at)| heard_at).min();
-        let answer_by = heard_at.unwrap_or(open.asked_at) + self.peer_timeout;
+        let Some(heard_at) =
+            heard_at.or((open.stage == Stage::Confirming).then_some(open.asked_at))
+        else {
+            return self.await_answers(now, id);
+        };
+        let answer_by = heard_at + self.peer_timeout;
         let ready_by = open.asked_at + self.device_timeout.max(self.peer_timeout);
         if answer_by <= now {
             return self.fail_pull(id, self.unanswered("pull"));
         }
         if ready_by <= now {
             let message = format!(
-                "{} did not finish computing the KV within {:?} (`device_timeout`)",
+                "{} did not finish computing the KV, or more of it, within {:?} (`device_timeout`)",
                 self.producer, self.device_timeout
             );
             return self.fail_pull(id, Error::new(ErrorKind::Device, message));
         }
-        let read = open.request(Ask::Read(open.reader));
+        let read = open.request(Ask::Follow(open.reader));
         self.effects.extend(open.ungranted().map(|(rank, _)| Effect::Send(rank, read)));
         self.overdue.insert((open.pull.claim.id, id));
         let due = (now + self.peer_timeout / 2).min(answer_by).min(ready_by);
@@ -183,27 +180,58 @@ impl Session {
     /// A rank that keeps a claim, and has not granted its pull, is waiting for its device.
     pub(super) fn still_computing(&mut self, now: Instant, claim: ClaimId, rank: u32) {
         for (_, id) in self.overdue.range((claim, PullId(0))..=(claim, PullId(u64::MAX))) {
-            let source = self.pulls.get_mut(id).and_then(|open| open.sources.get_mut(&rank));
-            if let Some(Source::Asked(heard_at)) = source {
-                *heard_at = now;
+            if let Some(source) = self.pulls.get_mut(id).and_then(|it| it.sources.get_mut(&rank)) {
+                source.heard_at = now;
             }
         }
     }
 
-    pub(super) fn granted(&mut self, id: PullId, rank: u32, grant: Grant) {
-        let Links::Up { plan: Planning::Done(Ok(plan)), .. } = &self.links else { return };
-        let asked = |open: &&OpenPull| matches!(open.sources.get(&rank), Some(Source::Asked(_)));
-        let Some(open) = self.pulls.get(&id).filter(asked) else { return };
-        let (request, plan) = (open.pull.clone(), plan.clone());
+    pub(super) fn granted(
+        &mut self,
+        now: Instant,
+        id: PullId,
+        rank: u32,
+        grant: Grant,
+        theirs: Option<&Fingerprint>,
+    ) {
+        let (Some(plan), Some(open)) = (self.plan(), self.pulls.get(&id)) else { return };
+        if !open.sources.contains_key(&rank) {
+            return;
+        }
         // A pull need not wait for its claim's verdict, so it makes its own.
-        let proviso = self.compare(request.claim.fingerprint.as_ref(), grant.fingerprint.as_ref());
-        if let Err(error) = proviso.and_then(|proviso| proviso.check(&plan.fit)) {
+        let claim = &open.pull.claim;
+        let verdict = self.compare(claim.fingerprint.as_ref(), theirs).and_then(|proviso| {
+            proviso.check(&plan.fit)?;
+            grant.mark.iter().try_for_each(|it| plan.check_mark(rank, it, claim.ticket.tokens()))
+        });
+        if let Err(error) = verdict {
             return self.fail_pull(id, error);
         }
-        let Grant { id: grant, blocks: offered, .. } = grant;
-        self.pulls.get_mut(&id).map(|open| open.sources.insert(rank, Source::Reading(grant)));
-        let order = ReadOrder { pull: id, rank, grant, request, plan, offered };
-        self.effects.push_back(Effect::Read(order));
+        if grant.mark.is_some() {
+            self.effects.push_back(Effect::Streams(id));
+        }
+        let Some(open) = self.pulls.get_mut(&id) else { return };
+        if open.sources.get_mut(&rank).is_some_and(|source| source.widen(&grant)) {
+            open.attachment = open.attachment.take().or(grant.attachment);
+            self.read_on(now, id, rank);
+            self.advance(now, id);
+        }
+    }
+
+    /// Follows each sign of progress from a source.
+    fn read_on(&mut self, now: Instant, id: PullId, rank: u32) {
+        let (Some(plan), Some(open)) = (self.plan(), self.pulls.get_mut(&id)) else { return };
+        let Some(source) = open.sources.get_mut(&rank) else { return };
+        (source.heard_at, open.asked_at) = (now, now);
+        if let Some((grant, offered, increment)) = source.next_read()
+            && plan.moves_any(rank, &open.pull.wanted, &increment)
+        {
+            source.is_reading = true;
+            let (request, is_first) = (open.pull.clone(), source.has_lasted.is_none());
+            let order =
+                ReadOrder { pull: id, rank, grant, request, is_first, plan, offered, increment };
+            self.effects.push_back(Effect::Read(order));
+        }
     }
 
     pub(super) fn read_done(
@@ -214,19 +242,16 @@ impl Session {
         outcome: Result<Delivery, Error>,
     ) {
         let Some(open) = self.pulls.get_mut(&id) else { return };
-        let Some(&Source::Reading(grant)) = open.sources.get(&rank) else { return };
+        let Some(source) = open.sources.get_mut(&rank).filter(|it| it.is_reading) else { return };
         let Delivery { bytes, transport, path, confirmed } = match outcome {
             Ok(delivery) => delivery,
             Err(error) => return self.fail_pull(id, error),
         };
+        (source.is_reading, source.has_lasted) = (false, Some(confirmed));
         open.bytes += bytes;
         open.transports.insert(transport);
         open.paths.extend(path);
-        if confirmed {
-            open.sources.remove(&rank);
-        } else {
-            open.sources.insert(rank, Source::Unconfirmed(grant));
-        }
+        self.read_on(now, id, rank);
         self.advance(now, id);
     }
 
@@ -239,19 +264,17 @@ impl Session {
 
     fn advance(&mut self, now: Instant, id: PullId) {
         let (Some(ranks), Some(open)) = (self.ranks(), self.pulls.get_mut(&id)) else { return };
-        let unconfirmed = |source: &Source| match source {
-            Source::Unconfirmed(grant) => Some(*grant),
-            Source::Asked(_) | Source::Reading(_) => None,
-        };
-        if open.stage == Stage::Reading && open.sources.values().all(|it| unconfirmed(it).is_some())
-        {
+        if open.stage == Stage::Reading && open.sources.values().all(Source::is_read) {
             open.stage = Stage::Confirming;
+            open.sources.retain(|_, source| source.unconfirmed().is_some());
             for rank in 0..ranks {
-                let confirm = open.sources.get(&rank).and_then(unconfirmed);
+                let confirm = open.sources.get(&rank).and_then(Source::unconfirmed);
                 let done = Ask::Done { reader: open.reader, loaded: true, confirm };
                 self.effects.push_back(Effect::Send(rank, open.request(done)));
             }
-            self.await_answers(now, id);
+            if !open.sources.is_empty() {
+                self.await_answers(now, id);
+            }
         }
         if self.pulls.get(&id).is_some_and(|open| open.sources.is_empty())
             && let Some(open) = self.forget_pull(id)
@@ -263,6 +286,7 @@ impl Session {
                 transport: joined(&open.transports).unwrap_or_else(|| "none".into()),
                 path: joined(&open.paths),
                 elapsed: now - open.issued_at,
+                attachment: open.attachment,
             }));
         }
     }
@@ -280,7 +304,6 @@ impl Session {
 
     fn forget_pull(&mut self, id: PullId) -> Option<OpenPull> {
         let open = self.pulls.remove(&id)?;
-        self.heirs.remove(&open.reader.pull);
         self.overdue.remove(&(open.pull.claim.id, id));
         let timer = Effect::Alarm(Alarm(Timer::Unanswered(id), None));
         self.effects.extend([Effect::StopReads(id), timer]);

@@ -101,7 +101,7 @@ impl Bench {
 
     fn become_ready(&mut self) {
         assert!(!self.is_reading);
-        self.produce(ledger::Input::Ready(sample_terms().hold, Ok(())));
+        self.produce(ledger::Input::Ready(sample_terms().hold, Ok(0)));
         assert!(self.is_reading);
     }
 

@@ -49,6 +49,8 @@ impl<T> IndexMut<Stage> for ByStage<T> {
 
 /// Time in which no read is under way is known by what ends it: a plan, a grant, or the pull's end.
 pub(super) struct Course {
+    /// Whether its offer grew. Waiting for a grant was then waiting for prefill, and does not count.
+    pub is_streamed: bool,
     since: Instant,
     reads: ByStage<u32>,
     spent: ByStage<Duration>,
@@ -56,7 +58,12 @@ pub(super) struct Course {
 
 impl Course {
     pub fn new(now: Instant) -> Self {
-        Self { since: now, reads: ByStage::default(), spent: ByStage::default() }
+        Self {
+            is_streamed: false,
+            since: now,
+            reads: ByStage::default(),
+            spent: ByStage::default(),
+        }
     }
 
     pub fn planned(&mut self, now: Instant) {
@@ -72,6 +79,9 @@ impl Course {
 
     pub fn end(&mut self, now: Instant) -> ByStage<Duration> {
         self.advance(now, Stage::Confirming);
+        if self.is_streamed {
+            self.spent[Stage::Asking] = Duration::ZERO;
+        }
         self.spent
     }
 

@@ -7,7 +7,7 @@ mod course;
 mod pace;
 mod recorder;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -24,10 +24,11 @@ use self::recorder::{Recorder, Timing};
 use super::occupancy::Occupied;
 use super::waker::Waker;
 use crate::config::Limits;
+use crate::config::limits::KEYS_PER_HOLD;
 use crate::error::{Error, ErrorKind};
-use crate::ids::{ClaimId, HoldId, ProducerId, PullId};
+use crate::ids::{ClaimId, Digest, HoldId, ProducerId, PullId};
 use crate::telemetry::{self, Telemetry};
-use crate::types::{Event, ReleaseCause, Role};
+use crate::types::{Claim, Event, ReleaseCause, Role};
 
 pub(crate) struct Outlet {
     open: Mutex<Open>,
@@ -38,6 +39,8 @@ pub(crate) struct Outlet {
 #[derive(Default)]
 struct Open {
     holds: BTreeMap<HoldId, OpenHold>,
+    /// Those of the holds.
+    keys: HashSet<Digest>,
     claims: BTreeMap<ClaimId, OpenClaim>,
     pulls: BTreeMap<PullId, (Arc<str>, Arc<Ending>)>,
     closed: Option<Error>,
@@ -45,18 +48,24 @@ struct Open {
 
 struct OpenHold {
     request: Arc<str>,
+    keys: Vec<Digest>,
     since: Instant,
     span: Span,
 }
 
 struct OpenClaim {
-    /// A give-up has none.
+    /// A give-up has none, nor has a claim that was abandoned. Neither gets an event.
     request: Option<Arc<str>>,
     producer: ProducerId,
     is_answered: bool,
 }
 
 impl Open {
+    fn take_key(&mut self, key: Digest) -> Result<(), Error> {
+        let in_use = || Error::invalid("another offer has this key, and has not ended");
+        self.keys.insert(key).then_some(()).ok_or_else(in_use)
+    }
+
     /// A failure for each claim and pull with a producer that `is_meant`.
     fn failures(&self, error: &Error, is_meant: impl Fn(ProducerId) -> bool) -> Vec<Event> {
         let claims = self.claims.iter().filter(|(_, open)| is_meant(open.producer));
@@ -143,7 +152,7 @@ impl Kind {
     fn of(event: &Event) -> Self {
         match event {
             Event::Released { .. } => Self::Hold,
-            Event::Claimed { .. } | Event::ClaimFailed { .. } => Self::Claim,
+            Event::Found { .. } | Event::Claimed { .. } | Event::ClaimFailed { .. } => Self::Claim,
             Event::Pulled { .. } | Event::Failed { .. } | Event::EngineFailed { .. } => Self::Pull,
         }
     }
@@ -191,14 +200,41 @@ impl Outlet {
         Err(Error::new(ErrorKind::Overloaded, message))
     }
 
-    pub fn open_hold(&self, hold: HoldId, request: Arc<str>) -> Result<(), Error> {
+    pub fn open_hold(
+        &self,
+        hold: HoldId,
+        request: Arc<str>,
+        key: Option<Digest>,
+    ) -> Result<(), Error> {
         let span = tracing::debug_span!("hold", ?request);
         let mut open = self.open.lock();
         self.check_room(&open, Kind::Hold)?;
-        if open.holds.insert(hold, OpenHold { request, since: Instant::now(), span }).is_none() {
+        key.iter().try_for_each(|key| open.take_key(*key))?;
+        let entry = OpenHold { request, keys: Vec::from_iter(key), since: Instant::now(), span };
+        if open.holds.insert(hold, entry).is_none() {
             self.queue.recorder.record_holds(1.0);
         }
         Ok(())
+    }
+
+    /// It does nothing if the hold has ended, or has that key.
+    pub fn add_key(&self, hold: HoldId, key: Digest) -> Result<(), Error> {
+        let mut open = self.open.lock();
+        let Some(OpenHold { keys, .. }) =
+            open.holds.get(&hold).filter(|it| !it.keys.contains(&key))
+        else {
+            return Ok(());
+        };
+        if keys.len() >= KEYS_PER_HOLD {
+            return Err(Error::invalid(format!("an offer has at most {KEYS_PER_HOLD} keys")));
+        }
+        open.take_key(key)?;
+        open.holds.entry(hold).and_modify(|hold| hold.keys.push(key));
+        Ok(())
+    }
+
+    pub fn has_hold(&self, hold: HoldId) -> bool {
+        self.open.lock().holds.contains_key(&hold)
     }
 
     pub fn open_claim(
@@ -237,6 +273,10 @@ impl Outlet {
         }
     }
 
+    pub fn streams(&self, pull: PullId) {
+        self.ending_of(pull).inspect(|ending| ending.course.lock().is_streamed = true);
+    }
+
     pub fn producer_of(&self, pull: PullId) -> Option<ProducerId> {
         self.open.lock().pulls.get(&pull).map(|(_, ending)| ending.producer)
     }
@@ -267,6 +307,27 @@ impl Outlet {
         self.open.lock().claims.contains_key(&claim)
     }
 
+    /// A claim by key is from now on one with its ticket's producer. Returns whether it is wanted.
+    pub fn found(&self, claim: &Claim) -> bool {
+        let mut open = self.open.lock();
+        let Some(entry) = open.claims.get_mut(&claim.id) else { return false };
+        let searched = std::mem::replace(&mut entry.producer, claim.ticket.producer());
+        let Some(request) = entry.request.clone() else { return false };
+        drop(open);
+        if !searched.is_known() {
+            self.emit(Event::Found { request, claim: Box::new(claim.clone()) });
+        }
+        true
+    }
+
+    /// Lets a claim have no more events. Returns whom it is with.
+    pub fn abandon(&self, claim: ClaimId) -> Option<ProducerId> {
+        let mut open = self.open.lock();
+        let entry = open.claims.get_mut(&claim)?;
+        entry.request = None;
+        Some(entry.producer)
+    }
+
     /// Ends a claim or a give-up without an event.
     pub fn settle(&self, claim: ClaimId) {
         self.open.lock().claims.remove(&claim);
@@ -276,17 +337,23 @@ impl Outlet {
         let (mut open, mut span) = (self.open.lock(), Span::none());
         let due = match &event {
             Event::Released { hold, .. } => {
-                open.holds.remove(hold).map(|it| span = it.span).is_some()
+                let Some(ended) = open.holds.remove(hold) else { return };
+                ended.keys.iter().for_each(|key| _ = open.keys.remove(key));
+                span = ended.span;
+                true
             }
-            Event::Claimed { claim, .. } => (open.claims.get_mut(claim))
-                .is_some_and(|open| !std::mem::replace(&mut open.is_answered, true)),
-            Event::ClaimFailed { claim, .. } => open.claims.remove(claim).is_some(),
+            Event::Claimed { claim, .. } => open.claims.get_mut(claim).is_some_and(|open| {
+                open.request.is_some() && !std::mem::replace(&mut open.is_answered, true)
+            }),
+            Event::ClaimFailed { claim, .. } => {
+                open.claims.remove(claim).is_some_and(|open| open.request.is_some())
+            }
             Event::Pulled { pull, .. } | Event::Failed { pull, .. } => {
                 let pull = open.pulls.remove(pull);
                 drop(open);
                 return drop(pull.map(|(.., ending)| ending.event.set(event)));
             }
-            Event::EngineFailed { .. } => true,
+            Event::Found { .. } | Event::EngineFailed { .. } => true,
         };
         drop(open);
         if due {

@@ -53,6 +53,7 @@ impl Recorder {
                 }
                 telemetry.count(telemetry::RELEASES, &[("cause", cause.name())]);
             }
+            Event::Found { request, .. } => tracing::debug!(?request, "found"),
             Event::Claimed { request, .. } => tracing::debug!(?request, "claimed"),
             Event::ClaimFailed { request, error, .. } => {
                 tracing::debug!(?request, error = ?error.to_string(), "a claim failed");

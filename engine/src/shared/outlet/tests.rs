@@ -39,7 +39,7 @@ fn failed(number: u64) -> Event {
 
 fn open_all(outlet: &Outlet, number: u64) -> [Option<ErrorKind>; 3] {
     let outcomes = [
-        outlet.open_hold(hold(number), "r".into()),
+        outlet.open_hold(hold(number), "r".into(), None),
         outlet.open_claim(claim(number), Some("r".into()), producer(number)),
         outlet.open_pull(PullId(number), "r".into(), producer(number), None),
     ];

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::node::{CELLS_PER_REQUEST, LOADED, Node, OFFERED};
+use super::node::{CELLS_PER_REQUEST, LAYERS, LOADED, Node, OFFERED, TOKENS};
 use super::{CANARY_WAIT, Subject, eventually};
 use crate::config::Secret;
 use crate::error::ErrorKind;
-use crate::types::{ReleaseCause, Role};
+use crate::ids::Digest;
+use crate::types::{Advance, Offer, ReleaseCause, Role, Whole};
 
 const CELL_BYTES: u64 = 128;
 
@@ -49,6 +50,47 @@ pub async fn a_handoff_between_unequal_tp_sizes_delivers_each_head(subject: &Sub
         }
         assert_eq!(prefill.released().await, ReleaseCause::Read);
     }
+}
+
+pub async fn a_growing_offer_is_read_as_it_grows_and_never_ahead(subject: &Subject) {
+    const POISON: u64 = 9;
+    const UNTOUCHED: u64 = 8;
+    let (producer, consumer) = solos(subject, CELL_BYTES);
+    producer.fill(OFFERED, POISON);
+    consumer.fill(LOADED, UNTOUCHED);
+    let offer = Offer::growing("prefill", TOKENS, Digest::of(b"prompt"));
+    let ticket = producer.engine.offer(offer).expect("the offer is accepted");
+    consumer.pull(&consumer.claim(&ticket));
+
+    // Two chunks come a layer at a time, and the rest with the offer's end.
+    let mut computed = [0; LAYERS as usize];
+    for (tokens, layer) in [TOKENS / 4, TOKENS / 2].into_iter().flat_map(|it| [(it, 0), (it, 1)]) {
+        computed[layer] = tokens;
+        let seeds = |or| move |layer, token| if token < computed[layer as usize] { 1 } else { or };
+        producer.fill_each(OFFERED, seeds(POISON));
+        let advance = Advance::new(tokens, vec![OFFERED.into()]).layers([format!("layer.{layer}")]);
+        producer.engine.advance(&ticket, advance).expect("the advance is accepted");
+        eventually("just that has landed", || consumer.has_loaded(seeds(UNTOUCHED))).await;
+    }
+    producer.fill(OFFERED, 1);
+    producer.engine.complete(&ticket, Whole::new(vec![OFFERED.into()])).expect("it is completed");
+    assert_eq!(consumer.pulled().await, Ok(()));
+    consumer.assert_loaded(1);
+    assert_eq!(producer.released().await, ReleaseCause::Read);
+}
+
+pub async fn ranks_read_under_the_pass_of_their_schedulers_claim(subject: &Subject) {
+    let (producer, (decode, consumers)) =
+        (Node::solo(subject.producing(), CELL_BYTES), instance(subject, 2));
+    let claim = decode.claim(&producer.fill_and_offer(1));
+    decode.claimed().await;
+    assert!(claim.take_pass(u32::MAX).is_some(), "the claim has brought no pass");
+    for consumer in &consumers {
+        consumer.pull(&claim);
+        assert_eq!(consumer.pulled().await, Ok(()));
+        consumer.assert_loaded(1);
+    }
+    assert_eq!(producer.released().await, ReleaseCause::Read);
 }
 
 pub async fn a_spent_or_expired_ticket_fails_by_name_and_loads_nothing(subject: &Subject) {

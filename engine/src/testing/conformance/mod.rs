@@ -53,6 +53,8 @@ macro_rules! conformance {
         );
         $crate::conformance!(@cases $subject, handoffs:
             a_handoff_between_unequal_tp_sizes_delivers_each_head
+            a_growing_offer_is_read_as_it_grows_and_never_ahead
+            ranks_read_under_the_pass_of_their_schedulers_claim
             a_spent_or_expired_ticket_fails_by_name_and_loads_nothing
             a_stale_or_foreign_ticket_fails_by_name_and_loads_nothing
             a_pull_whose_hold_is_withdrawn_in_mid_read_fails

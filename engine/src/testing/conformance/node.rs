@@ -15,12 +15,12 @@ use crate::ticket::Ticket;
 use crate::transport::TransportRegistry;
 use crate::types::{Claim, Event, Offer, Pull, ReleaseCause, Role};
 
-const LAYERS: u32 = 2;
+pub(super) const LAYERS: u32 = 2;
 const HEADS: u32 = 4;
 const BLOCK_TOKENS: u32 = 16;
 const POOL_BLOCKS: u32 = 5;
 /// Every request has as many, in the same blocks, which differ between the two sides.
-const TOKENS: u32 = 4 * BLOCK_TOKENS;
+pub(super) const TOKENS: u32 = 4 * BLOCK_TOKENS;
 pub(super) const OFFERED: [BlockId; 4] = [3, 0, 4, 1];
 pub(super) const LOADED: [BlockId; 4] = [2, 4, 0, 3];
 pub(super) const CELLS_PER_REQUEST: u64 = (LAYERS * HEADS * TOKENS) as u64;
@@ -81,8 +81,14 @@ impl Node {
         Self { cache: Some(cache), ..self }
     }
 
-    /// Visits each cell of a request in `blocks`, with the bytes that follow from `seed`.
-    fn cells(&self, blocks: [BlockId; 4], seed: u64, mut visit: impl FnMut(&Region, u64, &[u8])) {
+    /// Visits each cell of a request in `blocks`, with the bytes that follow from its layer's and
+    /// its token's seed.
+    fn cells(
+        &self,
+        blocks: [BlockId; 4],
+        seed: impl Fn(u32, u32) -> u64,
+        mut visit: impl FnMut(&Region, u64, &[u8]),
+    ) {
         let cache = self.cache.as_ref().expect("a registered cache");
         for (part, region) in cache.layout().groups[0].parts.iter().zip(cache.regions()) {
             for (token, head) in (0..TOKENS).flat_map(|t| (0..self.heads.len).map(move |h| (t, h)))
@@ -91,6 +97,7 @@ impl Node {
                     * part.strides.block
                     + u64::from(token % BLOCK_TOKENS) * part.strides.token
                     + u64::from(head) * part.strides.shard;
+                let seed = seed(part.region, token);
                 let name =
                     [seed as u8, part.region as u8, token as u8, (self.heads.start + head) as u8];
                 visit(region, offset, &name.repeat(part.cell.len as usize / name.len()));
@@ -99,15 +106,36 @@ impl Node {
     }
 
     pub fn fill(&self, blocks: [BlockId; 4], seed: u64) {
-        self.cells(blocks, seed, |region, offset, bytes| region.write(offset, bytes).unwrap());
+        self.fill_each(blocks, |_, _| seed);
+    }
+
+    /// Leaves a cell that has its bytes already alone, since a peer may be reading it.
+    pub fn fill_each(&self, blocks: [BlockId; 4], seed: impl Fn(u32, u32) -> u64) {
+        self.cells(blocks, seed, |region, offset, bytes| {
+            if !has(region, offset, bytes) {
+                region.write(offset, bytes).unwrap();
+            }
+        });
+    }
+
+    pub fn has_loaded(&self, seed: impl Fn(u32, u32) -> u64) -> bool {
+        let mut is_right = true;
+        self.cells(LOADED, seed, |region, offset, bytes| is_right &= has(region, offset, bytes));
+        is_right
     }
 
     pub fn assert_loaded(&self, seed: u64) {
-        self.cells(LOADED, seed, |region, offset, expected| {
-            let mut found = vec![0; expected.len()];
-            region.read(offset, &mut found).unwrap();
-            assert!(found == expected, "the cell at byte {offset} is not {:?}", &expected[..4]);
-        });
+        self.cells(
+            LOADED,
+            |_, _| seed,
+            |region, offset, bytes| {
+                assert!(
+                    has(region, offset, bytes),
+                    "the cell at byte {offset} is not {:?}",
+                    &bytes[..4]
+                );
+            },
+        );
     }
 
     pub fn offer(&self, adjust: impl FnOnce(Offer) -> Offer) -> Ticket {
@@ -151,6 +179,10 @@ impl Node {
         }
     }
 
+    pub async fn claimed(&self) {
+        while !matches!(self.event().await, Event::Claimed { .. }) {}
+    }
+
     pub async fn released(&self) -> ReleaseCause {
         loop {
             if let Event::Released { cause, .. } = self.event().await {
@@ -165,4 +197,10 @@ impl Node {
             event => event,
         }
     }
+}
+
+fn has(region: &Region, offset: u64, expected: &[u8]) -> bool {
+    let mut found = vec![0; expected.len()];
+    region.read(offset, &mut found).unwrap();
+    found == expected
 }

@@ -11,7 +11,7 @@ use super::world::{Machines, Pid, Step, Timer, World, layout};
 use crate::error::{Error, ErrorKind};
 use crate::ids::{LinkId, ProducerId, PullId};
 use crate::layout::Layout;
-use crate::message::{Answer, Ask, Message, Request};
+use crate::message::{Answer, Ask, Contents, Message, Request};
 use crate::plan::{Fit, Plan};
 use crate::protocol::Effects;
 use crate::protocol::route::Route;
@@ -25,6 +25,8 @@ pub(super) struct Consumer {
     pub rank: u32,
     pub ranks: u32,
     pub outlet: Outlet,
+    /// Whether it asks as one of wire version 1 does: for no pass, and for offers whole.
+    is_old: bool,
     sessions: BTreeMap<ProducerId, Dealings>,
     pub routes: BTreeMap<LinkId, Route<Connection>>,
     pub stopped: BTreeSet<PullId>,
@@ -49,7 +51,8 @@ impl World<'_> {
     pub fn start_consumer(&mut self, instance: usize, rank: u32, ranks: u32) -> Pid {
         let outlet = Outlet::new(Role::Solo, self.config.limits, self.host.telemetry.clone());
         let (sessions, routes, stopped, ended) = Default::default();
-        let consumer = Consumer { rank, ranks, outlet, sessions, routes, stopped, ended };
+        let is_old = self.chance(15);
+        let consumer = Consumer { rank, ranks, outlet, is_old, sessions, routes, stopped, ended };
         self.spawn(instance, |_, _| Machines::Consumer(Box::new(consumer)))
     }
 
@@ -77,10 +80,13 @@ impl World<'_> {
         if self.dealings(pid, producer).epoch != Some(epoch) {
             return;
         }
-        let scheduler = &self.processes[producer.instance.0 as usize];
-        let ranks =
-            self.instances[scheduler.instance].published.clone().filter(|_| scheduler.alive);
-        let input = match ranks {
+        let listener = Pid::from(producer.address.port());
+        let scheduler = &self.processes[listener];
+        let ranks = match producer.is_known() {
+            true => self.instances[scheduler.instance].published.clone(),
+            false => Some(vec![listener]),
+        };
+        let input = match ranks.filter(|_| scheduler.alive) {
             Some(ranks) if ranks.iter().all(|&rank| self.processes[rank].alive) => {
                 let links: Vec<_> = ranks.iter().map(|&rank| self.links.open(pid, rank)).collect();
                 let route = |link: &LinkId| (*link, Route::new([false; TRANSPORTS], true));
@@ -113,17 +119,21 @@ impl World<'_> {
         );
     }
 
-    fn ask(&mut self, pid: Pid, producer: ProducerId, rank: u32, request: Request) {
+    fn ask(&mut self, pid: Pid, producer: ProducerId, rank: u32, mut request: Request) {
         let Some(&link) = self.dealings(pid, producer).links.get(rank as usize) else { return };
+        match (request.ask, self.consumer(pid).is_old) {
+            (Ask::Reserve(attempt), true) => request.ask = Ask::Claim(attempt),
+            (Ask::Follow(reader), true) => request.ask = Ask::Read(reader),
+            (Ask::Use(..), _) => self.count("read", "under a pass"),
+            _ => {}
+        }
         self.send(pid, link, Message::Request(request));
-        if let (Some(Sabotage::NoGrant), Ask::Read(reader)) = (self.sabotage, request.ask) {
-            let blocks = self.host.blocks_of(request.hold);
-            let forged = Answer::Granted {
-                pull: reader.pull,
-                grant: GrantId(u64::MAX),
-                blocks,
-                fingerprint: None,
-            };
+        if let (Some(Sabotage::NoGrant), Ask::Read(reader) | Ask::Follow(reader)) =
+            (self.sabotage, request.ask)
+        {
+            let Contents { blocks, attachment } = self.host.offers[&request.hold].contents.clone();
+            let (pull, grant) = (reader.pull, GrantId(u64::MAX));
+            let forged = Answer::Granted { pull, grant, blocks, fingerprint: None, attachment };
             self.later(0, pid, Step::Receive(link, Message::Answer(forged)));
         }
     }
@@ -136,16 +146,12 @@ impl World<'_> {
         });
         let Some((producer, epoch, rank)) = found else { return };
         let input = match heard {
-            Ok(Answer::Granted { pull, grant, blocks, .. })
-                if self.sabotage == Some(Sabotage::NoFingerprint) =>
-            {
-                Input::Answer(
-                    epoch,
-                    rank,
-                    Answer::Granted { pull, grant, blocks, fingerprint: None },
-                )
+            Ok(mut answer) => {
+                if let Answer::Granted { fingerprint, .. } = &mut answer {
+                    fingerprint.take_if(|_| self.sabotage == Some(Sabotage::NoFingerprint));
+                }
+                Input::Answer(epoch, rank, answer)
             }
-            Ok(answer) => Input::Answer(epoch, rank, answer),
             Err(()) => Input::Lost(epoch, Error::new(ErrorKind::PeerLost, "the link broke")),
         };
         self.drive_session(pid, producer, input);
@@ -186,13 +192,24 @@ impl Supervised for In<'_, '_, ProducerId> {
                 let fitted = Step::Session(producer, Input::Fitted(epoch, readers, fit));
                 world.later(world.weather.delay_ms, pid, fitted);
             }
-            Effect::WarnOfNamesAlone => {}
+            Effect::WarnOfNamesAlone | Effect::Streams(_) => {}
             Effect::HangUp => {
                 let dealings = world.dealings(pid, producer);
                 dealings.epoch = None;
                 std::mem::take(&mut dealings.links).into_iter().for_each(|it| world.close(pid, it));
             }
             Effect::Send(rank, request) => world.ask(pid, producer, rank, request),
+            Effect::Seek(seek) => {
+                let link = *world.dealings(pid, producer).links.first()?;
+                world.send(pid, link, Message::Seek(seek));
+            }
+            Effect::Found(claim, readers) => {
+                let tell = |input| Step::Session(claim.ticket.producer(), input);
+                world.later(0, pid, tell(Input::Claim(claim.clone(), readers)));
+                if !world.consumer(pid).outlet.found(&claim) {
+                    world.later(0, pid, tell(Input::Release(claim.id)));
+                }
+            }
             Effect::Read(order) => {
                 let link = *world.dealings(pid, producer).links.get(order.rank as usize)?;
                 world.begin_read(pid, producer, link, order);

@@ -10,7 +10,12 @@ use crate::types::Role;
 
 impl World<'_> {
     pub fn fault(&mut self) {
-        let pid = self.rng.usize(..self.processes.len());
+        // Half of them strike where they can do most harm: at a rank that is being read.
+        let is_read =
+            |pid: &Pid| matches!(&self.processes[*pid].role, Machines::Rank(it) if it.has_grants());
+        let busy = Vec::from_iter((0..self.processes.len()).filter(is_read));
+        let target = self.rng.choice(busy).filter(|_| self.rng.bool());
+        let pid = target.unwrap_or_else(|| self.rng.usize(..self.processes.len()));
         if !self.is_running(pid) {
             return;
         }

@@ -11,9 +11,12 @@
 //! 7. no pull loads KV that has another fingerprint than its claim.
 
 mod consumer;
+mod decode;
 mod faults;
 mod host;
+mod keys;
 mod network;
+mod prefill;
 mod producer;
 mod reads;
 mod supervision;
@@ -48,6 +51,16 @@ pub enum Sabotage {
     NoEffectRetry,
     /// Ranks leave the fingerprint out of their grants.
     NoFingerprint,
+    /// Ranks grant an advance without waiting for its device event.
+    NoAdvanceEvent,
+    /// Consumers have only the first read of a growing offer confirmed.
+    NoLaterConfirmation,
+    /// Consumers take whatever has their key, without comparing its digest.
+    NoDigestWithKey,
+    /// Schedulers refuse a claim whose key has not been offered yet.
+    NoParking,
+    /// Ranks leave a claim's pass open when its hold ends.
+    NoPassClosure,
 }
 
 /// A promise that a run broke.

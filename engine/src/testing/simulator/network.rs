@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::world::{Happening, Machines, PEER_TIMEOUT_MS, Pid, Step, World};
 use crate::ids::LinkId;
 use crate::message::Message;
-use crate::protocol::{ledger, roster};
+use crate::protocol::{keys, ledger, roster};
 
 /// How bad one run is. In a calm one, each link delivers everything once and in order, as TCP does.
 pub(super) struct Weather {
@@ -115,6 +115,7 @@ impl World<'_> {
             }
             Message::Order(order) => self.drive_ledger(pid, ledger::Input::Order(link, order)),
             Message::Report(report) => self.drive_roster(pid, roster::Input::Report(link, report)),
+            Message::Seek(seek) => self.drive_keys(pid, keys::Input::Seek(link, seek)),
             Message::Answer(answer) => self.hear(pid, link, Ok(answer)),
             other => unreachable!("no machine sends {other:?}"),
         }
@@ -123,6 +124,9 @@ impl World<'_> {
     pub fn notice_loss(&mut self, pid: Pid, link: LinkId) {
         if std::mem::replace(&mut self.links.ends(link, pid).0.closed, true) {
             return;
+        }
+        if self.processes[pid].keys.is_some() {
+            self.drive_keys(pid, keys::Input::LinkLost(link));
         }
         match self.processes[pid].role {
             Machines::Scheduler(_) => self.drive_roster(pid, roster::Input::LinkLost(link)),

@@ -1,7 +1,6 @@
 //! Simulated producer ranks and schedulers.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Sabotage;
@@ -25,7 +24,8 @@ pub(super) struct Rank {
     pub heads: Span,
     pub memory: Vec<u64>,
     pub generation: u64,
-    open_grants: BTreeMap<GrantId, LinkId>,
+    /// A pass has no link.
+    open_grants: BTreeMap<GrantId, Option<LinkId>>,
     /// Each grant's blocks, and when the last copy under it leaves.
     copies: BTreeMap<GrantId, (BlockTables, Duration)>,
     vouched_until: Option<Instant>,
@@ -35,12 +35,17 @@ pub(super) struct Rank {
 
 impl Rank {
     pub fn is_empty(&self) -> bool {
-        self.ledger.is_empty() && self.open_grants.is_empty()
+        self.ledger.is_empty() && !self.has_grants()
+    }
+
+    pub fn has_grants(&self) -> bool {
+        !self.open_grants.is_empty()
     }
 
     /// What [`Grant::while_live`](crate::transport::Grant::while_live) checks.
     pub fn serves(&self, now: Instant, grant: GrantId, link: LinkId) -> bool {
-        self.open_grants.get(&grant) == Some(&link) && self.vouched_until.is_none_or(|it| now < it)
+        let is_open = self.open_grants.get(&grant).is_some_and(|to| to.is_none_or(|to| to == link));
+        is_open && self.vouched_until.is_none_or(|it| now < it)
     }
 
     pub fn copy_until(&mut self, grant: GrantId, time: Duration) {
@@ -105,7 +110,11 @@ impl World<'_> {
     }
 
     fn close_grant(&mut self, pid: Pid, grant: GrantId) -> Option<ledger::Input> {
-        self.rank(pid).open_grants.remove(&grant);
+        if self.rank(pid).open_grants.remove(&grant) == Some(None)
+            && self.sabotage == Some(Sabotage::NoPassClosure)
+        {
+            return Some(ledger::Input::Drained(grant));
+        }
         if self.sabotage != Some(Sabotage::NoBoardErasure) {
             self.rank(pid).board.close(grant);
         }
@@ -120,9 +129,9 @@ impl World<'_> {
     }
 
     fn check_not_copying(&mut self, pid: Pid, hold: HoldId) {
-        let (time, held) = (self.time, self.host.blocks_of(hold));
-        let mut copies = self.rank(pid).copies.values();
-        if copies.any(|(blocks, until)| Arc::ptr_eq(blocks, &held) && *until > time) {
+        let Machines::Rank(rank) = &self.processes[pid].role else { unreachable!() };
+        let mut running = rank.copies.values().filter(|(_, until)| *until > self.time);
+        if running.any(|(blocks, _)| self.host.offers[&hold].has_tables(blocks)) {
             self.violate(2, format_args!("hold {hold} ended while it was being copied"));
         }
     }
@@ -158,19 +167,20 @@ impl Supervised for In<'_, '_, LedgerActor> {
             world.check_not_copying(pid, hold);
         }
         match effect {
-            Effect::Answer(link, Answer::Granted { pull, grant, .. })
-                if world.sabotage == Some(Sabotage::NoGrant) =>
-            {
+            Effect::Answer(
+                link,
+                Answer::Granted { pull, grant, .. } | Answer::Grown { pull, grant, .. },
+            ) if world.sabotage == Some(Sabotage::NoGrant) => {
                 world.rank(pid).unheard_grants.insert((link, pull), grant);
             }
             Effect::Answer(LinkId(u64::MAX), _) => {}
             Effect::Answer(link, answer) => world.send(pid, link, Message::Answer(answer)),
             Effect::Report(link, report) => world.send(pid, link, Message::Report(report)),
             Effect::Alarm(alarm) => world.set(pid, alarm, Timer::Ledger),
-            Effect::Await(hold, _) => world.await_kv(pid, hold),
+            Effect::Await(hold, turn, event) => world.await_kv(pid, hold, turn, &event),
             Effect::OpenGrant { grant, link, blocks, .. } => {
                 let rank = world.rank(pid);
-                rank.copies.insert(grant, (blocks, Duration::ZERO));
+                rank.copies.entry(grant).or_default().0 = blocks;
                 rank.open_grants.insert(grant, link);
                 rank.board.open(grant);
             }
@@ -186,7 +196,10 @@ impl Supervised for In<'_, '_, LedgerActor> {
             }
             Effect::EarlyMessage { .. } => world.count("message", "early"),
             Effect::Synced(generation) => world.synced(pid, generation),
-            Effect::Began { .. } | Effect::Ended { .. } | Effect::Problem(_) => {}
+            Effect::Began { .. }
+            | Effect::Occupy { .. }
+            | Effect::Ended { .. }
+            | Effect::Problem(_) => {}
         }
         None
     }

@@ -53,6 +53,9 @@ impl std::fmt::Debug for Reading {
 impl World<'_> {
     pub fn begin_read(&mut self, pid: Pid, producer: ProducerId, link: LinkId, order: ReadOrder) {
         let Some(ending) = self.consumer(pid).outlet.ending_of(order.pull) else { return };
+        if !order.is_first {
+            self.count("read", "of a later increment");
+        }
         let pace_ms = if !self.weather.calm && self.chance(20) { 400 } else { 5 };
         let ((attempts, transport, bytes), state) = (Default::default(), State::Copying);
         let reading =
@@ -189,7 +192,8 @@ impl World<'_> {
         }
         let confirmed = connection.serves_under_grant
             || is_shown
-            || self.sabotage == Some(Sabotage::NoConfirmation);
+            || self.sabotage == Some(Sabotage::NoConfirmation)
+            || (self.sabotage == Some(Sabotage::NoLaterConfirmation) && !reading.order.is_first);
         Delivery { bytes: 0, transport: "simulated".into(), path: None, confirmed }
     }
 }

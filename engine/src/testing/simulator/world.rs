@@ -16,6 +16,7 @@ use crate::ids::{LinkId, ProducerId};
 use crate::layout::{Group, GroupKind, Layout, Part, Span, Strides};
 use crate::message::Message;
 use crate::protocol::deadlines::Deadlines;
+use crate::protocol::keys::{self, Keys};
 use crate::protocol::roster::Roster;
 use crate::protocol::{Alarm, ledger, roster, session};
 
@@ -38,6 +39,8 @@ pub(super) type Pid = usize;
 
 pub(super) struct Process {
     pub role: Machines,
+    /// Made when it first hears of one.
+    pub keys: Option<Keys>,
     pub instance: usize,
     pub alive: bool,
     pub paused_until: Duration,
@@ -55,6 +58,7 @@ pub(super) enum Machines {
 pub(super) enum Timer {
     Ledger(ledger::Timer),
     Roster(roster::Timer),
+    Keys(keys::Timer),
     Session(ProducerId, session::Timer),
 }
 
@@ -63,6 +67,7 @@ pub(super) enum Timer {
 pub(super) enum Step {
     Ledger(ledger::Input),
     Roster(roster::Input),
+    Keys(keys::Input),
     Session(ProducerId, session::Input),
     Receive(LinkId, Message),
     NoticeLoss(LinkId),
@@ -104,6 +109,7 @@ impl<'a> World<'a> {
             max_lease: Duration::from_millis(MAX_LEASE_MS),
             peer_timeout: Duration::from_millis(PEER_TIMEOUT_MS),
             device_timeout: Duration::from_millis(LONG_STEP_MS + PEER_TIMEOUT_MS),
+            key_timeout: Duration::from_millis(LEASE_MS),
             idle_timeout: Duration::from_millis(rng.u64(200..5000)),
             ..EngineConfig::default()
         };
@@ -159,6 +165,7 @@ impl<'a> World<'a> {
             let step = match timer {
                 Timer::Ledger(timer) => Step::Ledger(ledger::Input::Timer(timer)),
                 Timer::Roster(timer) => Step::Roster(roster::Input::Timer(timer)),
+                Timer::Keys(timer) => Step::Keys(keys::Input::Timer(timer)),
                 Timer::Session(from, timer) => Step::Session(from, session::Input::Timer(timer)),
             };
             self.step(pid, step);
@@ -187,6 +194,7 @@ impl<'a> World<'a> {
         match step {
             Step::Ledger(input) => self.drive_ledger(pid, input),
             Step::Roster(input) => self.drive_roster(pid, input),
+            Step::Keys(input) => self.drive_keys(pid, input),
             Step::Session(producer, input) => self.drive_session(pid, producer, input),
             Step::Receive(link, message) => self.receive(pid, link, message),
             Step::NoticeLoss(link) => self.notice_loss(pid, link),
@@ -227,6 +235,7 @@ impl<'a> World<'a> {
         let role = role(origin + self.time, pid);
         self.processes.push(Process {
             role,
+            keys: None,
             instance,
             alive: true,
             paused_until: self.time,
@@ -265,6 +274,7 @@ impl<'a> World<'a> {
                 Machines::Rank(rank) => rank.is_empty(),
                 Machines::Consumer(consumer) => consumer.is_empty(self.clock(pid)),
             };
+            let empty = empty && process.keys.as_ref().is_none_or(Keys::is_empty);
             (process.alive && !empty).then(|| (3, format!("process {pid} still holds something")))
         };
         let errand = self.queue.values().any(|it| matches!(it, Happening::Errand(_)));

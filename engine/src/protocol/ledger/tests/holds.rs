@@ -84,8 +84,8 @@ fn a_hold_ends_once_after_the_last_copy_under_any_of_its_grants() {
 #[test]
 fn an_offer_that_cannot_be_served_ends_at_once_and_says_why() {
     let mut bench = Bench::solo();
-    let beyond_the_pool = Arc::new(vec![vec![u32::MAX]]);
-    bench.give(Input::Offer(HoldTerms { blocks: beyond_the_pool, ..terms(10) }, None));
+    let beyond_the_pool = Contents::new(vec![vec![u32::MAX]], None).unwrap();
+    bench.give(Input::Offer(HoldTerms { contents: beyond_the_pool, ..terms(10) }, None));
     bench.give(pending_offer(11));
     bench.give(Input::Ready(terms(11).hold, Err(Error::invalid("the kernel failed"))));
     (0..=HOLDS).for_each(|number| bench.give(offer(number)));
@@ -111,7 +111,7 @@ fn news_of_another_runs_hold_touches_none_of_this_runs() {
     let (mut bench, hold) = (Bench::solo(), HoldId { instance: Incarnation(9), number: 0 });
     bench.give(pending_offer(0));
     bench.ask(PEER, 0, Ask::Read(reader(0, 1)));
-    bench.give(Input::Ready(hold, Ok(())));
+    bench.give(Input::Ready(hold, Ok(0)));
     bench.give(Input::Withdraw(hold, ReleaseCause::Withdrawn));
     assert_eq!((bench.answers, bench.ended), (vec![], vec![]));
 }

@@ -103,7 +103,8 @@ fn terms(number: u64) -> HoldTerms {
         seal: SEAL,
         request: "r".into(),
         tokens: 1,
-        blocks: Arc::new(vec![vec![0]]),
+        contents: Contents { blocks: Arc::new(vec![vec![0]]), attachment: None },
+        is_growing: false,
         family: None,
         lease: Duration::from_secs(30),
         generation: 0,
@@ -129,7 +130,7 @@ fn pending_offer(number: u64) -> Input {
 }
 
 fn ready(number: u64) -> Input {
-    Input::Ready(terms(number).hold, Ok(()))
+    Input::Ready(terms(number).hold, Ok(0))
 }
 
 /// Answers the beat that was sent `link_age` seconds after the link opened, for ten seconds.

@@ -116,3 +116,14 @@ fn a_rank_beats_four_times_in_each_vouch_until_it_stops() {
     });
     assert_eq!(Vec::from_iter(ages), [0, 2500, 3000, 4000, 5000]);
 }
+
+#[test]
+fn a_read_of_a_hold_that_will_never_come_is_refused_as_soon_as_the_rank_knows() {
+    let mut bench = rank_with_a_hold(Instant::now());
+    bench.ask(PEER, 1, Ask::Read(reader(0, 1)));
+    bench.ask(PEER, 2, Ask::Read(reader(0, 1)));
+    assert_eq!(bench.refusal(), None);
+    bench.give(Input::Order(SCHEDULER, vouch(ME, 0, 2)));
+    assert_eq!((bench.refusal(), bench.ledger.early_count()), (Some(ErrorKind::SpentTicket), 1));
+    assert_eq!(bench.ended, []);
+}

@@ -1,0 +1,230 @@
+//! An instance's offers by their keys, and the claims that wait for a key to be offered.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use super::recent::Recent;
+use super::{Alarm, Effects};
+use crate::config::EngineConfig;
+use crate::error::{Error, ErrorKind};
+use crate::ids::{ClaimId, Digest, HoldId, LinkId};
+use crate::message::{Answer, Seek};
+use crate::ticket::Ticket;
+use crate::types::{ReleaseCause, Role};
+
+#[derive(Clone, Debug)]
+pub(crate) enum Input {
+    Offer(Digest, Ticket),
+    Ended(HoldId, ReleaseCause),
+    Seek(LinkId, Seek),
+    /// No key is to come, so nobody should wait for one.
+    Drain,
+    LinkLost(LinkId),
+    Timer(Timer),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Effect {
+    Answer(LinkId, Answer),
+    Alarm(Alarm<Timer>),
+}
+
+/// A parked claim's key, link and id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Timer(Digest, LinkId, ClaimId);
+
+/// A hold that ended before anybody came for its key.
+struct Missed {
+    digest: Digest,
+    cause: ReleaseCause,
+    ended_at: Instant,
+}
+
+pub(crate) struct Keys {
+    pub effects: Effects<Effect>,
+    role: Role,
+    /// Each link has its own, so that a flood hurts only its sender.
+    quota: usize,
+    key_timeout: Duration,
+    longest_wait: Duration,
+    /// With the one claim that has been given the ticket.
+    offered: HashMap<Digest, (Ticket, Option<ClaimId>)>,
+    keys: HashMap<HoldId, Vec<Digest>>,
+    missed: Recent<Digest, Option<Missed>>,
+    parked: BTreeMap<Digest, Vec<(LinkId, Seek)>>,
+    counts: HashMap<LinkId, usize>,
+}
+
+impl Keys {
+    pub fn new(config: &EngineConfig, role: Role) -> Self {
+        let (effects, offered, keys, missed, parked, counts) = Default::default();
+        let EngineConfig { key_timeout, max_lease, limits, .. } = *config;
+        let (quota, longest_wait) = (limits.early_messages, max_lease.max(key_timeout));
+        Self {
+            effects,
+            role,
+            quota,
+            key_timeout,
+            longest_wait,
+            offered,
+            keys,
+            missed,
+            parked,
+            counts,
+        }
+    }
+
+    pub fn handle(&mut self, now: Instant, input: Input) {
+        match input {
+            Input::Offer(key, ticket) => self.offer(now, key, ticket),
+            Input::Ended(hold, cause) => self.ended(now, hold, cause),
+            Input::Seek(link, seek) => self.seek(now, link, seek),
+            Input::LinkLost(lost) => {
+                if self.counts.remove(&lost).is_some_and(|count| count > 0) {
+                    self.unpark_all(|link| link == lost);
+                }
+            }
+            Input::Drain => {
+                for (link, seek) in self.unpark_all(|_| true) {
+                    let cause = "the producer is draining, and will not offer this key";
+                    self.refuse(link, seek, Error::new(ErrorKind::Withdrawn, cause));
+                }
+            }
+            Input::Timer(Timer(key, link, claim)) => {
+                for (link, seek) in self.unpark(key, |on, seek| (on, seek.claim) == (link, claim)) {
+                    let waited = self.wait_of(&seek);
+                    let cause =
+                        format!("the key was not offered within {waited:?} (`key_timeout`)");
+                    self.refuse(link, seek, Error::new(ErrorKind::Expired, cause));
+                }
+            }
+        }
+        debug_assert!(self.offered.len() >= self.keys.len());
+    }
+
+    pub fn parked_count(&self) -> usize {
+        self.counts.values().sum()
+    }
+
+    fn wait_of(&self, seek: &Seek) -> Duration {
+        seek.patience.unwrap_or_default().min(self.longest_wait)
+    }
+
+    fn offer(&mut self, now: Instant, key: Digest, ticket: Ticket) {
+        if self.offered.contains_key(&key) {
+            return;
+        }
+        self.keys.entry(ticket.hold()).or_default().push(key);
+        self.offered.insert(key, (ticket, None));
+        let mut seekers = self.unpark(key, |_, _| true);
+        // Whoever only gives the key up must not take it from a claim.
+        seekers.sort_by_key(|(_, seek)| seek.digest.is_none());
+        seekers.into_iter().for_each(|(link, seek)| self.seek(now, link, seek));
+    }
+
+    fn ended(&mut self, now: Instant, hold: HoldId, cause: ReleaseCause) {
+        for key in self.keys.remove(&hold).unwrap_or_default() {
+            let Some((ticket, taker)) = self.offered.remove(&key) else { continue };
+            let missed = Missed { digest: ticket.digest(), cause, ended_at: now };
+            self.missed.insert(key, taker.is_none().then_some(missed));
+        }
+    }
+
+    fn seek(&mut self, now: Instant, link: LinkId, seek: Seek) {
+        let outcome = match self.offered.get_mut(&seek.key) {
+            None => self.park(now, link, seek),
+            Some((ticket, _)) if !seek.accepts(ticket.digest()) => {
+                let cause = "the offer with this key is for other tokens than this request's";
+                Err(Error::new(ErrorKind::DigestMismatch, cause))
+            }
+            Some((ticket, taker)) => {
+                if seek.patience.is_some() && *taker.get_or_insert(seek.claim) != seek.claim {
+                    return self.refuse(link, seek, used_twice());
+                }
+                let found = Answer::Found(seek.claim, ticket.clone());
+                return self.effects.push_back(Effect::Answer(link, found));
+            }
+        };
+        outcome.unwrap_or_else(|error| self.refuse(link, seek, error));
+    }
+
+    fn park(&mut self, now: Instant, link: LinkId, seek: Seek) -> Result<(), Error> {
+        if !self.role.schedules() {
+            let role = self.role.in_words();
+            let cause =
+                format!("the address is that of {role}; give its instance's `listen` address");
+            return Err(Error::invalid(cause));
+        }
+        if let Some(Some(missed)) = self.missed.get(&seek.key)
+            && seek.accepts(missed.digest)
+            && now < missed.ended_at + self.key_timeout
+        {
+            return Err(missed.cause.refusal());
+        }
+        if seek.patience.is_none() {
+            return Err(Error::new(
+                ErrorKind::Withdrawn,
+                "the producer has no offer with this key",
+            ));
+        }
+        let mut rivals = self.parked.get(&seek.key).into_iter().flatten();
+        match rivals.find(|(_, rival)| rival.digest == seek.digest) {
+            Some(same) if *same == (link, seek) => return Ok(()),
+            Some(_) => return Err(used_twice()),
+            None => {}
+        }
+        let count = self.counts.entry(link).or_default();
+        if *count >= self.quota {
+            let cause = format!(
+                "`limits.early_messages` ({}) claims from this peer already wait for their keys",
+                self.quota
+            );
+            return Err(Error::new(ErrorKind::Overloaded, cause));
+        }
+        *count += 1;
+        self.parked.entry(seek.key).or_default().push((link, seek));
+        let due = Some(now + self.wait_of(&seek));
+        self.effects.push_back(Effect::Alarm(Alarm(Timer(seek.key, link, seek.claim), due)));
+        Ok(())
+    }
+
+    fn unpark_all(&mut self, is_meant: impl Fn(LinkId) -> bool) -> Vec<(LinkId, Seek)> {
+        let keys = Vec::from_iter(self.parked.keys().copied());
+        keys.into_iter().flat_map(|key| self.unpark(key, |link, _| is_meant(link))).collect()
+    }
+
+    fn unpark(
+        &mut self,
+        key: Digest,
+        is_meant: impl Fn(LinkId, &Seek) -> bool,
+    ) -> Vec<(LinkId, Seek)> {
+        let seekers = self.parked.remove(&key).into_iter().flatten();
+        let (gone, staying): (Vec<_>, Vec<_>) =
+            seekers.partition(|(link, seek)| is_meant(*link, seek));
+        if !staying.is_empty() {
+            self.parked.insert(key, staying);
+        }
+        for (link, seek) in &gone {
+            self.counts.entry(*link).and_modify(|count| *count -= 1);
+            self.effects.push_back(Effect::Alarm(Alarm(Timer(key, *link, seek.claim), None)));
+        }
+        gone
+    }
+
+    fn refuse(&mut self, link: LinkId, seek: Seek, error: Error) {
+        self.effects.push_back(Effect::Answer(link, Answer::ClaimRefused(seek.claim, error)));
+    }
+
+    /// Whether nothing is left of any request.
+    #[cfg(any(test, feature = "testing"))]
+    pub fn is_empty(&self) -> bool {
+        self.offered.is_empty()
+            && self.keys.is_empty()
+            && self.parked.is_empty()
+            && self.parked_count() == 0
+    }
+}
+
+fn used_twice() -> Error {
+    Error::new(ErrorKind::SpentTicket, "the key is spent: another request has claimed it")
+}
