@@ -18,6 +18,9 @@
 #define USAGE "usage: bare memcpy|process_vm_readv|tcp THREADS LAYERS PAGE_BYTES REQUEST_BLOCKS " \
               "POOL_BLOCKS RUNS_PER_PAGE RUN_BYTES PULLS\n"
 enum { MAX_THREADS = 64, WARM_UPS = 2 };
+// As in kvferry's transports: what one call moves, the runs that go through a buffer, and its size.
+enum { TURN_BYTES = 512 << 10, SHORT_BYTES = 1024, BUFFER_BYTES = 256 << 10 };
+enum { SOCKET_BUFFER_BYTES = 512 << 10 };
 
 static enum { MEMCPY, PROCESS_VM_READV, TCP, METHODS } method;
 static const char *method_names[METHODS] = {"memcpy", "process_vm_readv", "tcp"};
@@ -28,6 +31,7 @@ static struct iovec *from, *to;
 static int sockets[MAX_THREADS];
 static pid_t producer;
 static pthread_barrier_t barrier;
+static _Thread_local _Alignas(64) char buffer[BUFFER_BYTES];
 
 static void check(bool ok, const char *what) {
     if (!ok) {
@@ -78,16 +82,52 @@ static void scatter_target(unsigned pull) {
     scatter(to, target, runs_per_page * run_bytes, 2 * pull + 2);
 }
 
-static long first_run(long thread) { return runs * thread / threads; }
+static long first_run(long thread) { return layers * request_blocks * thread / threads * runs_per_page; }
 static long batch(long count) { return count < IOV_MAX ? count : IOV_MAX; }
+static bool is_shredded(void) { return runs_per_page > 1 && run_bytes < SHORT_BYTES; }
 
-// Moves a thread's share of the list, and uses that share up.
-static void stream(ssize_t (*move)(int, const struct iovec *, int), long thread, struct iovec *list) {
-    for (long i = first_run(thread), end = first_run(thread + 1); i < end;) {
-        long bytes = move(sockets[thread], list + i, batch(end - i));
+static void tune(int socket) {
+    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    setsockopt(socket, SOL_SOCKET, SO_SNDBUF, &(int){SOCKET_BUFFER_BYTES}, sizeof(int));
+    setsockopt(socket, SOL_SOCKET, SO_RCVBUF, &(int){SOCKET_BUFFER_BYTES}, sizeof(int));
+}
+
+typedef ssize_t Move(int, const struct iovec *, int);
+
+// Moves all of the list, and uses it up.
+static void move_all(Move *move, int socket, struct iovec *list, long count) {
+    for (struct iovec *end = list + count; list < end;) {
+        long bytes = move(socket, list, end - list);
         check(bytes > 0, "stream");
-        while (i < end && bytes >= (long)list[i].iov_len) bytes -= list[i++].iov_len;
-        if (i < end) list[i] = (struct iovec){(char *)list[i].iov_base + bytes, list[i].iov_len - bytes};
+        while (list < end && bytes >= (long)list->iov_len) bytes -= list++->iov_len;
+        if (list < end) *list = (struct iovec){(char *)list->iov_base + bytes, list->iov_len - bytes};
+    }
+}
+
+// Moves a thread's share of the runs a turn at a time, and merges those that touch.
+static void stream(Move *move, long thread, const struct iovec *list) {
+    struct iovec turn[IOV_MAX];
+    for (long i = first_run(thread), end = first_run(thread + 1); i < end;) {
+        long count = 0;
+        for (long bytes = 0; i < end && count < IOV_MAX && bytes < TURN_BYTES; bytes += run_bytes, i++) {
+            if (count > 0 && (char *)list[i - 1].iov_base + run_bytes == list[i].iov_base)
+                turn[count - 1].iov_len += run_bytes;
+            else
+                turn[count++] = list[i];
+        }
+        move_all(move, sockets[thread], turn, count);
+    }
+}
+
+static void send_packed(long thread, const struct iovec *list) {
+    for (long i = first_run(thread), end = first_run(thread + 1); i < end;) {
+        long bytes = 0;
+        for (; i < end && bytes + run_bytes <= BUFFER_BYTES; bytes += run_bytes, i++) {
+            for (long line = 0; i + runs_per_page < end && line < run_bytes; line += 64)
+                __builtin_prefetch((char *)list[i + runs_per_page].iov_base + line);
+            memcpy(buffer + bytes, list[i].iov_base, run_bytes);
+        }
+        move_all(writev, sockets[thread], &(struct iovec){buffer, bytes}, 1);
     }
 }
 
@@ -97,7 +137,10 @@ static void *serve(void *thread) {
     for (unsigned pull = 0;; pull++) {
         scatter_source(list, pull);
         if (read(sockets[(long)thread], &request, 1) != 1) return 0;
-        stream(writev, (long)thread, list);
+        if (is_shredded())
+            send_packed((long)thread, list);
+        else
+            stream(writev, (long)thread, list);
     }
 }
 
@@ -105,7 +148,7 @@ static void produce(int listener) {
     pthread_t server = 0;
     for (long thread = 0; thread < threads; thread++) {
         sockets[thread] = accept(listener, 0, 0);
-        setsockopt(sockets[thread], IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+        tune(sockets[thread]);
         check(write(sockets[thread], "r", 1) == 1, "write");
         pthread_create(&server, 0, serve, (void *)thread);
     }
@@ -113,11 +156,29 @@ static void produce(int listener) {
     exit(0);
 }
 
+// Reads each page's runs as one range, gaps and all, and picks them out of the buffer.
+static void read_across_gaps(long first, long end) {
+    long span = page_bytes - page_bytes / runs_per_page + run_bytes, pitch = page_bytes / runs_per_page;
+    struct iovec pages[IOV_MAX];
+    while (first < end) {
+        long count = 0;
+        for (long i = first; i < end && count < batch(BUFFER_BYTES / span); i += runs_per_page)
+            pages[count++] = (struct iovec){from[i].iov_base, span};
+        long bytes = process_vm_readv(producer, &(struct iovec){buffer, count * span}, 1, pages, count, 0);
+        check(bytes == count * span && count > 0, "process_vm_readv");
+        for (long page = 0; page < count; page++)
+            for (long run = 0; run < runs_per_page; run++)
+                memcpy(to[first++].iov_base, buffer + page * span + run * pitch, run_bytes);
+    }
+}
+
 static void pull_share(long thread) {
     long first = first_run(thread), end = first_run(thread + 1);
     pthread_barrier_wait(&barrier);
     if (method == MEMCPY) {
         for (long i = first; i < end; i++) memcpy(to[i].iov_base, from[i].iov_base, run_bytes);
+    } else if (method == PROCESS_VM_READV && is_shredded()) {
+        read_across_gaps(first, end);
     } else if (method == PROCESS_VM_READV) {
         for (long i = first, count; (count = batch(end - i)) > 0; i += count) {
             long bytes = process_vm_readv(producer, to + i, count, from + i, count, 0);
@@ -144,6 +205,7 @@ static void consume(const struct sockaddr_in *address) {
     for (long thread = 0; thread < threads; thread++) {
         sockets[thread] = socket(AF_INET, SOCK_STREAM, 0);
         check(connect(sockets[thread], (void *)address, sizeof *address) == 0, "connect");
+        tune(sockets[thread]);
         check(read(sockets[thread], &(char){0}, 1) == 1, "read");
         if (thread > 0) pthread_create(&(pthread_t){0}, 0, help, (void *)thread);
     }
@@ -158,7 +220,6 @@ static void consume(const struct sockaddr_in *address) {
     }
 
     bool verified = true;
-    scatter_target(WARM_UPS + pulls - 1);
     for (long i = 0; i < runs; i++) verified &= !memcmp(to[i].iov_base, from[i].iov_base, run_bytes);
     qsort(times_s + WARM_UPS, pulls, sizeof *times_s, ascending);
     printf("{\"bytes\": %ld, \"median_ms\": %.4f, \"verified\": %s}\n", runs * run_bytes,

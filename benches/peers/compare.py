@@ -1,15 +1,18 @@
 """Times kvferry beside NIXL, Mooncake and bare system calls, and prints tables in Markdown.
 
-Every round runs each contender once on each workload, in fresh processes and in a new order. Set
-KVFERRY_BIN to time a `kvferry` that is already built.
+Every round runs each contender once on each workload, in fresh processes and in a new order. A
+peer's setting that is far behind the best after two rounds is left out of the rest. Set
+KVFERRY_WHEEL to time a wheel that is already built.
 """
 
 import argparse
 import json
+import os
 import platform
 import random
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatch
 from importlib.metadata import version
@@ -73,6 +76,7 @@ def machine() -> str:
     models = (value.strip() for key, _, value in fields if key.strip() == "model name")
     return (
         f"{CORES} cores of {next(models, platform.machine())}, Linux {platform.release()}; "
+        f"TCP with {os.environ['CONGESTION_CONTROL']}; "
         f"NIXL {version('nixl-cu12')}, Mooncake {version('mooncake-transfer-engine-non-cuda')}"
     )
 
@@ -84,10 +88,13 @@ def main() -> int:
         for workload in arguments.workloads:
             names = random.Random(number).sample(arguments.contenders, len(arguments.contenders))
             for name in names:
+                if results.is_outrun(CONTENDERS[name], workload):
+                    continue
+                began = time.monotonic()
                 try:
                     speed = measure(CONTENDERS[name], workload)
                     results.speeds[name, workload].append(speed)
-                    outcome = f"{figure(speed)} GB/s"
+                    outcome = f"{figure(speed)} GB/s, in {time.monotonic() - began:.1f} s"
                 except RunError as error:
                     failures += 1
                     outcome = f"FAILED, {error}"

@@ -8,6 +8,7 @@ from pathlib import Path
 from workloads import WORKLOADS
 
 MEMORY, TCP, SHARED = "same host", "TCP", "shared pool"
+PEERS = ("nixl", "mooncake")
 CORES = len(os.sched_getaffinity(0))
 # As many as kvferry takes by default.
 THREADS = min(CORES, 8)
@@ -28,7 +29,7 @@ class Contender:
 
     @property
     def is_peer(self) -> bool:
-        return self.system in ("nixl", "mooncake")
+        return self.system in PEERS
 
     def settings(self) -> str:
         pairs = [f"{key}={value}" for key, value in (self.environment | self.backend).items()]
@@ -37,14 +38,16 @@ class Contender:
     def command(self, workload: str) -> list[str]:
         """Prints one line of JSON that has `bytes`, `median_ms` and `verified`."""
         shape = WORKLOADS[workload]
-        if self.system == "kvferry":
+        # Python cannot allocate a shared pool, so this times the command's `Solo` engines.
+        if self.system == "kvferry" and self.path == SHARED:
             flags = ["--workload", workload, "--rounds", str(shape.pulls), "--json"]
-            return [os.environ["KVFERRY_BIN"], "bench", *flags, *self.arguments]
+            return [sys.executable, "-m", "kvferry", *self.arguments, *flags]
         if self.system == "bare":
             pool = [shape.layers, shape.page_bytes, shape.request_blocks, shape.pool_blocks]
             numbers = [*pool, shape.runs_per_page, shape.run_bytes, shape.pulls]
             return ["bare", *self.arguments, *map(str, numbers)]
-        return [sys.executable, "-B", str(Path(__file__).with_name("peer.py")), self.name, workload]
+        script = Path(__file__).with_name("peer.py" if self.is_peer else "instances.py")
+        return [sys.executable, "-B", str(script), self.name, workload]
 
 
 _ONLY_TCP = {"UCX_TLS": "tcp"}
@@ -53,16 +56,17 @@ _LONG_SEGMENTS = _ONLY_TCP | {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZ
 _NO_ERROR_HANDLING = {"ucx_error_handling_mode": "none"}
 _POSTING_THREADS = {"num_threads": str(THREADS)}
 _MOONCAKE = {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
+_SHARED_BENCH = ("bench", "--transport", "shm", "--memory", "shared")
 
 CONTENDERS = {
     contender.name: contender
     for contender in [
-        Contender("kvferry-shm", "kvferry", MEMORY, ("--transport", "shm")),
+        Contender("kvferry-shm", "kvferry", MEMORY, ("shm",)),
         Contender("nixl", "nixl", MEMORY),
         Contender("nixl-tuned", "nixl", MEMORY, backend=_NO_ERROR_HANDLING),
         Contender("nixl-threads", "nixl", MEMORY, backend=_NO_ERROR_HANDLING | _POSTING_THREADS),
         Contender("bare-readv", "bare", MEMORY, ("process_vm_readv", str(THREADS))),
-        Contender("kvferry-tcp", "kvferry", TCP, ("--transport", "tcp")),
+        Contender("kvferry-tcp", "kvferry", TCP, ("tcp",)),
         Contender("nixl-tcp", "nixl", TCP, environment=_ONLY_TCP),
         Contender("nixl-tcp-tuned", "nixl", TCP, environment=_LONG_SEGMENTS),
         Contender("mooncake", "mooncake", TCP, environment=_MOONCAKE),
@@ -73,9 +77,7 @@ CONTENDERS = {
             environment=_MOONCAKE | {"MC_TCP_LANES_PER_PEER": "1"},
         ),
         Contender("bare-tcp", "bare", TCP, ("tcp", str(THREADS))),
-        Contender(
-            "kvferry-shared", "kvferry", SHARED, ("--transport", "shm", "--memory", "shared")
-        ),
+        Contender("kvferry-shared", "kvferry", SHARED, _SHARED_BENCH),
         Contender("bare-memcpy", "bare", SHARED, ("memcpy", str(THREADS))),
     ]
 }

@@ -6,12 +6,9 @@ Descriptor lists are built outside the timed part, although kvferry's planning i
 """
 
 import ctypes
-import json
 import multiprocessing
 import os
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
@@ -19,56 +16,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from contenders import CONTENDERS, GPU_PEERS, Contender
+from pools import Pool, TensorPool, np, offsets, time_pulls
 from workloads import WORKLOADS, Workload
-
-# These exist only in the environment that `benches/compare` installs.
-np: Any = import_module("numpy")
-
-WARM_UPS = 2
-# A slow peer is timed on fewer pulls.
-PATIENCE_S = 2.0
-FEWEST_PULLS = 3
-
-
-class Pool:
-    """Word `n` of a producer's pool holds `n`. numpy asks for huge pages."""
-
-    def __init__(self, shape: Workload, is_producer: bool) -> None:
-        self.shape = shape
-        words = shape.layers * shape.pool_blocks * page_bytes(shape, is_producer) // 8
-        self.words = np.arange(words, dtype=np.uint64) if is_producer else np.ones(words, np.uint64)
-        self.address: int = self.words.ctypes.data
-        self.kind, self.device = "DRAM", 0
-
-    def read_back(self) -> None:
-        """Brings `words` up to date."""
-
-
-class TensorPool(Pool):
-    """The same in a torch tensor. As in `kvferry bench`, the two sides take the GPUs in turn."""
-
-    def __init__(self, shape: Workload, is_producer: bool, device: str) -> None:
-        super().__init__(shape, is_producer)
-        torch = import_module("torch")
-        if device == "cuda":
-            self.kind, self.device = "VRAM", int(not is_producer) % torch.cuda.device_count()
-            torch.cuda.set_device(self.device)
-        self.tensor = torch.from_numpy(self.words.view(np.int64)).to(device, copy=True)
-        self.address = self.tensor.data_ptr()
-
-    def read_back(self) -> None:
-        self.words = self.tensor.cpu().numpy().view(np.uint64)
-
-
-def page_bytes(shape: Workload, is_producer: bool) -> int:
-    return shape.page_bytes if is_producer else shape.runs_per_page * shape.run_bytes
-
-
-def offsets(shape: Workload, blocks: Any, is_producer: bool) -> Any:
-    """Where each run of these blocks starts."""
-    page = page_bytes(shape, is_producer)
-    pages = (np.arange(shape.layers)[:, None] * shape.pool_blocks + blocks).ravel() * page
-    return (pages[:, None] + np.arange(shape.runs_per_page) * (page // shape.runs_per_page)).ravel()
 
 
 class Nixl:
@@ -169,14 +118,6 @@ def produce(contender: Contender, shape: Workload, pipe: Connection) -> None:
     os._exit(0)
 
 
-def holds(pool: Pool, source: Any, target: Any) -> bool:
-    pool.read_back()
-    words = np.arange(pool.shape.run_bytes // 8)
-    found, wanted = offsets(pool.shape, target, False) // 8, offsets(pool.shape, source, True) // 8
-    runs = zip(found, wanted, strict=True)
-    return all((pool.words[at : at + len(words)] == first + words).all() for at, first in runs)
-
-
 def main() -> None:
     contender, shape = (CONTENDERS | GPU_PEERS)[sys.argv[1]], WORKLOADS[sys.argv[2]]
     contender = replace(contender, tensors_on=sys.argv[3]) if sys.argv[3:] else contender
@@ -188,22 +129,9 @@ def main() -> None:
     consumer = start(contender, shape, is_producer=False)
     consumer.connect(*pipe.recv())
 
-    rng = np.random.default_rng(1)
-    times: list[float] = []
-    while len(times) < WARM_UPS + (shape.pulls if sum(times) < PATIENCE_S else FEWEST_PULLS):
-        source, target = (rng.permutation(shape.pool_blocks)[: shape.request_blocks] for _ in "st")
-        pull = consumer.prepare(source, target)
-        began = time.perf_counter()
-        pull()
-        times.append(time.perf_counter() - began)
-
-    result = {
-        "bytes": shape.payload_bytes,
-        "median_ms": statistics.median(times[WARM_UPS:]) * 1e3,
-        "verified": holds(consumer.pool, source, target),
-    }
+    result = time_pulls(consumer.pool, consumer.prepare)
     ctypes.CDLL(None).fflush(None)  # What UCX has printed would go with `_exit`.
-    print(json.dumps(result), flush=True)
+    print(result, flush=True)
     pipe.close()
     producer.join()
     os._exit(0)

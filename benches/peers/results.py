@@ -4,10 +4,12 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from contenders import CONTENDERS, MEMORY, SHARED, TCP, Contender
-from workloads import WORKLOADS
+from contenders import CONTENDERS, MEMORY, PEERS, SHARED, TCP, Contender
+from workloads import GOAL_OF_BARE, WORKLOADS
 
 SHARED_GOAL = {"chat": 0.85, "long": 0.85}
+# A peer's setting stops after this many rounds if none came within this share of the best peer.
+FEWEST_ROUNDS, OUTRUN = 2, 0.7
 
 
 @dataclass
@@ -43,24 +45,34 @@ class Results:
         rows = [[c.name, *(cell(c, workload) for workload in self.workloads)] for c in self.timed()]
         return table(["GB/s: median (least-most)", *self.workloads], rows)
 
+    def is_outrun(self, contender: Contender, workload: str) -> bool:
+        """Whether it is a peer that is too far behind the best to be worth another round."""
+        best, rounds = self.best(PEERS, contender.path, workload), self.rounds(contender, workload)
+        if not contender.is_peer or best is None or len(rounds) < FEWEST_ROUNDS:
+            return False
+        return max(rounds) < OUTRUN * self.median(best, workload)
+
     def ratio_table(self) -> str:
-        peers = ("nixl", "mooncake")
-        same_host = {name: shape.goal_same_host for name, shape in WORKLOADS.items()}
-        tcp = {name: shape.goal_tcp for name, shape in WORKLOADS.items()}
-        lines: list[tuple[str, str, tuple[str, ...], dict[str, float]]] = [
-            ("the best peer, same host", MEMORY, peers, same_host),
-            ("the best peer, TCP on loopback", TCP, peers, tcp),
-            ("bare process_vm_readv", MEMORY, ("bare",), {}),
-            ("bare TCP", TCP, ("bare",), {}),
-            ("bare memcpy, from a shared pool", SHARED, ("bare",), SHARED_GOAL),
+        def against_peers(path: str, workload: str) -> str:
+            shape = WORKLOADS[workload]
+            goal = shape.goal_same_host if path == MEMORY else shape.goal_tcp
+            return self._cell(path, workload, PEERS, goal)
+
+        def against_bare(path: str, workload: str) -> str:
+            goal = SHARED_GOAL.get(workload) if path == SHARED else GOAL_OF_BARE
+            return self._cell(path, workload, ("bare",), goal)
+
+        lines = [
+            ("the best peer, same host", against_peers, MEMORY),
+            ("or else bare process_vm_readv", against_bare, MEMORY),
+            ("the best peer, TCP on loopback", against_peers, TCP),
+            ("or else bare TCP", against_bare, TCP),
+            ("bare memcpy, from a shared pool", against_bare, SHARED),
         ]
-        rows = [
-            [label, *(self._ratio(path, rivals, w, goals.get(w)) for w in self.workloads)]
-            for label, path, rivals, goals in lines
-        ]
+        rows = [[label, *(cell(path, w) for w in self.workloads)] for label, cell, path in lines]
         return table(["kvferry, in multiples of", *self.workloads], rows)
 
-    def _ratio(self, path: str, rivals: tuple[str, ...], workload: str, goal: float | None) -> str:
+    def _cell(self, path: str, workload: str, rivals: tuple[str, ...], goal: float | None) -> str:
         ours, rival = self.best(("kvferry",), path, workload), self.best(rivals, path, workload)
         if ours is None or rival is None:
             return "-"
