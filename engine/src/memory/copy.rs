@@ -25,6 +25,18 @@ pub fn copy(transfer: &Transfer, source: &[Region], target: &[Region]) -> Result
     Ok(())
 }
 
+/// Starts to fetch the first cache lines of a run. The processor finds the later ones by itself.
+#[inline]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch(address: usize, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..len.min(256)).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address + offset)) };
+    }
+}
+
 fn address(regions: &[Region], at: Location) -> u64 {
     regions[at.region as usize].address() + at.offset
 }

@@ -8,6 +8,8 @@ mod region;
 
 pub use cache::Cache;
 pub use copy::copy;
+#[doc(hidden)]
+pub use copy::prefetch;
 pub use device::{DeviceCopy, DeviceEvent, DeviceMemory};
 pub use region::{Place, Region, RegionInfo};
 

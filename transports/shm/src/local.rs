@@ -3,16 +3,35 @@
 
 use std::ptr::{copy_nonoverlapping, with_exposed_provenance, with_exposed_provenance_mut};
 
+use kvferry_engine::memory::prefetch;
+use kvferry_engine::transfer::{Axis, Ends};
+
 /// A longer read would push everything else out of the processor's caches, itself included.
 const CACHED_BYTES: u64 = 1 << 20;
 /// Scattered runs each start with a wait for memory; this many wait side by side.
-const RUNS_AHEAD: usize = 8;
+const RUNS_AHEAD: u64 = 8;
 
-/// One run, between addresses of this process.
-pub(crate) struct Move {
+/// Evenly spaced runs of `len` bytes, at least one.
+#[derive(Clone, Copy)]
+pub(crate) struct Row {
     pub from: usize,
     pub to: usize,
     pub len: usize,
+    pub axis: Axis,
+}
+
+impl Row {
+    /// From the first byte that it reads to past the last.
+    pub fn span(&self) -> usize {
+        ((self.axis.count - 1) * self.axis.stride.source) as usize + self.len
+    }
+
+    pub fn run(&self, index: u64) -> Self {
+        let Ends { source, target } = self.axis.stride;
+        let (from, to) =
+            (self.from + (index * source) as usize, self.to + (index * target) as usize);
+        Self { from, to, len: self.len, axis: Axis::ONCE }
+    }
 }
 
 /// How a copy writes its target.
@@ -30,18 +49,23 @@ impl Stores {
 }
 
 /// # Safety
-/// Every move is from readable memory to other, writable memory.
-pub(crate) unsafe fn copy(moves: &[Move], stores: Stores) {
-    for (index, &Move { from, to, len }) in moves.iter().enumerate() {
-        if let Some(ahead) = moves.get(index + RUNS_AHEAD) {
-            streaming::prefetch(with_exposed_provenance(ahead.from), ahead.len);
-        }
-        let (from, to) = (with_exposed_provenance(from), with_exposed_provenance_mut(to));
-        // SAFETY: the caller's contract; the fence follows below.
-        unsafe {
-            match stores {
-                Stores::Cached => copy_nonoverlapping(from, to, len),
-                Stores::Streaming => streaming::copy(from, to, len),
+/// Every row is from readable memory of this process to other, writable memory.
+pub(crate) unsafe fn copy(rows: &[Row], stores: Stores) {
+    let rows_ahead = rows.first().map_or(0, |row| RUNS_AHEAD.div_ceil(row.axis.count)) as usize;
+    for (index, row) in rows.iter().enumerate() {
+        let ahead = rows.get(index + rows_ahead);
+        for run in 0..row.axis.count {
+            if let Some(ahead) = ahead.filter(|ahead| run < ahead.axis.count) {
+                prefetch(ahead.run(run).from, ahead.len);
+            }
+            let Row { from, to, len, .. } = row.run(run);
+            let (from, to) = (with_exposed_provenance(from), with_exposed_provenance_mut(to));
+            // SAFETY: the caller's contract; the fence follows below.
+            unsafe {
+                match stores {
+                    Stores::Cached => copy_nonoverlapping(from, to, len),
+                    Stores::Streaming => streaming::copy(from, to, len),
+                }
             }
         }
     }
@@ -50,12 +74,11 @@ pub(crate) unsafe fn copy(moves: &[Move], stores: Stores) {
 
 #[cfg(target_arch = "x86_64")]
 mod streaming {
-    use std::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm_stream_si128};
+    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
     use std::ptr::copy_nonoverlapping;
 
     type Line = [__m128i; 4];
     const LINE_BYTES: usize = size_of::<Line>();
-    const PREFETCH_BYTES: usize = 4 * LINE_BYTES;
 
     /// # Safety
     /// As for `copy_nonoverlapping`, and `fence` is called before the target is used.
@@ -82,15 +105,6 @@ mod streaming {
         }
     }
 
-    /// Starts to fetch the first lines of a run. The processor finds the later ones by itself.
-    #[inline]
-    pub fn prefetch(from: *const u8, len: usize) {
-        for at in (0..len.min(PREFETCH_BYTES)).step_by(LINE_BYTES) {
-            // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at).cast()) };
-        }
-    }
-
     pub fn fence() {
         // SAFETY: every x86-64 processor has SSE.
         unsafe { _mm_sfence() };
@@ -101,8 +115,6 @@ mod streaming {
 #[cfg(not(target_arch = "x86_64"))]
 mod streaming {
     pub use std::ptr::copy_nonoverlapping as copy;
-
-    pub fn prefetch(_from: *const u8, _len: usize) {}
 
     pub fn fence() {}
 }

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kvferry_engine::memory::{Place, Region};
-use kvferry_engine::transfer::{Batch, Ends, Transfer};
+use kvferry_engine::transfer::{Axis, Batch, Ends, Shape, Transfer};
 use kvferry_engine::transport::{BoardView, Context, GrantId, Producer, TransportError};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::local::Stores;
+use crate::local::{Row, Stores};
 use crate::mapped::Mapping;
 use crate::permission;
 use crate::remote::{self, Gather};
@@ -131,6 +131,7 @@ impl Peer {
     ) -> Result<(), TransportError> {
         piece.check_source(&self.source_lens).map_err(TransportError::failed)?;
         piece.check_target(&self.target_lens).map_err(TransportError::failed)?;
+        piece.batches.retain(|batch| batch.bytes() > 0);
         piece.batches.iter_mut().for_each(follow_source);
         let mut reading = gather.start(self.pid, stores);
         let copied = piece.batches.iter().try_for_each(|batch| {
@@ -140,17 +141,13 @@ impl Peer {
                     Source::Remote(address) => (address + source.offset, false),
                     Source::Mapped(mapping) => (mapping.address() + source.offset, true),
                 };
-                let len = batch.shape.run_bytes as usize;
-                batch.shape.offsets().try_for_each(|run| {
-                    let (from, to) = ((from + run.source) as usize, (to + run.target) as usize);
-                    // SAFETY: the run is in bounds at both ends, and `self` outlives `reading`.
-                    unsafe {
-                        if is_mapped {
-                            reading.add_mapped(from, to, len)
-                        } else {
-                            reading.add(from, to, len)
-                        }
-                    }
+                let Shape { outer, inner, run_bytes } = batch.shape;
+                (0..outer.count).try_for_each(|index| {
+                    let from = (from + index * outer.stride.source) as usize;
+                    let to = (to + index * outer.stride.target) as usize;
+                    let row = Row { from, to, len: run_bytes as usize, axis: inner };
+                    // SAFETY: the row is in bounds at both ends, and `self` outlives `reading`.
+                    unsafe { if is_mapped { reading.add_mapped(row) } else { reading.add(row) } }
                 })
             })
         });
@@ -163,7 +160,8 @@ impl Peer {
 
 /// Orders a page's runs by their source, so that neighbours there can be read as one.
 fn follow_source(Batch { shape, .. }: &mut Batch) {
-    if shape.outer.stride.source < shape.inner.stride.source {
+    let spacing = |axis: Axis| (axis.count == 1, axis.stride.source);
+    if spacing(shape.outer) < spacing(shape.inner) {
         std::mem::swap(&mut shape.outer, &mut shape.inner);
     }
 }

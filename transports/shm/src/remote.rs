@@ -9,7 +9,7 @@ use std::io;
 
 use rustix::process::Pid;
 
-use crate::local::{self, Move, Stores};
+use crate::local::{self, Row, Stores};
 
 /// No system has smaller pages. A shorter gap lies wholly on the pages of the runs around it, so
 /// reading across it never touches a page that elastic memory has unmapped.
@@ -31,7 +31,7 @@ struct Range {
 pub(crate) struct Gather {
     remote: Vec<Range>,
     local: Vec<Range>,
-    moves: Vec<Move>,
+    rows: Vec<Row>,
     bounce: Vec<u8>,
 }
 
@@ -47,68 +47,81 @@ pub(crate) struct Reading<'a> {
 impl Gather {
     pub fn start(&mut self, pid: Pid, stores: Stores) -> Reading<'_> {
         self.clear();
-        self.bounce.resize(BOUNCE_BYTES, 0);
-        let bounce = self.bounce.as_mut_ptr().expose_provenance();
+        // Some processors copy five times slower to an address that, within its page, lies a few
+        // bytes past the source's. An allocation of this size does.
+        self.bounce.resize(BOUNCE_BYTES + PAGE_BYTES, 0);
+        let bounce = self.bounce.as_mut_ptr().expose_provenance().next_multiple_of(PAGE_BYTES);
         Reading { pid, stores, gather: self, bounce, bounced_bytes: 0 }
     }
 
     fn clear(&mut self) {
         self.remote.clear();
         self.local.clear();
-        self.moves.clear();
+        self.rows.clear();
     }
 }
 
 impl Reading<'_> {
-    /// Copies `len` bytes from the other process's `from` to `to`, by the next `flush` at the latest.
+    /// Copies `row` out of the other process, by the next `flush` at the latest.
     ///
     /// # Safety
-    /// `to` is writable for `len` bytes for as long as `self` lives.
+    /// Its targets are writable for as long as `self` lives.
     #[inline]
-    pub unsafe fn add(&mut self, from: usize, to: usize, len: usize) -> io::Result<()> {
-        let Gather { remote, local, .. } = &self.gather;
+    pub unsafe fn add(&mut self, row: Row) -> io::Result<()> {
+        let is_close = row.len <= SHORT_BYTES && row.axis.stride.source <= PAGE_BYTES as u64;
+        if is_close && row.span() + PAGE_BYTES <= BOUNCE_BYTES {
+            return self.add_range(row);
+        }
+        (0..row.axis.count).try_for_each(|index| self.add_range(row.run(index)))
+    }
+
+    /// The row is one run, or short runs whose gaps may be read and that fit in the buffer.
+    #[inline]
+    fn add_range(&mut self, row: Row) -> io::Result<()> {
+        let (Gather { remote, local, .. }, Row { from, to, len, .. }) = (&self.gather, row);
+        let is_short = len <= SHORT_BYTES;
         if remote.len().max(local.len()) == MAX_RANGES
-            || self.bounced_bytes + PAGE_BYTES > BOUNCE_BYTES
+            || is_short && self.bounced_bytes + PAGE_BYTES + row.span() > BOUNCE_BYTES
         {
             self.flush()?;
         }
-        let Gather { remote, local, moves, .. } = &mut *self.gather;
-        if len > SHORT_BYTES {
+        let Gather { remote, local, rows, .. } = &mut *self.gather;
+        if !is_short {
             extend(remote, from, len);
             extend(local, to, len);
             return Ok(());
         }
         let gap = remote.last().and_then(|last| from.checked_sub(last.address + last.len));
         let gap = gap.filter(|gap| gap + len <= PAGE_BYTES).unwrap_or(0);
-        let landing = self.bounce + self.bounced_bytes;
-        extend(remote, from - gap, gap + len);
-        extend(local, landing, gap + len);
-        moves.push(Move { from: landing + gap, to, len });
-        self.bounced_bytes += gap + len;
+        let (landing, bytes) = (self.bounce + self.bounced_bytes, gap + row.span());
+        extend(remote, from - gap, bytes);
+        extend(local, landing, bytes);
+        rows.push(Row { from: landing + gap, ..row });
+        self.bounced_bytes += bytes;
         Ok(())
     }
 
     /// As `add`, from an address at which this process has mapped the other's memory.
     ///
     /// # Safety
-    /// As for `add`, and `from` is readable for as long.
+    /// As for `add`, and the row's sources are readable for as long.
     #[inline]
-    pub unsafe fn add_mapped(&mut self, from: usize, to: usize, len: usize) -> io::Result<()> {
-        if self.gather.moves.len() >= MAX_RANGES {
+    pub unsafe fn add_mapped(&mut self, row: Row) -> io::Result<()> {
+        if self.gather.rows.len() >= MAX_RANGES {
             self.flush()?;
         }
-        self.gather.moves.push(Move { from, to, len });
+        self.gather.rows.push(row);
         Ok(())
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
-        let Gather { remote, local, moves, .. } = &self.gather;
+        let Gather { remote, local, rows, .. } = &self.gather;
         if !remote.is_empty() {
             // SAFETY: each local range is in the bounce buffer, or was vouched for in `add`.
             unsafe { read(self.pid, remote, local) }?;
         }
         // SAFETY: from the bounce buffer or a mapping, to memory that the caller vouched for.
-        unsafe { local::copy(moves, self.stores) };
+        unsafe { local::copy(rows, self.stores) };
         self.gather.clear();
         self.bounced_bytes = 0;
         Ok(())

@@ -3,6 +3,7 @@
 mod child;
 mod elastic;
 mod processes;
+mod rows;
 
 use kvferry_engine::memory::Region;
 use kvferry_engine::testing::conformance::Subject;
