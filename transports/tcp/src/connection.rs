@@ -19,11 +19,8 @@ use crate::pool::Handle;
 use crate::receiver::{Order, Receiver};
 use crate::share::Share;
 use crate::socket::{Driven, break_if_unanswered, into_driven};
-use crate::wire::{CHUNK, Hello, Key, Token, VERSION, Welcome, invalid};
+use crate::wire::{CHUNK, EXPRESS_STREAMS, Hello, Key, Token, VERSION, Welcome, invalid};
 
-/// Streams kept for reads of at most one chunk's bytes, which so never queue behind a long
-/// read's bytes in the kernel's buffers.
-const EXPRESS_STREAMS: usize = 2;
 /// A read whose pieces are so small that it has more chunks than this is a long one too.
 const EXPRESS_CHUNKS: u64 = 8;
 
@@ -91,7 +88,7 @@ impl TcpConnection {
                 handle: shared.pool.drive(seat, receiver).map_err(TransportError::failed)?,
             })
         };
-        let seated = sockets.into_iter().zip(shared.pool.reserve(streams)..);
+        let seated = sockets.into_iter().zip(shared.pool.reserve(streams));
         let mut bulk = seated.map(drive).collect::<Result<Vec<_>, TransportError>>()?;
         let express = bulk.split_off(bulk_streams);
         let source = producer.regions.iter().map(|region| region.len).collect();

@@ -23,10 +23,13 @@ pub fn fuzz(bytes: &[u8]) {
         let Ok(payload) = Payload::new(Arc::clone(&memory), transfer, End::Source) else {
             continue;
         };
-        payload.walk(0, |start, len| {
-            let offsets = REGIONS.iter().filter_map(|it| start.checked_sub(it.address() as usize));
-            assert!(offsets.min().is_some_and(|offset| offset + len <= REGION_BYTES));
-            left -= len as u64;
+        payload.walk(0, |row| {
+            for start in row.starts() {
+                let offsets =
+                    REGIONS.iter().filter_map(|it| start.checked_sub(it.address() as usize));
+                assert!(offsets.min().is_some_and(|offset| offset + row.len <= REGION_BYTES));
+                left -= row.len as u64;
+            }
             true
         });
         assert_eq!(left, 0);

@@ -14,6 +14,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinHandle;
 
 use crate::options::Options;
+use crate::pool::Seat;
 use crate::service::TcpService;
 use crate::socket::{into_driven, set_congestion_control};
 use crate::wire::{Key, Token, invalid};
@@ -25,7 +26,7 @@ const BACKLOG: u32 = 1024;
 pub(crate) struct Invitation {
     pub token: Token,
     pub service: Weak<TcpService>,
-    pub seat: usize,
+    pub seat: Seat,
 }
 
 type Invitations = Arc<Mutex<HashMap<Key, Invitation>>>;

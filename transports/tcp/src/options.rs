@@ -17,7 +17,7 @@ const MAX_THREADS: usize = MAX_STREAMS / 2;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
-    /// Threads that move the bytes of all peers.
+    /// Threads that move the bytes of all peers' long reads. Short ones have as many again.
     pub threads: usize,
     /// Streams over which a long read is spread; by default one for each thread.
     streams: Option<usize>,

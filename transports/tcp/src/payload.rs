@@ -45,7 +45,25 @@ impl End {
             }
             shape.run_bytes *= std::mem::replace(&mut axis.count, 1);
         }
+        if shape.inner.count == 1 {
+            std::mem::swap(&mut shape.inner, &mut shape.outer);
+        }
         shape
+    }
+}
+
+/// Evenly spaced stretches of `len` bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Row {
+    pub address: usize,
+    pub len: usize,
+    pub count: usize,
+    pub stride: usize,
+}
+
+impl Row {
+    pub fn starts(self) -> impl Iterator<Item = usize> {
+        (0..self.count).map(move |index| self.address + index * self.stride)
     }
 }
 
@@ -69,9 +87,9 @@ impl Payload {
         &self.transfer
     }
 
-    /// Calls `visit` with the address and length of each stretch after the first `skip` bytes,
-    /// while it returns true. Says whether it came to the end.
-    pub fn walk(&self, mut skip: u64, mut visit: impl FnMut(usize, usize) -> bool) -> bool {
+    /// Calls `visit` with each row after the first `skip` bytes, while it returns true. Says whether
+    /// it came to the end.
+    pub fn walk(&self, mut skip: u64, mut visit: impl FnMut(Row) -> bool) -> bool {
         let end = self.end;
         for batch in &self.transfer.batches {
             if let Some(rest) = skip.checked_sub(batch.bytes()) {
@@ -80,6 +98,11 @@ impl Payload {
             }
             let Shape { outer, inner, run_bytes } = end.merge(batch.shape);
             let (outer_stride, inner_stride) = (end.of(&outer.stride), end.of(&inner.stride));
+            let mut visit = |address: u64, len: u64, count: u64| {
+                let [address, len, count, stride] =
+                    [address, len, count, inner_stride].map(|it| it as usize);
+                count == 0 || visit(Row { address, len, count, stride })
+            };
             // Each of these is where its loop starts the first time round, and 0 from then on.
             let mut digit = |radix: u64| {
                 let digit = skip % radix;
@@ -95,11 +118,13 @@ impl Payload {
                 for page in &batch.pages[take(&mut page) as usize..] {
                     for row in take(&mut row)..outer.count {
                         let row = base + end.of(page) + row * outer_stride;
-                        for column in take(&mut column)..inner.count {
-                            let (run, byte) = (row + column * inner_stride, take(&mut byte));
-                            if !visit((run + byte) as usize, (run_bytes - byte) as usize) {
-                                return false;
-                            }
+                        let run = |column| row + column * inner_stride;
+                        let (column, byte) = (take(&mut column), take(&mut byte));
+                        let whole = column + u64::from(byte > 0);
+                        if !visit(run(column) + byte, run_bytes - byte, whole - column)
+                            || !visit(run(whole), run_bytes, inner.count - whole)
+                        {
+                            return false;
                         }
                     }
                 }
@@ -132,8 +157,8 @@ mod tests {
                 let payload = Payload::new(memory, transfer.clone(), end).unwrap();
                 for skip in (0..=expected.len()).step_by(211) {
                     let mut visited = Vec::new();
-                    assert!(payload.walk(skip as u64, |start, len| {
-                        visited.extend(start..start + len);
+                    assert!(payload.walk(skip as u64, |row| {
+                        visited.extend(row.starts().flat_map(|start| start..start + row.len));
                         true
                     }));
                     assert_eq!(visited, expected[skip..], "seed {seed}, from byte {skip}");

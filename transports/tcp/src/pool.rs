@@ -12,7 +12,8 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::vectored::Scratch;
+use crate::vectored::{Scratch, Socket};
+use crate::wire::EXPRESS_STREAMS;
 
 const MAILBOX: Token = Token(usize::MAX);
 
@@ -20,9 +21,9 @@ const MAILBOX: Token = Token(usize::MAX);
 pub(crate) trait Stream: Send {
     fn socket(&mut self) -> &mut TcpStream;
 
-    /// Does a bounded amount of work, and is called again soon. After `WouldBlock` it is called
-    /// once the socket is ready or the handle wakes it; after any other error it is dropped.
-    fn turn(&mut self, scratch: &mut Scratch) -> io::Result<()>;
+    /// Does a bounded amount of work. After `WouldBlock` it is called again once the socket is ready
+    /// or the handle wakes it; after any other error it is dropped.
+    fn turn(&mut self, scratch: &mut Scratch) -> io::Result<Socket>;
 
     /// Learns why it is about to be dropped.
     fn broke(&mut self, cause: &io::Error);
@@ -73,37 +74,58 @@ struct Thread {
     ended: oneshot::Receiver<()>,
 }
 
+/// Which reads a stream carries. Each lane has its own threads: the kernel runs a thread that has
+/// slept at once, but a busy one only when its turn comes, which takes milliseconds.
+#[derive(Clone, Copy)]
+enum Lane {
+    Bulk,
+    Express,
+}
+
+/// A stream's place among the threads.
+#[derive(Clone, Copy)]
+pub(crate) struct Seat(Lane, usize);
+
 pub(crate) struct Pool {
     workers: Workers,
-    /// Each is started when it gets its first stream.
-    threads: Mutex<Vec<Option<Thread>>>,
-    seats: AtomicUsize,
+    /// Each thread of each lane is started when it gets its first stream.
+    threads: Mutex<Vec<[Option<Thread>; 2]>>,
+    seats: [AtomicUsize; 2],
 }
 
 impl Pool {
     pub fn new(workers: Workers, threads: usize) -> Self {
-        let threads = Mutex::new((0..threads).map(|_| None).collect());
-        Self { workers, threads, seats: AtomicUsize::new(0) }
+        let threads = Mutex::new((0..threads).map(|_| [None, None]).collect());
+        Self { workers, threads, seats: Default::default() }
     }
 
-    /// The first of `count` consecutive seats, which lie on different threads as far as they can.
-    pub fn reserve(&self, count: usize) -> usize {
-        self.seats.fetch_add(count, Ordering::Relaxed)
+    /// Seats for a connection's streams, which lie on different threads as far as they can.
+    pub fn reserve(&self, streams: usize) -> impl Iterator<Item = Seat> + use<> {
+        let reserve = |lane, count| {
+            let first = self.seats[lane as usize].fetch_add(count, Ordering::Relaxed);
+            (first..first + count).map(move |number| Seat(lane, number))
+        };
+        let express = (streams / 2).min(EXPRESS_STREAMS);
+        reserve(Lane::Bulk, streams - express).chain(reserve(Lane::Express, express))
     }
 
-    pub fn drive(&self, seat: usize, stream: impl Stream + 'static) -> io::Result<Handle> {
+    pub fn drive(
+        &self,
+        Seat(lane, seat): Seat,
+        stream: impl Stream + 'static,
+    ) -> io::Result<Handle> {
         let mut threads = self.threads.lock();
         let index = seat.checked_rem(threads.len());
         let index = index.ok_or_else(|| io::Error::other("the transport has stopped"))?;
-        let thread = match &mut threads[index] {
+        let thread = match &mut threads[index][lane as usize] {
             Some(thread) => thread,
-            unstarted => unstarted.insert(self.start(index)?),
+            unstarted => unstarted.insert(self.start(lane, index)?),
         };
         thread.mailbox.send(Command::Add(Token(seat), Box::new(stream)));
         Ok(Handle { mailbox: thread.mailbox.clone(), token: Token(seat) })
     }
 
-    fn start(&self, index: usize) -> io::Result<Thread> {
+    fn start(&self, lane: Lane, index: usize) -> io::Result<Thread> {
         let poll = Poll::new()?;
         let waker = Arc::new(Waker::new(poll.registry(), MAILBOX)?);
         let (sender, commands) = mpsc::channel();
@@ -117,7 +139,11 @@ impl Pool {
             _waker: waker.clone(),
             _alive,
         };
-        self.workers.spawn(&format!("tcp-{index}"), move || driver.run())?;
+        let name = match lane {
+            Lane::Bulk => format!("tcp-{index}"),
+            Lane::Express => format!("tcp-x-{index}"),
+        };
+        self.workers.spawn(&name, move || driver.run())?;
         Ok(Thread { mailbox: Mailbox { commands: sender, waker }, ended })
     }
 
@@ -132,7 +158,7 @@ impl Pool {
             thread.mailbox.send(Command::Stop);
             thread.ended
         };
-        self.threads.lock().drain(..).flatten().map(stop).collect()
+        self.threads.lock().drain(..).flatten().flatten().map(stop).collect()
     }
 }
 
@@ -145,6 +171,8 @@ impl Drop for Pool {
 struct Seated {
     stream: Box<dyn Stream>,
     is_ready: bool,
+    /// No further event will come, so only a call that fails may end its turns.
+    has_hung_up: bool,
 }
 
 struct Driver {
@@ -166,7 +194,12 @@ impl Driver {
             if let Err(error) = self.poll.poll(&mut events, timeout) {
                 assert_eq!(error.kind(), io::ErrorKind::Interrupted, "epoll failed: {error}");
             }
-            events.iter().for_each(|event| self.make_ready(event.token()));
+            for event in &events {
+                if let Some(seated) = self.streams.get_mut(&event.token()) {
+                    seated.has_hung_up |= event.is_read_closed() || event.is_error();
+                }
+                self.make_ready(event.token());
+            }
             while let Ok(command) = self.commands.try_recv() {
                 match command {
                     Command::Add(token, stream) => self.add(token, stream),
@@ -184,7 +217,9 @@ impl Driver {
     fn add(&mut self, token: Token, mut stream: Box<dyn Stream>) {
         let interest = Interest::READABLE | Interest::WRITABLE;
         match self.poll.registry().register(stream.socket(), token, interest) {
-            Ok(()) => drop(self.streams.insert(token, Seated { stream, is_ready: false })),
+            Ok(()) => {
+                self.streams.insert(token, Seated { stream, is_ready: false, has_hung_up: false });
+            }
             Err(cause) => stream.broke(&cause),
         }
     }
@@ -203,7 +238,8 @@ impl Driver {
         match seated.stream.turn(&mut self.scratch) {
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => seated.is_ready = false,
             Err(cause) => return seated.stream.broke(&cause),
-            Ok(()) => self.ready.push_back(token),
+            Ok(Socket::Spent) if !seated.has_hung_up => seated.is_ready = false,
+            Ok(_) => self.ready.push_back(token),
         }
         self.streams.insert(token, seated);
     }

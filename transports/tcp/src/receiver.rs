@@ -12,7 +12,7 @@ use crate::payload::{End, Memory, Payload};
 use crate::pool::Stream;
 use crate::share::Share;
 use crate::socket::Driven;
-use crate::vectored::Scratch;
+use crate::vectored::{Scratch, Socket};
 use crate::wire::{REQUEST_BYTES, Request, Status, invalid};
 
 /// Unanswered requests, however small, so that a new read has few to wait behind.
@@ -120,18 +120,21 @@ impl Receiver {
         }
     }
 
-    fn receive(&mut self, scratch: &mut Scratch) -> io::Result<()> {
+    fn receive(&mut self, scratch: &mut Scratch) -> io::Result<Socket> {
         let Some(asked) = self.asked.front_mut() else {
             scratch.discard(&self.socket, 1)?;
             return Err(invalid("the producer sent bytes that were not asked for"));
         };
         let mut status = 0;
-        let len = match &asked.wanted {
+        let (len, socket) = match &asked.wanted {
             Some((_, payload)) => {
-                scratch.receive(&self.socket, payload, asked.received, &mut status)
+                scratch.receive(&self.socket, payload, asked.received, &mut status)?
             }
-            None => scratch.discard(&self.socket, asked.bytes + 1 - asked.received),
-        }? as u64;
+            None => {
+                (scratch.discard(&self.socket, asked.bytes + 1 - asked.received)?, Socket::Ready)
+            }
+        };
+        let len = len as u64;
         asked.received += len;
         let is_complete = asked.received > asked.bytes;
 
@@ -151,7 +154,7 @@ impl Receiver {
         if is_complete && let Some(asked) = self.asked.pop_front() {
             self.credit_bytes += asked.credit_bytes;
         }
-        Ok(())
+        Ok(socket)
     }
 
     fn jobs(&self) -> impl Iterator<Item = &Job> {
@@ -165,7 +168,7 @@ impl Stream for Receiver {
         &mut self.socket
     }
 
-    fn turn(&mut self, scratch: &mut Scratch) -> io::Result<()> {
+    fn turn(&mut self, scratch: &mut Scratch) -> io::Result<Socket> {
         self.take_orders();
         self.send_requests()?;
         self.receive(scratch)

@@ -9,7 +9,7 @@ use mio::net::TcpStream;
 use crate::payload::{End, Memory, Payload};
 use crate::pool::Stream;
 use crate::socket::Driven;
-use crate::vectored::{Scratch, closed, pad};
+use crate::vectored::{Scratch, Socket, closed, pad};
 use crate::wire::{Request, Status};
 
 pub(crate) struct Sender {
@@ -64,23 +64,33 @@ impl Sender {
 }
 
 impl Answer {
-    fn send(&mut self, socket: &mut TcpStream, scratch: &mut Scratch) -> io::Result<()> {
+    fn send(&mut self, socket: &mut TcpStream, scratch: &mut Scratch) -> io::Result<Socket> {
         if self.sent < self.bytes {
-            self.sent += self.send_payload(socket, scratch)? as u64;
+            let (len, socket) = self.send_payload(socket, scratch)?;
+            self.sent += len as u64;
+            if socket == Socket::Spent {
+                return Ok(socket);
+            }
         }
         // Never in the same call as payload: a grant can turn out to have ended during a copy.
         if self.sent == self.bytes {
             let status = self.source.as_ref().map_or_else(|status| *status, |_| Status::Served);
             self.sent += socket.write(&[status as u8])? as u64;
         }
-        Ok(())
+        Ok(Socket::Ready)
     }
 
-    fn send_payload(&mut self, socket: &mut TcpStream, scratch: &mut Scratch) -> io::Result<usize> {
-        let Ok((grant, payload)) = &self.source else { return pad(socket, self.bytes - self.sent) };
+    fn send_payload(
+        &mut self,
+        socket: &mut TcpStream,
+        scratch: &mut Scratch,
+    ) -> io::Result<(usize, Socket)> {
+        let Ok((grant, payload)) = &self.source else {
+            return Ok((pad(socket, self.bytes - self.sent)?, Socket::Ready));
+        };
         // The kernel has copied what it took when the call returns, so the bytes on their way are
         // the hold's, whatever becomes of the blocks.
-        let mut sent = Ok(0);
+        let mut sent = Ok((0, Socket::Ready));
         if grant.while_live(&mut || sent = scratch.send(socket, payload, self.sent)).is_err() {
             self.source = Err(Status::GrantEnded);
         }
@@ -93,7 +103,7 @@ impl Stream for Sender {
         &mut self.socket
     }
 
-    fn turn(&mut self, scratch: &mut Scratch) -> io::Result<()> {
+    fn turn(&mut self, scratch: &mut Scratch) -> io::Result<Socket> {
         let mut answer = self.answer.take().map_or_else(|| self.next_answer(), Ok)?;
         let result = answer.send(&mut self.socket, scratch);
         self.answer = (answer.sent <= answer.bytes).then_some(answer);

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::Shared;
 use crate::listener::Invitation;
 use crate::payload::Memory;
-use crate::pool::Handle;
+use crate::pool::{Handle, Seat};
 use crate::sender::Sender;
 use crate::socket::Driven;
 use crate::wire::{Hello, MAX_STREAMS, Token, VERSION, Welcome};
@@ -29,7 +29,7 @@ impl TcpService {
         Arc::new_cyclic(|this| Self { this: this.clone(), shared, memory, grants, tokens, streams })
     }
 
-    pub fn adopt(&self, socket: Driven, seat: usize) -> io::Result<()> {
+    pub fn adopt(&self, socket: Driven, seat: Seat) -> io::Result<()> {
         let sender = Sender::new(socket, self.memory.clone(), self.grants.clone());
         self.streams.lock().push(self.shared.pool.drive(seat, sender)?);
         Ok(())
@@ -62,7 +62,7 @@ impl Service for TcpService {
         self.tokens
             .set(tokens.clone())
             .map_err(|_| TransportError::failed("the connection has had its tokens"))?;
-        for (&token, seat) in tokens.iter().zip(pool.reserve(streams)..) {
+        for (&token, seat) in tokens.iter().zip(pool.reserve(streams)) {
             listener.invite(Invitation { token, service: self.this.clone(), seat });
         }
         postcard::to_stdvec(&Welcome { port, tokens }).map_err(TransportError::failed)

@@ -5,9 +5,10 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::ptr::{copy_nonoverlapping, with_exposed_provenance_mut};
 
+use kvferry_engine::memory::prefetch;
 use mio::net::TcpStream;
 
-use crate::payload::Payload;
+use crate::payload::{Payload, Row};
 
 /// The most that one call moves: a stream's turn on its thread, and the longest that the end of a
 /// hold waits for a copy.
@@ -15,9 +16,21 @@ const TURN_BYTES: usize = 512 << 10;
 /// A shorter stretch is cheaper to copy than to have the kernel look up.
 const SHORT_BYTES: usize = 1024;
 /// Short stretches are packed into this much, which stays in a core's cache.
-const PACK_BYTES: usize = 128 << 10;
+const PACK_BYTES: usize = 256 << 10;
+/// The pack starts on a cache line: some processors copy five times slower to an address that, within
+/// its page, lies a few bytes past the source's.
+const LINE_BYTES: usize = 64;
 /// The kernel's limit, less one for the status.
 const MAX_VECTORS: usize = libc::UIO_MAXIOV as usize - 1;
+
+/// What a call has learnt of its socket.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Socket {
+    /// It may move more.
+    Ready,
+    /// It moved less than it was given, so the next call would be laid out and packed for nothing.
+    Spent,
+}
 
 /// One thread's working space. Nothing in it outlasts a call, so streams need no buffers.
 pub(crate) struct Scratch {
@@ -33,32 +46,57 @@ struct Vector {
     len: usize,
 }
 
-/// A stretch of the blocks that travels through the pack.
+/// A row of the blocks that travels through the pack.
 struct Packed {
     /// Bytes of this call that come before it.
     position: usize,
-    block: usize,
     pack: usize,
-    len: usize,
+    row: Row,
+}
+
+impl Packed {
+    /// The address in the blocks, that in the pack, and the length of each stretch, as far as it
+    /// lies within the call's first `bytes`.
+    fn stretches(&self, bytes: usize) -> impl Iterator<Item = (usize, usize, usize)> {
+        let (bytes, len) = (bytes.saturating_sub(self.position), self.row.len);
+        let starts = self.row.starts().zip((0..bytes).step_by(len));
+        starts.map(move |(block, offset)| (block, self.pack + offset, len.min(bytes - offset)))
+    }
 }
 
 impl Scratch {
     pub fn new() -> Self {
-        Self { vectors: Vec::new(), packed: Vec::new(), pack: vec![0; PACK_BYTES].into() }
+        Self {
+            vectors: Vec::new(),
+            packed: Vec::new(),
+            pack: vec![0; PACK_BYTES + LINE_BYTES].into(),
+        }
     }
 
     /// Sends some of what follows the first `sent` bytes of `payload`.
-    pub fn send(&mut self, socket: &TcpStream, payload: &Payload, sent: u64) -> io::Result<usize> {
+    pub fn send(
+        &mut self,
+        socket: &TcpStream,
+        payload: &Payload,
+        sent: u64,
+    ) -> io::Result<(usize, Socket)> {
         // The payload's last packet waits for the status, which is sent next.
         let more = if self.lay_out(payload, sent) { libc::MSG_MORE } else { 0 };
-        for stretch in &self.packed {
-            // SAFETY: the payload's stretches are live memory, and `lay_out` found room in the pack.
-            unsafe { copy(stretch.block, stretch.pack, stretch.len) };
+        for (index, packed) in self.packed.iter().enumerate() {
+            // Scattered stretches each start with a wait for memory, so let those waits overlap.
+            let next = self.packed.get(index + 1).unwrap_or(packed).row;
+            let mut ahead = next.starts();
+            for (block, pack, len) in packed.stretches(TURN_BYTES) {
+                ahead.next().inspect(|&block| prefetch(block, next.len));
+                // SAFETY: the payload's stretches are live memory, and `lay_out` found room in the pack.
+                unsafe { copy(block, pack, len) };
+            }
         }
         // SAFETY: every vector is in the payload or the pack, which are both borrowed.
-        moved(unsafe {
+        let bytes = moved(unsafe {
             libc::sendmsg(socket.as_raw_fd(), &self.message(), libc::MSG_NOSIGNAL | more)
-        })
+        })?;
+        Ok(self.outcome(bytes))
     }
 
     /// Receives some of what follows the first `received` bytes of `payload`, and then `status`.
@@ -68,17 +106,22 @@ impl Scratch {
         payload: &Payload,
         received: u64,
         status: &mut u8,
-    ) -> io::Result<usize> {
+    ) -> io::Result<(usize, Socket)> {
         if self.lay_out(payload, received) {
             self.push(std::ptr::from_mut(status).expose_provenance(), 1);
         }
         // SAFETY: as in `send`, or in `status`; regions are writable, and lend out no references.
         let bytes = moved(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut self.message(), 0) })?;
-        for stretch in self.packed.iter().take_while(|stretch| stretch.position < bytes) {
+        for (block, pack, len) in self.packed.iter().flat_map(|row| row.stretches(bytes)) {
             // SAFETY: as in `send`.
-            unsafe { copy(stretch.pack, stretch.block, stretch.len.min(bytes - stretch.position)) };
+            unsafe { copy(pack, block, len) };
         }
-        Ok(bytes)
+        Ok(self.outcome(bytes))
+    }
+
+    fn outcome(&self, bytes: usize) -> (usize, Socket) {
+        let offered: usize = self.vectors.iter().map(|vector| vector.len).sum();
+        (bytes, if bytes < offered { Socket::Spent } else { Socket::Ready })
     }
 
     /// Receives up to `bytes` and throws them away.
@@ -92,25 +135,33 @@ impl Scratch {
     fn lay_out(&mut self, payload: &Payload, skip: u64) -> bool {
         self.vectors.clear();
         self.packed.clear();
-        let pack_start = self.pack.as_mut_ptr().expose_provenance();
-        let (mut position, mut pack) = (0, pack_start);
-        payload.walk(skip, |block, whole| {
-            let len = whole.min(TURN_BYTES - position);
-            let short = len < SHORT_BYTES;
-            let pack_is_full = short && pack + len > pack_start + PACK_BYTES;
-            if len == 0 || pack_is_full || self.vectors.len() == MAX_VECTORS {
+        let mut pack = self.pack.as_mut_ptr().expose_provenance().next_multiple_of(LINE_BYTES);
+        let (mut position, pack_end) = (0, pack + PACK_BYTES);
+        payload.walk(skip, |row| {
+            if row.len >= SHORT_BYTES {
+                return row.starts().all(|block| {
+                    let len = row.len.min(TURN_BYTES - position);
+                    position += len;
+                    self.try_push(block, len) && len == row.len
+                });
+            }
+            let count = row.count.min((TURN_BYTES - position).min(pack_end - pack) / row.len);
+            if !self.try_push(pack, count * row.len) {
                 return false;
             }
-            if short {
-                self.packed.push(Packed { position, block, pack, len });
-                self.push(pack, len);
-                pack += len;
-            } else {
-                self.push(block, len);
-            }
-            position += len;
-            len == whole
+            self.packed.push(Packed { position, pack, row: Row { count, ..row } });
+            position += count * row.len;
+            pack += count * row.len;
+            count == row.count
         })
+    }
+
+    fn try_push(&mut self, address: usize, len: usize) -> bool {
+        let fits = len > 0 && self.vectors.len() < MAX_VECTORS;
+        if fits {
+            self.push(address, len);
+        }
+        fits
     }
 
     fn push(&mut self, address: usize, len: usize) {

@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 pub(crate) const VERSION: u32 = 1;
 /// Streams of one connection. Each costs the producer a descriptor and a request's buffer.
 pub(crate) const MAX_STREAMS: usize = 128;
+/// A connection's last streams, and at most half of them, are kept for reads of at most one chunk's
+/// bytes, which so never queue behind a long read's bytes in the kernel's buffers.
+pub(crate) const EXPRESS_STREAMS: usize = 2;
 /// Payload of one request. It bounds the work, and the padding, that a peer can ask for at once.
 pub(crate) const CHUNK_BYTES: u64 = 4 << 20;
 /// What a consumer asks for at once. Tiny pieces keep a thread from its other streams for well under

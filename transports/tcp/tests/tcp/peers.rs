@@ -1,13 +1,13 @@
 //! Each end against a peer, played by the test, that is frozen, slow or wrong.
 
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
 use futures_util::future::{join, join_all};
 use kvferry_engine::testing::conformance::{Pair, Side, Subject, contiguous};
 use kvferry_engine::transfer::{Axis, Transfer};
 use kvferry_engine::transport::{
-    Caller, Connection, GrantId, Read, Service, TransportError, async_trait,
+    Caller, Connection, Grant, GrantId, Grants, Read, Service, TransportError, async_trait,
 };
 use kvferry_tcp::Tcp;
 use serde::{Deserialize, Serialize};
@@ -229,5 +229,47 @@ fn a_read_waits_for_its_status_and_only_served_is_success() {
             drop(streams);
             assert_eq!(reading.await.is_ok(), is_success, "{status:?}");
         }
+    });
+}
+
+#[test]
+fn a_stream_that_closes_with_half_an_answer_fails_its_read() {
+    with_pair(async |pair| {
+        let (connection, mut streams) = play_producer(pair, [7; 16]).await;
+        let (read, _fence) = Read::new(GrantId(1), contiguous(0, 0, 8));
+        let answer = async {
+            next_request(&mut streams[1]).await;
+            // One packet then brings the bytes and the end, so the consumer is woken only once.
+            socket2::SockRef::from(&streams[1]).set_tcp_cork(true).unwrap();
+            streams[1].write_all(b"half").await.unwrap();
+            streams[1].shutdown().await.unwrap();
+        };
+        let refusal = join(connection.unwrap().read(read), answer).await.0.unwrap_err();
+        assert!(refusal.to_string().contains("closed the stream"), "{refusal}");
+    });
+}
+
+/// Keeps the thread that looks a grant up, from its first wait to its second.
+struct Occupying(Barrier);
+
+impl Grants for Occupying {
+    fn get(&self, _: GrantId) -> Option<Arc<dyn Grant>> {
+        self.0.wait();
+        self.0.wait();
+        None
+    }
+}
+
+#[test]
+fn a_short_read_waits_for_no_thread_that_serves_long_ones() {
+    with_pair(async |pair| {
+        let grants = Arc::new(Occupying(Barrier::new(2)));
+        let service = pair.producer.endpoint.serve(grants.clone()).unwrap();
+        let Welcome { port, tokens } = greet(&*service, 2).await.unwrap();
+        let mut bulk = knock(port, tokens[0].0).await.unwrap();
+        bulk.write_all(&frame(GrantId(1), &contiguous(0, 0, 8))).await.unwrap();
+        grants.0.wait();
+        pair.read_and_check(&contiguous(0, 0, 4096), "while that thread is kept").await;
+        grants.0.wait();
     });
 }
