@@ -206,7 +206,8 @@ pub(crate) enum Answer {
         fingerprint: Option<Fingerprint>,
         attachment: Option<Arc<[u8]>>,
     },
-    /// The pull's grant now reaches this far. `Granted` follows at the offer's end.
+    /// The pull's grant now reaches this far. `Granted` follows at the offer's end. It has no tables
+    /// if they are those of the last, as from one layer to the next.
     Grown {
         pull: PullId,
         grant: GrantId,

@@ -104,7 +104,7 @@ class Engine:
         self,
         ticket: Ticket,
         tokens: int,
-        blocks: _Tables,
+        blocks: _Tables | None = None,
         *,
         layers: Sequence[str] | None = None,
         after: CudaEvent | None = None,

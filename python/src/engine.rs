@@ -197,16 +197,18 @@ impl Engine {
     }
 
     /// On each rank: the first `tokens` of a growing offer are final, in these `layers` or in all.
-    #[pyo3(signature = (ticket, tokens, blocks, *, layers=None, after=None))]
+    /// Leave `blocks` out if an earlier advance had them.
+    #[pyo3(signature = (ticket, tokens, blocks=None, *, layers=None, after=None))]
     fn advance(
         &self,
         ticket: &Ticket,
         tokens: i64,
-        blocks: Vec<Bound<'_, PyAny>>,
+        blocks: Option<Vec<Bound<'_, PyAny>>>,
         layers: Option<Vec<String>>,
         after: Option<&CudaEvent>,
     ) -> PyResult<()> {
-        let mut advance = Advance::new(argument("tokens", tokens)?, to_tables(&blocks)?);
+        let mut advance =
+            Advance::new(argument("tokens", tokens)?, to_tables(&blocks.unwrap_or_default())?);
         if let Some(names) = layers {
             advance = advance.layers(names);
         }

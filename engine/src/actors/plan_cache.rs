@@ -11,6 +11,7 @@ use tracing::Instrument;
 use super::expiry_reaper::Timer;
 use super::supervision::{Behaviour, Me};
 use super::{ExpiryReaper, Mailbox, ReplyTo};
+use crate::config::limits::PEERS_PER_SEARCHED;
 use crate::error::{Error, ErrorKind};
 use crate::ids::{Numbers, ProducerId, PullId};
 use crate::link::Link;
@@ -47,12 +48,21 @@ impl PlanCaches {
         Self { handles, rank, running: DashMap::new(), jobs: Numbers::default() }
     }
 
+    /// Addresses that requests name have a budget of their own, so that they crowd out no ticket.
     pub fn check_room(&self, producer: ProducerId) -> Result<(), Error> {
-        let limit = self.handles.basics.config.limits.peers;
-        if self.running.contains_key(&producer) || self.running.len() < limit {
+        let peers = self.handles.basics.config.limits.peers;
+        let (limit, what) = match producer.is_known() {
+            true => (peers, "producers (`limits.peers`)"),
+            false => (
+                peers.div_ceil(PEERS_PER_SEARCHED),
+                "addresses of keys (a quarter of `limits.peers`)",
+            ),
+        };
+        let alike = self.running.iter().filter(|it| it.key().is_known() == producer.is_known());
+        if self.running.contains_key(&producer) || alike.count() < limit {
             return Ok(());
         }
-        let message = format!("this engine already deals with {limit} producers (`limits.peers`)");
+        let message = format!("this engine already deals with {limit} {what}");
         Err(Error::new(ErrorKind::Overloaded, message))
     }
 

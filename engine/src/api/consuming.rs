@@ -83,7 +83,7 @@ impl Engine {
     }
 
     /// As [`release`](Self::release), for a claim by key that may not have found its offer yet. That
-    /// is then given up when it is made. Only events that are already waiting can still name the claim.
+    /// is then given up when it is made. Events that were already on their way may still come.
     pub fn abandon(&self, claim: ClaimId) {
         let Some(runtime) = self.running() else { return };
         if let Some(producer) = runtime.outlet.abandon(claim) {
@@ -181,7 +181,7 @@ impl Engine {
         let claim = self.open_claim(request.clone(), producer)?;
         let search = Search {
             seek: Seek { claim, key: meeting.key, digest, patience },
-            layouts: request.as_ref().and_then(|_| basics.standing.readers.lock().clone()),
+            layouts: basics.standing.readers.lock().clone(),
             request: request.unwrap_or_default(),
             readers: role.ranks(),
             fingerprint,

@@ -130,7 +130,10 @@ impl Engine {
         }
         let cache = self.runtime.cache.get()?;
         let mark = Mark::of(&cache.card.layout, tokens, offered, layers.as_ref())?;
-        let blocks = Arc::new(cache.card.layout.final_blocks(tokens, blocks)?);
+        let blocks = Arc::new(match blocks.is_empty() {
+            true => blocks,
+            false => cache.card.layout.final_blocks(tokens, blocks)?,
+        });
         check_size(&blocks)?;
         let (extent, after) = (Extent { tokens, blocks, mark }, self.own_event(after)?);
         let growth = Growth { generation: cache.generation, extent, after };
@@ -142,7 +145,8 @@ impl Engine {
     /// one that is whole or has ended, it does nothing.
     ///
     /// # Errors
-    /// The tables do not fit the cache, or a limit is passed. The offer then still grows.
+    /// The tables do not fit the cache, or a limit is passed. The offer then still grows. A scheduler
+    /// does not know the cache, so there such tables end the offer as they do a new one.
     pub fn complete(&self, ticket: &Ticket, whole: Whole) -> Result<(), Error> {
         self.require(Role::schedules, "complete an offer")?;
         self.check_own(ticket)?;

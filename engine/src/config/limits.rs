@@ -53,6 +53,10 @@ pub(crate) const PASS_BLOCKS: usize = 8192;
 /// The host's own bytes in an offer. They fit a first token and a drafter's hidden state.
 pub(crate) const ATTACHMENT_BYTES: usize = 256 << 10;
 
+/// `limits.peers` over the addresses that are asked for keys. Many of them can lead to one producer,
+/// and must not take all its seats.
+pub(crate) const PEERS_PER_SEARCHED: usize = 4;
+
 /// Keys of one offer. A host gives it one for each way that a consumer may come.
 pub(crate) const KEYS_PER_HOLD: usize = 16;
 

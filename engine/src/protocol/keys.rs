@@ -33,7 +33,8 @@ pub(crate) enum Effect {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Timer(Digest, LinkId, ClaimId);
 
-/// A hold that ended before anybody came for its key.
+/// A hold that has ended. One that was cut short under its claim is not kept, since a producer that
+/// preempted it may offer it again.
 struct Missed {
     digest: Digest,
     cause: ReleaseCause,
@@ -126,7 +127,8 @@ impl Keys {
         for key in self.keys.remove(&hold).unwrap_or_default() {
             let Some((ticket, taker)) = self.offered.remove(&key) else { continue };
             let missed = Missed { digest: ticket.digest(), cause, ended_at: now };
-            self.missed.insert(key, taker.is_none().then_some(missed));
+            self.missed
+                .insert(key, (taker.is_none() || cause == ReleaseCause::Read).then_some(missed));
         }
     }
 

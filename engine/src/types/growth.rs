@@ -17,7 +17,8 @@ pub struct Advance {
 
 impl Advance {
     /// The first `tokens` tokens are final, and lie in these tables: one per cache group, from
-    /// token 0 on. Those of window and state groups are not looked at.
+    /// token 0 on. Those of window and state groups are not looked at. Give no tables at all if an
+    /// earlier advance had them, as for the later layers of a step; the call is then as quick for any length.
     pub fn new(tokens: u32, blocks: Vec<Vec<BlockId>>) -> Self {
         Self { tokens, blocks, layers: None, after: None }
     }

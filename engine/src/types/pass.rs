@@ -1,9 +1,8 @@
 //! The grants that come with the answers to a claim, so that its pulls wait for no round trip.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::ids::{ClaimId, HoldId};
@@ -29,6 +28,7 @@ pub(crate) struct PassSlot(Arc<Shared>);
 #[derive(Debug, Default)]
 struct Shared {
     pass: OnceLock<Pass>,
+    /// The standard library's lock keeps a claim `UnwindSafe`.
     takers: Mutex<Vec<u32>>,
 }
 
@@ -39,7 +39,7 @@ impl PassSlot {
 
     /// A rank that pulls a claim again must ask the producer, which tells it that this is spent.
     pub fn take(&self, rank: u32) -> Option<&Pass> {
-        let mut takers = Some(self.0.takers.lock()).filter(|it| !it.contains(&rank))?;
+        let mut takers = self.0.takers.lock().ok().filter(|it| !it.contains(&rank))?;
         takers.push(rank);
         self.0.pass.get()
     }

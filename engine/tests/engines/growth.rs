@@ -172,6 +172,14 @@ fn tables_that_contradict_an_earlier_advance_end_the_offer() {
 }
 
 #[test]
+fn an_advance_beyond_all_tables_that_were_given_ends_the_offer() {
+    let (prefill, decode, ticket) = in_mid_stream(&Rig::new());
+    prefill.advance(&ticket, Advance::new(TOKENS_PER_BLOCK + 1, Vec::new())).unwrap();
+    assert_eq!(released(&prefill), ReleaseCause::Refused);
+    assert_eq!(outcome(&decode).unwrap_err().kind(), ErrorKind::Withdrawn);
+}
+
+#[test]
 fn a_bad_advance_or_end_is_refused_by_name_and_the_offer_goes_on() {
     let rig = Rig::new();
     let (prefill, decode, ticket) = in_mid_stream(&rig);
@@ -184,7 +192,7 @@ fn a_bad_advance_or_end_is_refused_by_name_and_the_offer_goes_on() {
         ),
         (prefill.advance(&ticket, Advance::new(TOKENS, vec![vec![9]])), "the table has 1"),
         (prefill.advance(&ticket, Advance::new(1, vec![vec![BLOCKS]])), "outside the pool"),
-        (prefill.advance(&ticket, Advance::new(1, vec![])), "0 block tables"),
+        (prefill.advance(&ticket, Advance::new(1, vec![vec![9]; 2])), "2 block tables"),
         (prefill.advance(&ticket, first(2).layers(["lair"])), "no layer \"lair\""),
         (prefill.complete(&ticket, Whole::new(vec![vec![9]])), "the table has 1"),
         (prefill.complete(&ticket, whole().attach(large)), "the limit is 262144"),

@@ -91,6 +91,36 @@ fn the_second_use_of_a_key_fails_alone_on_either_side_and_at_any_time() {
     decode.pull(pull_of(&claim, &[0])).unwrap();
     outcome(&decode).unwrap();
     assert!(decode.holds(&[0], 1));
+    assert_eq!(released(&prefill), ReleaseCause::Read);
+    assert_fails(&decode, ask(1), ErrorKind::SpentTicket, "it has been read");
+}
+
+#[test]
+fn an_offer_that_was_withdrawn_under_its_claim_can_be_met_again() {
+    let (prefill, decode) = Rig::new().pair();
+    let ticket = offer(&prefill, "room", 1).unwrap();
+    let first = seek(&decode, prefill.address(), "room", 1);
+    claimed(&decode).unwrap();
+    prefill.withdraw(&ticket);
+    assert_eq!(released(&prefill), ReleaseCause::Withdrawn);
+    assert_fails(&decode, first, ErrorKind::Withdrawn, "withdrew");
+    let second = seek(&decode, prefill.address(), "room", 1);
+    await_parked(&prefill, 1);
+    offer(&prefill, "room", 1).unwrap();
+    assert_loads(&decode, second, 1);
+}
+
+#[test]
+fn addresses_that_requests_name_crowd_out_no_ticket_and_are_soon_forgotten() {
+    let rig = Rig::new();
+    let (prefill, others) = (rig.solo(), [(); 2].map(|()| rig.solo()));
+    let decode =
+        rig.with(|it| (it.limits.peers, it.key_timeout) = (1, Duration::from_secs(1))).solo();
+    let ask = |at: &Node| decode.give_up_by_key(&Meeting::at(at.address(), "room"));
+    ask(&others[0]).unwrap();
+    assert_eq!(ask(&others[1]).unwrap_err().kind(), ErrorKind::Overloaded);
+    decode.load(&prefill.hold(&[1], 1), &[1]).unwrap();
+    eventually("the first address is forgotten", || ask(&others[1]).is_ok());
 }
 
 #[test]

@@ -36,6 +36,10 @@ impl Ledger {
             return self.refuse_hold(now, id.number, &Error::invalid(cause));
         }
         let Growth { extent, after, .. } = growth;
+        if extent.blocks.is_empty() && extent.tokens > hold.announced_tokens {
+            let cause = "an advance has no tables, and no earlier one had those of its tokens";
+            return self.refuse_hold(now, id.number, &Error::invalid(cause));
+        }
         if self.extend(now, id.number, extent.tokens, &extent.blocks) {
             self.expect(now, id.number, Written::Some(extent), after);
         }

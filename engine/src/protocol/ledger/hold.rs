@@ -1,6 +1,7 @@
 //! One hold, with its attempts and its grants.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::issued::Issued;
@@ -49,11 +50,13 @@ pub(super) struct OpenRead {
     /// `None` until there is something that the reader would take.
     grant: Option<GrantId>,
     follows_growth: bool,
+    /// How many tokens the tables that it has been sent hold.
+    told_tokens: u32,
 }
 
 impl OpenRead {
     pub fn whole(link: LinkId) -> Self {
-        Self { link, grant: None, follows_growth: false }
+        Self { link, grant: None, follows_growth: false, told_tokens: 0 }
     }
 
     pub fn growing(link: LinkId) -> Self {
@@ -257,7 +260,11 @@ impl Hold {
         let (link, pull, fingerprint) = (read.link, reader.pull, self.terms.fingerprint.clone());
         let open = Effect::OpenGrant { grant, link: Some(link), tokens, blocks: blocks.clone() };
         let answer = match mark {
-            Some(mark) => Answer::Grown { pull, grant, blocks, mark, fingerprint },
+            Some(mark) => {
+                let are_known = std::mem::replace(&mut read.told_tokens, tokens) == tokens;
+                let blocks = if are_known { Arc::default() } else { blocks };
+                Answer::Grown { pull, grant, blocks, mark, fingerprint }
+            }
             None => Answer::Granted { pull, grant, blocks, fingerprint, attachment },
         };
         effects.extend([open, Effect::Answer(link, answer)]);

@@ -268,6 +268,13 @@ impl Ledger {
         if self.seen.contains(number) {
             return self.offer_again(now, terms);
         }
+        if !terms.is_growing && self.early_advances.contains_key(&id) {
+            // It became whole before this rank heard of it, and still waits for its advances' events.
+            let growing =
+                HoldTerms { contents: Contents::default(), is_growing: true, ..terms.clone() };
+            self.offer(now, growing, after);
+            return self.complete(now, number, terms.contents, None);
+        }
         let admission = self.admit(&terms);
         if self.role != Role::Solo {
             let (request, blocks) = (terms.request.clone(), terms.contents.blocks.clone());

@@ -12,7 +12,7 @@ use crate::plan::Mark;
 /// Some first tokens of a growing offer.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Extent {
-    /// The tables end with these.
+    /// The tables end with these. An advance has none if an earlier one had them.
     pub tokens: u32,
     pub blocks: BlockTables,
     pub mark: Mark,
@@ -86,7 +86,9 @@ impl Readiness {
 
     fn add(&mut self, written: Written) -> bool {
         match (&mut self.written, written) {
-            (Some(Written::Some(old)), Written::Some(new)) if new.mark.exceeds(&old.mark) => {
+            (Some(Written::Some(old)), Written::Some(new))
+                if new.tokens > old.tokens || new.mark.exceeds(&old.mark) =>
+            {
                 old.mark = old.mark.join(&new.mark);
                 if new.tokens > old.tokens {
                     (old.tokens, old.blocks) = (new.tokens, new.blocks);

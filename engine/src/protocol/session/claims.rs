@@ -77,7 +77,9 @@ impl Session {
     /// Of the claims that the host is still waiting to hear of.
     pub(super) fn longest_wait(&self, now: Instant) -> Duration {
         let waiting = self.claims.values().filter(|open| !open.is_confirmed);
-        let searches = self.searches.values().map(|(_, begun_at)| *begun_at);
+        // Once it has been sent, a search waits for its offer and not for the producer.
+        let unsent = self.searches.values().filter(|_| self.ranks().is_none());
+        let searches = unsent.map(|(_, begun_at)| *begun_at);
         waiting.map(|open| open.made_at).chain(searches).min().map_or(Duration::ZERO, |it| now - it)
     }
 

@@ -101,7 +101,7 @@ pub(crate) enum Effect {
     Seek(Seek),
     /// A search has become this claim, which the session of its ticket's producer takes over.
     Found(Claim, Option<Readers>),
-    /// The pull follows an offer that grows, so its waits are no sign of a slow producer.
+    /// The pull has been waiting for its offer to grow, which is no sign of a slow producer.
     Streams(PullId),
     Read(ReadOrder),
     StopReads(PullId),
@@ -180,6 +180,7 @@ pub(crate) struct Session {
     peer_timeout: Duration,
     device_timeout: Duration,
     idle_timeout: Duration,
+    key_timeout: Duration,
     unsent_limit: usize,
     /// The newest that a claim came with.
     readers: Option<Readers>,
@@ -207,6 +208,7 @@ impl Session {
             peer_timeout: config.peer_timeout,
             device_timeout: config.device_timeout,
             idle_timeout: config.idle_timeout,
+            key_timeout: config.key_timeout,
             unsent_limit: config.limits.pulls,
             requires_fingerprint: config.require_fingerprint,
             readers: None,

@@ -28,6 +28,7 @@ pub(super) struct OpenPull {
     transports: BTreeSet<Arc<str>>,
     paths: BTreeSet<String>,
     attachment: Option<Arc<[u8]>>,
+    is_streamed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,6 +75,7 @@ impl Session {
             transports: BTreeSet::new(),
             paths: BTreeSet::new(),
             attachment: None,
+            is_streamed: false,
         });
         self.dial();
         self.start(now, id);
@@ -207,10 +209,9 @@ impl Session {
         if let Err(error) = verdict {
             return self.fail_pull(id, error);
         }
-        if grant.mark.is_some() {
-            self.effects.push_back(Effect::Streams(id));
-        }
         let Some(open) = self.pulls.get_mut(&id) else { return };
+        open.is_streamed |= grant.mark.is_some();
+        self.effects.extend(open.is_streamed.then_some(Effect::Streams(id)));
         if open.sources.get_mut(&rank).is_some_and(|source| source.widen(&grant)) {
             open.attachment = open.attachment.take().or(grant.attachment);
             self.read_on(now, id, rank);

@@ -26,6 +26,8 @@ pub(crate) struct Search {
 
 impl Session {
     pub(super) fn search(&mut self, now: Instant, search: Search) {
+        // Clients choose the address, so neither a link to it nor probes of it are kept for long.
+        self.idle_timeout = self.idle_timeout.min(self.key_timeout);
         let id = search.seek.claim;
         self.searches.entry(id).or_insert((search, now));
         self.hurry_if_absent(now, id);

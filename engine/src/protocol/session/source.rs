@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::message::BlockTables;
+use crate::message::{BlockTables, block_count};
 use crate::plan::{Increment, Mark};
 use crate::transport::GrantId;
 
@@ -25,8 +25,10 @@ pub(super) struct Source {
     granted: Option<Mark>,
     /// How far reads have been ordered.
     ordered: Mark,
-    /// The newest tables, while the grant reaches beyond what has been ordered.
-    unread: Option<BlockTables>,
+    /// The newest, until the last read has been ordered.
+    tables: BlockTables,
+    /// Whether the grant reaches beyond what has been ordered.
+    has_more: bool,
     pub is_reading: bool,
     /// Whether the grant is known to have outlasted the latest read. `None` before the first.
     pub has_lasted: Option<bool>,
@@ -34,9 +36,9 @@ pub(super) struct Source {
 
 impl Source {
     pub fn new(now: Instant) -> Self {
-        let (grant, ordered, unread, is_reading, has_lasted) = Default::default();
+        let (grant, ordered, tables, has_more, is_reading, has_lasted) = Default::default();
         let granted = Some(Mark::default());
-        Self { heard_at: now, grant, granted, ordered, unread, is_reading, has_lasted }
+        Self { heard_at: now, grant, granted, ordered, tables, has_more, is_reading, has_lasted }
     }
 
     /// Whether there is nothing to do until the rank grants more.
@@ -45,7 +47,7 @@ impl Source {
     }
 
     pub fn is_read(&self) -> bool {
-        !self.is_reading && self.granted.is_none() && self.unread.is_none()
+        !self.is_reading && self.granted.is_none() && !self.has_more
     }
 
     /// The grant of which the rank must yet say that it lasted.
@@ -56,19 +58,28 @@ impl Source {
     /// Returns whether the grant reaches further than before.
     pub fn widen(&mut self, grant: &Grant) -> bool {
         let Some(before) = &self.granted else { return false };
-        let is_stale = grant.mark.as_ref().is_some_and(|mark| !mark.exceeds(before));
-        if is_stale || *self.grant.get_or_insert(grant.id) != grant.id {
+        if *self.grant.get_or_insert(grant.id) != grant.id {
+            return false;
+        }
+        if grant.mark.is_none() || block_count(&grant.blocks) > block_count(&self.tables) {
+            self.tables = grant.blocks.clone();
+        }
+        if grant.mark.as_ref().is_some_and(|mark| !mark.exceeds(before)) {
             return false;
         }
         self.granted = grant.mark.as_ref().map(|mark| mark.join(before));
-        self.unread = Some(grant.blocks.clone());
+        self.has_more = true;
         true
     }
 
     /// All that has been granted since the last read was ordered, unless that is still running.
     pub fn next_read(&mut self) -> Option<(GrantId, BlockTables, Increment)> {
-        let blocks = self.unread.take_if(|_| !self.is_reading)?;
+        if self.is_reading || !std::mem::take(&mut self.has_more) {
+            return None;
+        }
         let until = self.granted.clone();
+        let blocks =
+            if until.is_some() { self.tables.clone() } else { std::mem::take(&mut self.tables) };
         let since = std::mem::replace(&mut self.ordered, until.clone().unwrap_or_default());
         Some((self.grant?, blocks, Increment { since, until }))
     }

@@ -50,7 +50,7 @@ impl<T> IndexMut<Stage> for ByStage<T> {
 /// Time in which no read is under way is known by what ends it: a plan, a grant, or the pull's end.
 pub(super) struct Course {
     /// Whether its offer grew. Waiting for a grant was then waiting for prefill, and does not count.
-    pub is_streamed: bool,
+    is_streamed: bool,
     since: Instant,
     reads: ByStage<u32>,
     spent: ByStage<Duration>,
@@ -68,6 +68,11 @@ impl Course {
 
     pub fn planned(&mut self, now: Instant) {
         self.advance(now, Stage::Connecting);
+    }
+
+    pub fn grew(&mut self, now: Instant) {
+        self.is_streamed = true;
+        self.advance(now, Stage::Asking);
     }
 
     /// A read goes from one stage to another. It begins and ends with none.
@@ -117,6 +122,19 @@ mod tests {
         let expected =
             [(Reading, 5), (Connecting, 107), (Device, 40), (Asking, 10), (Confirming, 1)];
         assert_eq!(Stage::ALL.map(|stage| (stage, spent[stage].as_millis())), expected);
+    }
+
+    #[test]
+    fn the_waits_of_a_streamed_pull_count_for_nothing_even_after_its_last_read() {
+        let start = Instant::now();
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let mut course = Course::new(start);
+        course.grew(at(10));
+        course.shift(at(10), None, Some(Reading));
+        course.shift(at(12), Some(Reading), None);
+        course.grew(at(30));
+        let spent = course.end(at(31));
+        assert_eq!([Reading, Asking, Confirming].map(|stage| spent[stage].as_secs()), [2, 0, 1]);
     }
 
     #[test]

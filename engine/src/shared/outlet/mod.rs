@@ -274,7 +274,7 @@ impl Outlet {
     }
 
     pub fn streams(&self, pull: PullId) {
-        self.ending_of(pull).inspect(|ending| ending.course.lock().is_streamed = true);
+        self.ending_of(pull).inspect(|ending| ending.course.lock().grew(Instant::now()));
     }
 
     pub fn producer_of(&self, pull: PullId) -> Option<ProducerId> {

@@ -68,7 +68,8 @@ pub async fn a_growing_offer_is_read_as_it_grows_and_never_ahead(subject: &Subje
         computed[layer] = tokens;
         let seeds = |or| move |layer, token| if token < computed[layer as usize] { 1 } else { or };
         producer.fill_each(OFFERED, seeds(POISON));
-        let advance = Advance::new(tokens, vec![OFFERED.into()]).layers([format!("layer.{layer}")]);
+        let tables = if layer == 0 { vec![OFFERED.into()] } else { Vec::new() };
+        let advance = Advance::new(tokens, tables).layers([format!("layer.{layer}")]);
         producer.engine.advance(&ticket, advance).expect("the advance is accepted");
         eventually("just that has landed", || consumer.has_loaded(seeds(UNTOUCHED))).await;
     }

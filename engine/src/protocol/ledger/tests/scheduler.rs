@@ -1,6 +1,7 @@
 //! A rank and its scheduler.
 
 use super::*;
+use crate::plan::Mark;
 
 #[test]
 fn ranks_whose_clocks_are_an_hour_apart_hold_equally_long() {
@@ -126,4 +127,19 @@ fn a_read_of_a_hold_that_will_never_come_is_refused_as_soon_as_the_rank_knows() 
     bench.give(Input::Order(SCHEDULER, vouch(ME, 0, 2)));
     assert_eq!((bench.refusal(), bench.ledger.early_count()), (Some(ErrorKind::SpentTicket), 1));
     assert_eq!(bench.ended, []);
+}
+
+#[test]
+fn an_offer_that_arrives_whole_still_waits_for_the_advances_that_came_before_it() {
+    let (mut bench, hold) = (rank_with_a_hold(Instant::now()), terms(1).hold);
+    let extent = Extent { tokens: 1, blocks: terms(1).contents.blocks, mark: Mark([1].into()) };
+    bench.give(Input::Advance(
+        hold,
+        Growth { generation: 0, extent, after: Some(Arc::new(Kernel)) },
+    ));
+    bench.give(Input::Order(SCHEDULER, Order::Offer(Offering { terms: terms(1), floor: 0 })));
+    bench.ask(PEER, 1, Ask::Read(reader(0, 1)));
+    assert_eq!(bench.answers, []);
+    bench.give(Input::Ready(hold, Ok(1)));
+    assert!(matches!(bench.answers[..], [Answer::Granted { .. }]));
 }
