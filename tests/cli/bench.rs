@@ -50,6 +50,23 @@ fn any_model_moves_between_unlike_instances() {
 }
 
 #[test]
+fn a_streamed_pull_is_verified_and_reported_beside_the_whole() {
+    for flags in [
+        "--workload=short --pool-blocks=16 --transport=tcp",
+        "--model=gpt-oss-20b --prefill-tp=2 --decode-block-size=32 --tokens=300 --by-layers",
+    ] {
+        let mut command = kvferry(&["bench", "--stream", "--rounds=2", "--check-all", "--json"]);
+        let result = command.args(flags.split(' ')).json();
+        assert_eq!((&result["verified"], &result["checked_pulls"]), (&true.into(), &7.into()));
+        let number = |key: &str| result[key].as_f64().unwrap();
+        assert!((number("prefill_ms") - 2.0 * number("median_ms")).abs() < 1e-3);
+        assert!(
+            number("exposed_ms") > 0.0 && result["exposed_ms"] == result["exposed"]["median_ms"]
+        );
+    }
+}
+
+#[test]
 fn window_recurrent_and_compressed_caches_move_as_planned() {
     for model in ["gpt-oss-20b", "nemotron-3-nano-30b", "deepseek-v4-flash"] {
         let handoff = ["--model", model, "--decode-tp=2", "--tokens=150", "--json"];

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::source::Source;
+use super::stream::Streamed;
 use super::workload::{Scenario, Workload};
 use crate::cli::handoff::{Handoff, Instance, Memory, distinct};
 use crate::cli::output::{Report, count, progress, size, table};
@@ -19,10 +20,10 @@ pub struct Rounds {
     /// How many pulls to time, after two that warm up
     #[arg(long, value_name = "N", default_value_t = 20, conflicts_with = "listen")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=100_000))]
-    rounds: u32,
+    pub rounds: u32,
     /// Check every pull, not just the first and the last; this leaves the CPU's caches warm
     #[arg(long, conflicts_with = "listen")]
-    check_all: bool,
+    pub check_all: bool,
 }
 
 #[derive(Serialize)]
@@ -38,7 +39,9 @@ pub struct Measurement {
     bytes: u64,
     rounds: u32,
     #[serde(flatten)]
-    spread: Spread,
+    pub spread: Spread,
+    #[serde(flatten)]
+    pub streamed: Option<Streamed>,
     gb_per_s: f64,
     first_ms: f64,
     offer_call_us: Option<f64>,
@@ -89,6 +92,7 @@ pub fn measure(
         bytes: first.bytes(),
         rounds,
         spread,
+        streamed: None,
         gb_per_s: first.bytes() as f64 / spread.median_ms / 1e6,
         first_ms: millis(first.claim + first.elapsed()),
         offer_call_us: (!offer_calls.is_empty()).then(|| median_us(offer_calls)),
@@ -97,6 +101,24 @@ pub fn measure(
         verified: mismatch.is_none(),
         mismatch,
     })
+}
+
+impl Measurement {
+    pub fn note_check(&mut self, mismatch: Option<String>) {
+        self.mismatch = self.mismatch.take().or(mismatch);
+        (self.checked_pulls, self.verified) = (self.checked_pulls + 1, self.mismatch.is_none());
+    }
+
+    fn exposure(&self) -> Option<String> {
+        let Streamed { chunks, by_layers, prefill_ms, exposed_ms, .. } = self.streamed.as_ref()?;
+        let (share, layers) = (
+            100.0 * exposed_ms / self.spread.median_ms,
+            if *by_layers { ", by layers" } else { "" },
+        );
+        Some(format!(
+            "{exposed_ms:.3} ms, {share:.0}% of the median, after {chunks} chunks in {prefill_ms:.1} ms{layers}"
+        ))
+    }
 }
 
 impl Report for Measurement {
@@ -120,6 +142,7 @@ impl Report for Measurement {
             ("calls", format!("{offer}pull {:.1} µs", self.pull_call_us)),
             ("bytes", bytes),
         ];
+        let rows = rows.into_iter().chain(self.exposure().map(|it| ("left when streamed", it)));
         table(out, rows.map(|(label, value)| [label.to_owned(), value]))?;
         if cfg!(debug_assertions) {
             writeln!(out, "This is a debug build. For true figures, build with --release.")?;

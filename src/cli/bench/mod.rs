@@ -2,6 +2,7 @@
 
 mod measure;
 mod source;
+mod stream;
 mod workload;
 
 use std::io::Write;
@@ -9,10 +10,11 @@ use std::io::Write;
 use anyhow::bail;
 
 use self::measure::{Rounds, measure};
-use self::source::{Local, Remote, Source};
+use self::source::{Local, Remote};
+use self::stream::StreamArgs;
 use self::workload::Scenario;
 pub use self::workload::Workload;
-use super::handoff::{Instance, Memory, Prompt, check_room};
+use super::handoff::{Instance, Memory, Pools, Prompt, check_room};
 use super::options::{EngineArgs, beside};
 use super::output::{Report, spinner};
 use super::process::Launcher;
@@ -23,6 +25,7 @@ const EXAMPLES: &str = "\
 Examples:
   kvferry bench --workload chat --transport shm
   kvferry bench --workload long --memory shared --json
+  kvferry bench --workload long --stream --by-layers
   kvferry bench --model path/to/config.json --prefill-tp 2 --decode-tp 4 --tokens 4096
 
 Between two hosts, with the same KVFERRY_SECRET on both:
@@ -45,6 +48,8 @@ pub(super) struct Args {
     pool_blocks: Option<u32>,
     #[command(flatten)]
     rounds: Rounds,
+    #[command(flatten)]
+    stream: StreamArgs,
     /// Be the prefill side only, and serve on this HOST:PORT until stopped
     #[arg(long, value_name = "ADDR", conflicts_with = "connect")]
     listen: Option<String>,
@@ -104,16 +109,21 @@ pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyho
     }
 
     let config = beside(&config);
-    let mut source: Box<dyn Source> = match &args.connect {
-        Some(address) => Box::new(Remote::find(&config, address, &scenario)?),
-        None => Box::new(Local {
-            prefill: Instance::start(launcher, "prefill", &config, scenario.prefill.clone())?,
-            prompt: Prompt { seed: 0, tokens: scenario.tokens },
-        }),
+    let start = |side, pools: &Pools| Instance::start(launcher, side, &config, pools.clone());
+    let measurement = if let Some(address) = &args.connect {
+        let mut source = Remote::find(&config, address, &scenario)?;
+        let mut decode = start("decode", &scenario.decode)?;
+        drop(starting);
+        measure(&scenario, &mut source, &mut decode, &args.rounds)?
+    } else {
+        let prompt = Prompt { seed: 0, tokens: scenario.tokens };
+        let mut source = Local { prefill: start("prefill", &scenario.prefill)?, prompt };
+        let mut decode = start("decode", &scenario.decode)?;
+        drop(starting);
+        let mut whole = measure(&scenario, &mut source, &mut decode, &args.rounds)?;
+        args.stream.measure(&mut source, &mut decode, &args.rounds, &mut whole)?;
+        whole
     };
-    let mut decode = Instance::start(launcher, "decode", &config, scenario.decode.clone())?;
-    drop(starting);
-    let measurement = measure(&scenario, source.as_mut(), &mut decode, &args.rounds)?;
     measurement.print(args.json, out)?;
     match measurement.mismatch {
         Some(mismatch) => bail!("wrong bytes: {mismatch}"),

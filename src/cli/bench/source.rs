@@ -12,7 +12,7 @@ use anyhow::bail;
 use serde::{Deserialize, Serialize};
 
 use super::workload::Scenario;
-use crate::cli::handoff::{Instance, Prompt};
+use crate::cli::handoff::{Instance, Prompt, Request};
 use crate::cli::target::observer;
 use crate::{Config, Engine, Error, ErrorKind, Ticket};
 
@@ -44,13 +44,21 @@ pub struct Local {
     pub prompt: Prompt,
 }
 
-impl Source for Local {
-    fn next(&mut self, to_be_checked: bool) -> anyhow::Result<Ready> {
+impl Local {
+    /// The next request, which has not been offered yet.
+    pub fn place(&mut self, to_be_checked: bool) -> anyhow::Result<Request> {
         self.prompt.seed += 1;
         let request = self.prefill.place(self.prompt)?;
         if to_be_checked {
             self.prefill.fill(&request)?;
         }
+        Ok(request)
+    }
+}
+
+impl Source for Local {
+    fn next(&mut self, to_be_checked: bool) -> anyhow::Result<Ready> {
+        let request = self.place(to_be_checked)?;
         let offered = self.prefill.offer(self.prompt.name(), &request, None)?;
         Ok(Ready { prompt: self.prompt, ticket: offered.ticket, offer_call: Some(offered.call) })
     }

@@ -2,17 +2,19 @@
 
 pub(super) mod node;
 mod pool;
+mod prefill;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use serde::de::DeserializeOwned;
 
 use self::node::{Checked, Order, Start};
 pub(super) use self::node::{Offered, Prompt, Pulled};
 pub(super) use self::pool::{Memory, Pools, check_room};
+pub(super) use self::prefill::Prefill;
 use super::process::{Launcher, Process};
 use crate::layout::BlockId;
 use crate::{Config, Error, ReleaseCause, Role, Ticket, model};
@@ -44,10 +46,13 @@ impl Handoff {
     /// From the first rank's call to the last rank's event.
     pub fn elapsed(&self) -> Duration {
         let first = self.ranks.iter().map(|rank| rank.started).min();
-        let ends = self.ranks.iter().filter_map(|rank| {
-            Some(rank.started.duration_since(first?).unwrap_or_default() + rank.elapsed)
-        });
-        ends.max().unwrap_or_default()
+        first.map(|first| self.end_after(first)).unwrap_or_default()
+    }
+
+    /// From `moment` to the last rank's event.
+    pub fn end_after(&self, moment: SystemTime) -> Duration {
+        let ends = self.ranks.iter().map(|rank| rank.started + rank.elapsed);
+        ends.filter_map(|end| end.duration_since(moment).ok()).max().unwrap_or_default()
     }
 }
 
@@ -160,12 +165,47 @@ impl Instance {
 
     /// Claims the ticket, and has every rank pull its share into the request's blocks.
     pub fn pull(&mut self, ticket: &Ticket, request: &Request) -> anyhow::Result<Handoff> {
+        self.pull_while(ticket, request, || Ok(())).map(|(handoff, ())| handoff)
+    }
+
+    /// Offers the request before `prefill` has run, while `decode` pulls it into `target`. Also
+    /// returns the time from the last advance to the pull's end.
+    pub fn stream(
+        &mut self,
+        request: &Request,
+        prefill: Prefill,
+        decode: &mut Self,
+        target: &Request,
+    ) -> anyhow::Result<(Handoff, Duration)> {
+        let ticket: Ticket = self.scheduler().ask(&Order::OfferGrowing(request.prompt))?;
+        let (handoff, advanced_at) = decode.pull_while(&ticket, target, || {
+            let own = || (ticket.clone(), request.tables.clone());
+            let (ticket, tables) = own();
+            let ends = self.ask_ranks::<SystemTime>(&Order::Play { prefill, ticket, tables })?;
+            let (ticket, tables) = own();
+            self.scheduler().ask::<()>(&Order::Complete { ticket, tables })?;
+            ends.into_iter().max().context("prefill has no rank")
+        })?;
+        self.await_read(ticket)?;
+        let exposed = handoff.end_after(advanced_at);
+        Ok((handoff, exposed))
+    }
+
+    fn pull_while<T>(
+        &mut self,
+        ticket: &Ticket,
+        request: &Request,
+        meanwhile: impl FnOnce() -> anyhow::Result<T>,
+    ) -> anyhow::Result<(Handoff, T)> {
         let start = Instant::now();
         let order = Order::Claim { ticket: ticket.clone(), prompt: request.prompt };
         let claim = self.scheduler().ask(&order)?;
         let claimed = start.elapsed();
-        let ranks = self.ask_ranks(&Order::Pull { claim, wanted: request.wanted() })?;
-        Ok(Handoff { claim: claimed, ranks })
+        let order = Order::Pull { claim, wanted: request.wanted() };
+        self.ranks.iter_mut().try_for_each(|rank| rank.send(&order))?;
+        let outcome = meanwhile()?;
+        let ranks = self.ranks.iter_mut().map(Process::reply).collect::<Result<_, _>>()?;
+        Ok((Handoff { claim: claimed, ranks }, outcome))
     }
 
     /// Compares every byte that `handoff` should have written with what prefill computed.

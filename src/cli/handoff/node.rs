@@ -5,13 +5,14 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::Pools;
+use super::{Pools, Prefill};
 use crate::cli::process::Parent;
 use crate::layout::{BlockId, Wanted};
 use crate::memory::Cache;
 use crate::pattern::{self, Content, PatternError};
 use crate::{
-    Claim, Config, Digest, Engine, EngineConfig, Error, ErrorKind, Event, Offer, Pull, Role, Ticket,
+    Claim, Config, Digest, Engine, EngineConfig, Error, ErrorKind, Event, Offer, Pull, Role,
+    Ticket, Whole,
 };
 
 /// The first order, which is answered with the engine's address.
@@ -28,6 +29,9 @@ pub enum Order {
     Register { pools: Box<Pools>, rank: u32 },
     Fill { seed: u64, wanted: Vec<Wanted> },
     Offer { name: String, prompt: Prompt, tables: Vec<Vec<BlockId>>, lease: Option<Duration> },
+    OfferGrowing(Prompt),
+    Play { prefill: Prefill, ticket: Ticket, tables: Vec<Vec<BlockId>> },
+    Complete { ticket: Ticket, tables: Vec<Vec<BlockId>> },
     Withdraw(Ticket),
     AwaitRelease(Ticket),
     Claim { ticket: Ticket, prompt: Prompt },
@@ -89,6 +93,13 @@ pub fn run() -> anyhow::Result<()> {
             Order::Offer { name, prompt, tables, lease } => {
                 parent.reply(node.offer(name, prompt, tables, lease));
             }
+            Order::OfferGrowing(prompt) => parent.reply(node.offer_growing(prompt)),
+            Order::Play { prefill, ticket, tables } => {
+                parent.reply(node.play(prefill, &ticket, &tables))
+            }
+            Order::Complete { ticket, tables } => {
+                parent.reply(node.engine.complete(&ticket, Whole::new(tables)))
+            }
             Order::Withdraw(ticket) => parent.reply(node.withdraw(&ticket)),
             Order::AwaitRelease(ticket) => parent.reply(node.await_release(&ticket)),
             Order::Claim { ticket, prompt } => parent.reply(node.claim(&ticket, prompt)),
@@ -143,6 +154,19 @@ impl Node {
         let start = Instant::now();
         let ticket = self.engine.offer(offer)?;
         Ok(Offered { call: start.elapsed(), ticket })
+    }
+
+    fn offer_growing(&self, prompt: Prompt) -> Result<Ticket, Error> {
+        self.engine.offer(Offer::growing(prompt.name(), prompt.tokens, prompt.digest()))
+    }
+
+    fn play(
+        &self,
+        prefill: Prefill,
+        ticket: &Ticket,
+        tables: &[Vec<BlockId>],
+    ) -> Result<SystemTime, Error> {
+        prefill.play(&self.engine, self.cache()?.layout(), ticket, tables)
     }
 
     fn withdraw(&self, ticket: &Ticket) -> Result<String, Error> {
