@@ -74,4 +74,6 @@ def test_a_peer_without_fingerprints_is_warned_of_or_refused(
         assert "`require_fingerprint`" in log
     else:
         assert result["verified"]
-        assert log.count("the model's name" if producer == "new" else "has no fingerprint") == 1
+        # Each process warns once, and prefill has two ranks.
+        warning, count = ("the model's name", 2) if producer == "new" else ("has no fingerprint", 1)
+        assert log.count(warning) == count
