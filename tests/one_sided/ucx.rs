@@ -10,6 +10,7 @@ fn fabric(allow_emulation: bool, tokens: u32, restarts: u64) -> Fabric {
 
 /// `UCX_TLS=cma,tcp`.
 mod cma {
+    use std::os::unix::fs::symlink;
     use std::path::Path;
     use std::process::Command;
 
@@ -64,6 +65,16 @@ mod cma {
             let mut doctor = Command::new(executable);
             without_ucx(doctor.args(["doctor", "--config", "kvferry.json"]).current_dir(&folder));
             assert_mentions(&doctor.succeeds(), &[&format!("nixl_cu{cuda}.libs/libucp-")]);
+
+            // As on a node with RDMA, where the wheel's libraries meet the system's.
+            let (rdma_core, loader_path) =
+                (folder.path(), std::env::var_os("LD_LIBRARY_PATH").unwrap());
+            for name in ["libefa.so.1", "libibverbs.so.1", "libnl-3.so.200", "libnl-route-3.so.200"]
+            {
+                let mut files = std::env::split_paths(&loader_path).map(|it| it.join(name));
+                symlink(files.find(|it| it.exists()).unwrap(), rdma_core.join(name)).unwrap();
+            }
+            doctor.env("LD_LIBRARY_PATH", rdma_core).succeeds();
         }
     }
 }

@@ -34,6 +34,12 @@ impl Library {
         let flags = libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE;
         // SAFETY: libucp's initialisers set up its own state, its memory hooks and signal handlers.
         let open = |flags| unsafe { dl::Library::open(Some(path), flags) };
+        if path.parent().and_then(Path::extension).is_some_and(|it| it == "libs") {
+            // A wheel has its own libnl, and its EFA module brings in the system's too. Unless that
+            // is loaded first, it registers with the wheel's, and the process crashes as it exits.
+            // SAFETY: libnl's initialisers only fill its own tables.
+            let _ = unsafe { dl::Library::open(Some("libnl-route-3.so.200"), flags) };
+        }
         // Where the host has loaded it, how it behaves is the host's to say.
         let library = open(flags | libc::RTLD_NOLOAD)
             .or_else(|_| host::keeping_signals(|| open(flags)).inspect(log::capture))
