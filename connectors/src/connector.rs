@@ -6,8 +6,8 @@ use kvferry_engine::memory::{Cache, DeviceEvent};
 use kvferry_engine::{Error, Fingerprint};
 
 use crate::{
-    Allocation, Arrival, Completion, Finish, Finished, Instance, Message, Output, Params, Progress,
-    Request, Source, Stat, Supply,
+    Allocation, Arrival, Completion, Finish, Finished, Instance, Message, Output, Params,
+    PinChange, Progress, Request, Source, Stat, Supply,
 };
 
 /// A configured connector that has started nothing yet.
@@ -74,6 +74,15 @@ pub trait SchedulerSide: Send {
     /// The connector has failed for good.
     fn build_step(&mut self) -> Result<Message, Error>;
 
+    /// The pins that have begun and ended since the last call, in order.
+    ///
+    /// A host that can keep pins calls this at start-up and after each `build_step`, before it
+    /// frees any block, and keeps running steps while it has a pin. Any other host gets no
+    /// streaming: its prompts are offered when they are whole.
+    fn take_pins(&mut self) -> Vec<PinChange> {
+        Vec::new()
+    }
+
     /// Takes one rank's report, before any completion that came with it.
     ///
     /// # Errors
@@ -126,6 +135,10 @@ pub trait WorkerSide: Send {
 
     /// Starts the step's loads, which write nothing until `after` has completed.
     fn start_loads(&mut self, after: Option<Arc<dyn DeviceEvent>>);
+
+    /// The forward pass has written all of the step's KV in the [part](kvferry_engine::layout::Part)
+    /// named `layer`, once `after` has completed. A host need not say so of any layer.
+    fn layer_written(&mut self, _layer: &str, _after: Option<Arc<dyn DeviceEvent>>) {}
 
     /// Starts the step's saves, which read nothing until `after` has completed.
     fn start_saves(&mut self, after: Option<Arc<dyn DeviceEvent>>);

@@ -26,12 +26,13 @@ pub use multi::MultiConnector;
 pub use offload::OffloadConnector;
 pub use registry::{BuildContext, ConnectorRegistry};
 pub use request::{
-    Allocation, Arrival, Blocks, Finish, Finished, Params, Progress, Request, RequestId, Source,
-    Supply,
+    Allocation, Arrival, Blocks, Finish, Finished, Params, PinChange, Place, Progress, Request,
+    RequestId, Source, Supply,
 };
 pub use single_group::{SingleGroup, SingleGroupConnector, SingleGroupScheduler};
 pub use stats::{Stat, StatKind, metric};
 pub use step::{Completion, Message, Outcome, Output, Tally};
 pub use transfer::{
-    REMOTE_DECODE_KEY, REMOTE_PREFILL_KEY, TICKET_KEY, TransferConnector, TransferRole,
+    REMOTE_DECODE_KEY, REMOTE_PREFILL_KEY, TICKET_KEY, TransferConnector, TransferMode,
+    TransferRole,
 };

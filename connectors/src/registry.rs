@@ -10,10 +10,10 @@ use kvferry_engine::{EngineConfig, Error};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::config::{canonical, engine_with};
+use crate::config::{canonical, engine_with, take_mode};
 use crate::{
     Connector, ConnectorConfig, MultiConnector, OffloadConnector, StackConfig, TransferConnector,
-    TransferRole,
+    TransferMode, TransferRole,
 };
 
 type Built = Result<Box<dyn Connector>, Error>;
@@ -34,6 +34,8 @@ pub struct BuildContext<'a> {
     pub config: &'a ConnectorConfig,
     /// Its role, stated or inherited.
     pub role: TransferRole,
+    /// The mode of its parent.
+    pub transfer_mode: TransferMode,
     /// The stack's engine settings.
     pub engine: &'a EngineConfig,
     /// The transports that those settings can name.
@@ -49,6 +51,8 @@ pub struct BuildContext<'a> {
 pub struct Members {
     /// The settings of each transfer's engines.
     pub transfers: Vec<EngineConfig>,
+    /// Whether any transfer is in push mode.
+    pub pushes: bool,
     /// The name and size of each offload store.
     pub stores: Vec<(String, ByteSize)>,
 }
@@ -102,6 +106,7 @@ impl ConnectorRegistry {
             name: String::new(),
             config: &root,
             role: stack.role,
+            transfer_mode: stack.transfer_mode,
             engine: &stack.engine,
             transports: &self.transports,
             registry: self,
@@ -122,14 +127,21 @@ impl BuildContext<'_> {
         config::from_value(&self.config.options.clone().into())
     }
 
-    /// Builds the children of a composer. Its options are engine settings for them.
+    /// Builds the children of a composer. Its options are their transfers' settings.
     ///
     /// # Errors
     /// Names the child, and its unknown kind or wrong option.
     pub fn build_children(&self) -> Result<Vec<Box<dyn Connector>>, Error> {
-        let engine = &engine_with(self.engine, self.config.options.clone(), &[])?;
-        let context = BuildContext { name: String::new(), engine, ..*self };
+        let (engine, transfer_mode) = self.transfer_settings()?;
+        let context = BuildContext { name: String::new(), engine: &engine, transfer_mode, ..*self };
         self.config.connectors.iter().map(|child| context.build(child)).collect()
+    }
+
+    /// Those that it inherits, with its options in their place.
+    fn transfer_settings(&self) -> Result<(EngineConfig, TransferMode), Error> {
+        let mut keys = self.config.options.clone();
+        let mode = take_mode(&mut keys)?.unwrap_or(self.transfer_mode);
+        Ok((engine_with(self.engine, keys, &[])?, mode))
     }
 
     fn build(&self, config: &ConnectorConfig) -> Built {
@@ -172,11 +184,13 @@ impl BuildContext<'_> {
 
 fn transfer(context: &BuildContext<'_>) -> Built {
     context.refuse_children()?;
-    let engine = engine_with(context.engine, context.config.options.clone(), &[])?;
+    let (engine, mode) = context.transfer_settings()?;
     engine.transports.iter().try_for_each(|name| context.transports.get(name).map(drop))?;
-    context.members.borrow_mut().transfers.push(engine.clone());
+    let mut members = context.members.borrow_mut();
+    members.transfers.push(engine.clone());
+    members.pushes |= mode == TransferMode::Push;
     let connector = TransferConnector::new(engine, context.transports.clone(), context.role);
-    Ok(Box::new(connector.named(&context.name)))
+    Ok(Box::new(connector.mode(mode).named(&context.name)))
 }
 
 fn offload(context: &BuildContext<'_>) -> Built {

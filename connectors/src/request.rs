@@ -36,6 +36,35 @@ pub trait Request {
     fn facets(&self) -> Option<Fingerprint> {
         None
     }
+
+    /// Where it stands in its client's call, if the host can tell.
+    fn place(&self) -> Option<Place> {
+        None
+    }
+
+    /// False if the host could not cut its prompt as the [`Arrival`] asked.
+    fn is_offerable(&self) -> bool {
+        true
+    }
+}
+
+/// One sequence of a client's call, which may have several prompts and several samples of each.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Place {
+    /// The call's name. A router that sends it to prefill and to decode at once gives both the same.
+    pub call: String,
+    /// The prompt's index.
+    pub prompt: u32,
+    /// The sample's index.
+    pub sample: u32,
+}
+
+impl Place {
+    /// That `sample` of that `prompt` of `call`.
+    pub fn new(call: impl Into<String>, prompt: u32, sample: u32) -> Self {
+        Self { call: call.into(), prompt, sample }
+    }
 }
 
 /// What a host must do about a request that has arrived.
@@ -130,6 +159,26 @@ impl<'a> Progress<'a> {
     pub fn new(tokens: Range<u32>, blocks: &'a dyn Fn() -> Vec<Vec<BlockId>>) -> Self {
         Self { tokens, blocks }
     }
+}
+
+/// A change in the blocks that a host must keep as they are, even if their request is preempted or
+/// ends. A block may have several pins. A host must handle every case, so none will be added.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PinChange {
+    /// Each of these gets one more pin.
+    Pin {
+        /// The running request that has them.
+        request: RequestId,
+        /// A list per group.
+        blocks: Vec<Vec<BlockId>>,
+    },
+    /// Each of these loses one.
+    Unpin {
+        /// The request that had them when they were pinned.
+        request: RequestId,
+        /// A list per group.
+        blocks: Vec<Vec<BlockId>>,
+    },
 }
 
 /// How a request ended.

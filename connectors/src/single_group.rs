@@ -7,8 +7,8 @@ use kvferry_engine::layout::BlockId;
 use kvferry_engine::{Error, Fingerprint};
 
 use crate::{
-    Allocation, Arrival, Completion, Finish, Finished, Instance, Message, Params, Progress,
-    Request, SchedulerSide, Source, Stat, Supply, WorkerSide,
+    Allocation, Arrival, Completion, Finish, Finished, Instance, Message, Params, PinChange,
+    Progress, Request, SchedulerSide, Source, Stat, Supply, WorkerSide,
 };
 
 /// A [`Connector`](crate::Connector) for caches of one full-attention group. It is no connector
@@ -70,6 +70,11 @@ pub trait SingleGroupScheduler: Send {
     /// # Errors
     /// The connector has failed for good.
     fn build_step(&mut self) -> Result<Message, Error>;
+
+    /// The pins that have begun and ended since the last call, each with one list of blocks.
+    fn take_pins(&mut self) -> Vec<PinChange> {
+        Vec::new()
+    }
 
     /// Takes one rank's report.
     ///
@@ -171,6 +176,10 @@ impl SchedulerSide for Adapter {
 
     fn build_step(&mut self) -> Result<Message, Error> {
         self.inner.build_step()
+    }
+
+    fn take_pins(&mut self) -> Vec<PinChange> {
+        self.inner.take_pins()
     }
 
     fn absorb(&mut self, report: &Message) -> Result<(), Error> {

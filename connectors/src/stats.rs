@@ -76,6 +76,8 @@ pub mod metric {
     pub const STORED_BYTES: &str = "kvferry_connector_stored_bytes";
     /// Stored blocks that are being saved, being loaded or promised to a request.
     pub const PINNED_BLOCKS: &str = "kvferry_connector_pinned_blocks";
+    /// Blocks that were offered chunk by chunk, and that the host keeps until their offers end.
+    pub const STREAMED_BLOCKS: &str = "kvferry_connector_streamed_blocks";
 }
 
 /// A label's name and value.

@@ -1,5 +1,6 @@
 //! A stack of connectors, as the vLLM adapter configures it.
 
+mod params;
 mod sides;
 
 use kvferry::connectors::{Connector, Instance};

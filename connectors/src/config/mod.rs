@@ -7,7 +7,8 @@ use kvferry_engine::{EngineConfig, Error};
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::Value;
 
-use crate::{Params, TransferRole};
+use crate::transfer::TRANSFER_MODE_KEY;
+use crate::{Params, TransferMode, TransferRole};
 
 /// Stacks within stacks. Real ones have two levels, and each is a level of recursion.
 const MAX_DEPTH: usize = 16;
@@ -21,6 +22,8 @@ pub struct StackConfig {
     pub engine: EngineConfig,
     /// The role of connectors that state none.
     pub role: TransferRole,
+    /// The mode of transfers that state none.
+    pub transfer_mode: TransferMode,
     /// The connectors, the cheapest to load from first. None stands for one transfer.
     pub connectors: Vec<ConnectorConfig>,
 }
@@ -64,12 +67,13 @@ impl StackConfig {
             vllm::top(ConnectorConfig::read(value, 0)?, &mut keys, other_keys)
         } else {
             suggestions.push("role");
-            let role = take_role(&mut keys, "role")?.unwrap_or_default();
+            let role = take_word(&mut keys, "role")?.unwrap_or_default();
             Top { role, connectors: take_children(&mut keys, 0)?, keys }
         };
         let others = take_all(&mut keys, other_keys);
+        let transfer_mode = take_mode(&mut keys)?.unwrap_or_default();
         let engine = engine_with(&EngineConfig::default(), keys, &suggestions)?;
-        Ok((Self { engine, role, connectors }, others))
+        Ok((Self { engine, role, transfer_mode, connectors }, others))
     }
 }
 
@@ -105,7 +109,7 @@ impl ConnectorConfig {
         let (kind, role, mut options) = if let Some(entry) = vllm::take_connector(&mut keys)? {
             entry
         } else if let Some(kind) = take(&mut keys, "kind")? {
-            (kind, take_role(&mut keys, "role")?, keys)
+            (kind, take_word(&mut keys, "role")?, keys)
         } else {
             return Err(Error::config("a connector needs a `kind`, such as offload or transfer"));
         };
@@ -146,8 +150,8 @@ pub(crate) fn engine_with(
     let lease = vllm::take_lease(&mut keys)?;
     let mut merged = table(&serde_json::to_value(base).map_err(Error::config)?, "the config")?;
     if let Some(key) = keys.keys().find(|key| !merged.contains_key(*key)) {
-        let mut known: Vec<_> = merged.keys().map(String::as_str).chain(["connectors"]).collect();
-        known.extend(beside);
+        let mut known: Vec<_> = merged.keys().map(String::as_str).collect();
+        known.extend(["connectors", TRANSFER_MODE_KEY].iter().chain(beside));
         return Err(Error::config(unknown("key", key, &known)));
     }
     merged.extend(keys);
@@ -172,11 +176,16 @@ fn take_all(keys: &mut Params, names: &[&str]) -> Params {
     names.iter().filter_map(|name| keys.remove_entry(*name)).collect()
 }
 
-fn take_role(keys: &mut Params, key: &str) -> Result<Option<TransferRole>, Error> {
-    if let Some(Value::String(role)) = keys.get_mut(key) {
-        *role = role.trim().to_lowercase();
+/// As [`take`], for a word whose letter case does not count.
+fn take_word<T: de::DeserializeOwned>(keys: &mut Params, key: &str) -> Result<Option<T>, Error> {
+    if let Some(Value::String(word)) = keys.get_mut(key) {
+        *word = word.trim().to_lowercase();
     }
     take(keys, key)
+}
+
+pub(crate) fn take_mode(keys: &mut Params) -> Result<Option<TransferMode>, Error> {
+    take_word(keys, TRANSFER_MODE_KEY)
 }
 
 fn take_children(keys: &mut Params, depth: usize) -> Result<Vec<ConnectorConfig>, Error> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kvferry_engine::Error;
 
-use super::{ConnectorConfig, Top, canonical, take, take_all, take_role};
+use super::{ConnectorConfig, Top, canonical, take, take_all, take_word};
 use crate::{Params, TransferRole};
 
 const KIND: &str = "kv_connector";
@@ -20,7 +20,7 @@ pub(super) fn take_connector(
 ) -> Result<Option<(String, Option<TransferRole>, Params)>, Error> {
     let Some(kind) = take(keys, KIND)? else { return Ok(None) };
     let options = take(keys, OPTIONS)?.unwrap_or_default();
-    Ok(Some((kind, take_role(keys, "kv_role")?, options)))
+    Ok(Some((kind, take_word(keys, "kv_role")?, options)))
 }
 
 /// vLLM names one connector, which stands either for the whole stack or for its only member.

@@ -9,7 +9,7 @@ use super::{Bundle, Children, Step};
 use crate::instance::{common_multiple, hit, round_down};
 use crate::{
     Allocation, Arrival, Blocks, Completion, Finish, Finished, GroupShape, Instance, Message,
-    Outcome, Params, Progress, Request, RequestId, SchedulerSide, Source, Stat, Supply,
+    Outcome, Params, PinChange, Progress, Request, RequestId, SchedulerSide, Source, Stat, Supply,
 };
 
 pub(super) struct MultiScheduler {
@@ -211,6 +211,10 @@ impl SchedulerSide for MultiScheduler {
         let children = self.children.iter_mut().map(|child| child.build_step());
         let children = Bundle::new(children.collect::<Result<_, _>>()?);
         Message::encode(&Step { children, ..mem::take(&mut self.step) })
+    }
+
+    fn take_pins(&mut self) -> Vec<PinChange> {
+        self.children.iter_mut().flat_map(|child| child.take_pins()).collect()
     }
 
     fn absorb(&mut self, report: &Message) -> Result<(), Error> {

@@ -104,6 +104,10 @@ impl WorkerSide for MultiWorker {
         self.children.iter_mut().for_each(|child| child.start_loads(after.clone()));
     }
 
+    fn layer_written(&mut self, layer: &str, after: Option<Arc<dyn DeviceEvent>>) {
+        self.children.iter_mut().for_each(|child| child.layer_written(layer, after.clone()));
+    }
+
     fn start_saves(&mut self, after: Option<Arc<dyn DeviceEvent>>) {
         self.children.iter_mut().for_each(|child| child.start_saves(after.clone()));
     }

@@ -203,6 +203,8 @@ pub fn takes_any_params(host: &mut Host) {
     for (round, value) in junk.into_iter().enumerate() {
         let mut params = Params::from_iter([(REMOTE_PREFILL_KEY.into(), true.into())]);
         params.extend([TICKET_KEY, "do_remote_decode", ""].map(|key| (key.into(), value.clone())));
+        let others = ["remote_host", "remote_port", "transfer_id", "remote_prefiller"];
+        params.extend(others.map(|key| (key.into(), value.clone())));
         let served = host.serve(Prompt::new(format!("{round}"), text(round as u32)).params(params));
         assert_eq!((served.computed_tokens, served.outcomes), (70, vec![]));
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use kvferry_engine::{Error, Fingerprint};
 
-use super::pool::{Access, Pool, Tables};
+use super::pool::{Access, Pool, Tables, layer_name};
 use super::{Prompt, Served, Setup, Stage};
 use crate::instance::hit;
 use crate::{
@@ -56,7 +56,14 @@ impl Host {
         let (jobs, gone, last_step) = Default::default();
         let mut host = Self { setup, scheduler, workers, pool, tally, jobs, gone, last_step };
         host.register()?;
+        host.keep_pins();
         Ok(host)
+    }
+
+    fn keep_pins(&mut self) {
+        if self.setup.keeps_pins {
+            self.scheduler.take_pins().into_iter().for_each(|change| self.pool.change_pins(change));
+        }
     }
 
     fn register(&mut self) -> Result<(), Error> {
@@ -122,6 +129,7 @@ impl Host {
             });
         }
         let metadata = self.scheduler.build_step().expect("build_step").as_bytes().to_vec().into();
+        self.keep_pins();
         if self.setup.instance.zeroes_before_step {
             self.pool.scrub();
             self.check_device(self.pool.stream.position());
@@ -131,7 +139,7 @@ impl Host {
         admitted.iter().for_each(|id| self.fill_local_hit(&self.jobs[id]));
         let event = self.pool.stream.record(self.setup.device_lag);
         self.workers.iter_mut().for_each(|worker| worker.start_loads(Some(event.clone())));
-        forward.iter().for_each(|(id, tokens)| self.forward(&self.jobs[id], tokens.clone()));
+        (0..self.setup.instance.groups.len()).for_each(|group| self.forward(group, &forward));
         let event = self.pool.stream.record(self.setup.device_lag);
         self.workers.iter_mut().for_each(|worker| worker.start_saves(Some(event.clone())));
 
@@ -168,7 +176,7 @@ impl Host {
 
     /// Steps until every request is gone, and checks that nothing is left held, pinned or written.
     pub fn settle(&mut self) {
-        self.step_until(|host| host.jobs.is_empty());
+        self.step_until(|host| host.jobs.is_empty() && !host.pool.has_pins());
         self.wait_for_saves();
         assert_eq!(self.total(metric::REQUESTS), 0, "a connector still tracks a request");
         self.step();
@@ -255,7 +263,7 @@ impl Host {
         let Some(supply) = self.scheduler.lookup(prompt, &prompt.have) else { return false };
         let others = self.jobs.values().filter(|other| other.stage != Stage::Waiting);
         let promised: u32 = others.map(|other| self.most_blocks(&other.prompt)).sum();
-        if promised + self.most_blocks(prompt) > self.setup.pool_blocks {
+        if promised + self.pool.orphans() + self.most_blocks(prompt) > self.setup.pool_blocks {
             return false;
         }
         let tokens = supply.tokens.min(prompt.load_limit);
@@ -297,13 +305,19 @@ impl Host {
         tokens
     }
 
-    fn forward(&self, job: &Job, tokens: Range<u32>) {
-        for (group, shape) in self.setup.instance.groups.iter().enumerate() {
+    fn forward(&mut self, group: usize, batch: &[(String, Range<u32>)]) {
+        for (id, tokens) in batch {
+            let Job { prompt, tables, .. } = &self.jobs[id];
             // Full attention is read only at the end, to keep long prompts cheap.
-            if !shape.is_full() {
-                self.pool.context(Access::Expect, &job.prompt, &job.tables, group, tokens.start);
+            if !self.setup.instance.groups[group].is_full() {
+                self.pool.context(Access::Expect, prompt, tables, group, tokens.start);
             }
-            self.pool.tokens(Access::Write, &job.prompt, &job.tables, group, tokens.clone());
+            self.pool.tokens(Access::Write, prompt, tables, group, tokens.clone());
+        }
+        if self.setup.tells_of_layers {
+            let (layer, event) =
+                (layer_name(group), self.pool.stream.record(self.setup.device_lag));
+            self.workers.iter_mut().for_each(|w| w.layer_written(&layer, Some(event.clone())));
         }
     }
 

@@ -1,5 +1,6 @@
 //! The test host's memory: one pool of blocks that all groups overlay, on every rank.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use kvferry_engine::layout::{BlockId, Group, GroupKind, Layout, Part, Span, Strides};
@@ -7,7 +8,7 @@ use kvferry_engine::memory::{Cache, Region};
 
 use super::Prompt;
 use super::device::Stream;
-use crate::{GroupShape, Instance};
+use crate::{GroupShape, Instance, PinChange};
 
 pub(super) const NULL_BLOCK: BlockId = 0;
 const HEADS: u32 = 2;
@@ -26,6 +27,9 @@ pub(super) struct Pool {
     free: Vec<BlockId>,
     /// Freed since the last step began, and so not poisoned yet.
     dirty: Vec<BlockId>,
+    pins: BTreeMap<BlockId, u32>,
+    /// Pinned blocks that their requests have lost.
+    orphans: BTreeSet<BlockId>,
 }
 
 #[derive(Clone, Copy)]
@@ -38,11 +42,41 @@ impl Pool {
     pub fn new(instance: &Instance, blocks: u32) -> Self {
         let caches = (0..instance.ranks).map(|rank| cache(instance, rank, blocks + 1)).collect();
         let (groups, free) = (instance.groups.clone(), (1..=blocks).collect());
-        Self { caches, stream: Stream::default(), groups, free, dirty: Vec::new() }
+        let (stream, dirty, pins, orphans) = Default::default();
+        Self { caches, stream, groups, free, dirty, pins, orphans }
     }
 
     pub fn free_blocks(&self) -> u32 {
         self.free.len() as u32
+    }
+
+    pub fn has_pins(&self) -> bool {
+        !self.pins.is_empty()
+    }
+
+    pub fn orphans(&self) -> u32 {
+        self.orphans.len() as u32
+    }
+
+    pub fn change_pins(&mut self, change: PinChange) {
+        match change {
+            PinChange::Pin { blocks, .. } => {
+                for block in blocks.into_iter().flatten() {
+                    assert!(!self.free.contains(&block), "block {block} is pinned, and is free");
+                    *self.pins.entry(block).or_default() += 1;
+                }
+            }
+            PinChange::Unpin { blocks, .. } => {
+                for mut block in blocks.into_iter().flatten() {
+                    let pins = self.pins.remove(&block).expect("an unpinned block has a pin") - 1;
+                    if pins > 0 {
+                        self.pins.insert(block, pins);
+                    } else if self.orphans.remove(&block) {
+                        self.put(&mut block);
+                    }
+                }
+            }
+        }
     }
 
     /// Gives `tables` the blocks to keep `tokens`, and what the step at their start reads.
@@ -83,9 +117,12 @@ impl Pool {
     }
 
     fn put(&mut self, block: &mut BlockId) {
-        if *block != NULL_BLOCK {
-            self.free.push(*block);
-            self.dirty.push(std::mem::replace(block, NULL_BLOCK));
+        let block = std::mem::replace(block, NULL_BLOCK);
+        if self.pins.contains_key(&block) {
+            self.orphans.insert(block);
+        } else if block != NULL_BLOCK {
+            self.free.push(block);
+            self.dirty.push(block);
         }
     }
 
@@ -175,6 +212,10 @@ impl Pool {
     }
 }
 
+pub(super) fn layer_name(group: usize) -> String {
+    format!("layer{group}")
+}
+
 /// The tokens whose KV a step that starts at token `at` reads.
 fn live(group: GroupShape, at: u32) -> Range<u32> {
     match group.kind {
@@ -194,8 +235,7 @@ fn cache(instance: &Instance, rank: u32, blocks: u32) -> Cache {
     let block = token * instance.groups.iter().map(cells).max().unwrap_or(1);
     let strides = Strides { block, kernel_block: 0, token, shard: CELL_BYTES.into() };
     let groups = instance.groups.iter().enumerate().map(|(index, shape)| {
-        let part =
-            Part::new(format!("layer{index}"), "u64", shard, Span::whole(CELL_BYTES), strides);
+        let part = Part::new(layer_name(index), "u64", shard, Span::whole(CELL_BYTES), strides);
         let mut group = Group::new(shape.kind, shape.tokens_per_block, blocks, vec![part]);
         group.null_block = shape.null_block;
         group

@@ -2,7 +2,7 @@
 
 use kvferry_engine::Digest;
 
-use crate::{Params, REMOTE_DECODE_KEY, Request};
+use crate::{Params, Place, REMOTE_DECODE_KEY, Request};
 
 /// A request. Its KV at each position follows from all the tokens up to there.
 #[derive(Clone, Debug)]
@@ -16,15 +16,16 @@ pub struct Prompt {
     pub(super) load_limit: u32,
     pub(super) hash_tokens: u32,
     family: Option<String>,
+    place: Option<Place>,
 }
 
 impl Prompt {
     /// A request for these tokens that generates none.
     pub fn new(id: impl Into<String>, tokens: impl IntoIterator<Item = u32>) -> Self {
-        let (chain, params, have, family) = Default::default();
+        let (chain, params, have, family, place) = Default::default();
         let (id, generate, load_limit, hash_tokens) = (id.into(), 0, u32::MAX, 1);
         let mut prompt =
-            Self { id, chain, params, have, generate, load_limit, hash_tokens, family };
+            Self { id, chain, params, have, generate, load_limit, hash_tokens, family, place };
         tokens.into_iter().for_each(|token| prompt.push(token));
         prompt
     }
@@ -72,6 +73,12 @@ impl Prompt {
         Self { family: Some(family.into()), ..self }
     }
 
+    /// The same, as one sequence of a call.
+    #[must_use]
+    pub fn at(self, place: Place) -> Self {
+        Self { place: Some(place), ..self }
+    }
+
     pub(super) fn push(&mut self, token: u32) {
         let before = self.chain.last().copied().unwrap_or(1);
         self.chain.push(fastrand::Rng::with_seed(before ^ u64::from(token)).u64(..));
@@ -98,5 +105,9 @@ impl Request for Prompt {
 
     fn family(&self) -> Option<String> {
         self.family.clone()
+    }
+
+    fn place(&self) -> Option<Place> {
+        self.place.clone()
     }
 }

@@ -6,7 +6,7 @@ use kvferry_engine::Error;
 use kvferry_engine::layout::GroupKind;
 
 use super::pool::NULL_BLOCK;
-use crate::{GroupShape, Instance, Outcome, Params, Source};
+use crate::{GroupShape, Instance, Outcome, Params, REMOTE_PREFILL_KEY, Source};
 
 /// What a [`Host`](super::Host) is like.
 #[derive(Clone, Debug)]
@@ -22,6 +22,10 @@ pub struct Setup {
     pub lookahead_tokens: u32,
     /// How long its device takes to reach an event.
     pub device_lag: Duration,
+    /// Whether it keeps the pins that a connector asks for.
+    pub keeps_pins: bool,
+    /// Whether it tells of each layer that a step has written. A group has one.
+    pub tells_of_layers: bool,
 }
 
 impl Setup {
@@ -31,7 +35,15 @@ impl Setup {
         let shape = |&(kind, tokens_per_block)| GroupShape { kind, tokens_per_block, null_block };
         let instance = Instance::new(ranks, groups.iter().map(shape).collect());
         let device_lag = Duration::from_micros(200);
-        Self { instance, pool_blocks: 256, chunk_tokens: 32, lookahead_tokens: 0, device_lag }
+        Self {
+            instance,
+            pool_blocks: 256,
+            chunk_tokens: 32,
+            lookahead_tokens: 0,
+            device_lag,
+            keeps_pins: true,
+            tells_of_layers: false,
+        }
     }
 
     /// One full-attention group in blocks of 16.
@@ -93,5 +105,14 @@ impl Served {
     /// It has not finished, or its connectors' params clashed.
     pub fn handoff(&self) -> Params {
         self.params.clone().expect("it has finished").expect("the params do not clash")
+    }
+
+    /// The params that a router gives decode from now on, without waiting for prefill. They lead
+    /// to the prompt of the same id or [place](super::Prompt::at). `None` if prefill does not push.
+    pub fn invitation(&self) -> Option<Params> {
+        let reply = self.params.as_ref()?.as_ref().ok()?;
+        let copy = |key: &str| Some((key.to_owned(), reply.get(key)?.clone()));
+        let expects = (REMOTE_PREFILL_KEY.to_owned(), true.into());
+        Some(Params::from_iter([expects, copy("remote_host")?, copy("remote_port")?]))
     }
 }

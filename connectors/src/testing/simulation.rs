@@ -19,10 +19,13 @@ pub struct Summary {
     pub loaded_tokens: BTreeMap<String, u32>,
     /// Decode's loads that failed or were cancelled.
     pub failed_loads: u32,
+    /// The tokens that decode loaded for requests that it got without waiting for prefill.
+    pub concurrent_tokens: u32,
 }
 
 /// Sends requests with shared prefixes through both connectors, with aborts, preemptions, local
-/// hits, rejections, resets and sleeps, on caches of a random shape.
+/// hits, rejections, resets and sleeps, on caches of a random shape. Once prefill has answered that
+/// it pushes, most requests go to both at once, in either order.
 ///
 /// The seed fixes the hosts and the requests. The connectors' threads run freely, so the step at
 /// which a completion arrives can differ between runs.
@@ -37,12 +40,14 @@ pub fn simulate(seed: u64, prefill: &dyn Connector, decode: &dyn Connector) -> S
         println!("seed {seed}: {setup:?}");
         Host::start(connector, setup).expect("it starts")
     });
-    let mut traffic = Traffic { random, prefill, decode, groups: kinds.len(), prefilling: vec![] };
+    let (groups, (prefilling, invitation, concurrent)) = (kinds.len(), Default::default());
+    let mut traffic =
+        Traffic { random, prefill, decode, groups, prefilling, invitation, concurrent };
     for index in 0..REQUESTS {
         traffic.arrive(format!("request{index}"));
         (0..traffic.random.u32(..8)).for_each(|_| traffic.step());
     }
-    let Traffic { mut prefill, mut decode, mut prefilling, .. } = traffic;
+    let Traffic { mut prefill, mut decode, mut prefilling, concurrent, .. } = traffic;
     prefill.step_until(|prefill| {
         for (id, tokens, params) in take_prefilled(prefill, &mut prefilling) {
             decode.submit(Prompt::new(id, tokens).params(params));
@@ -53,7 +58,8 @@ pub fn simulate(seed: u64, prefill: &dyn Connector, decode: &dyn Connector) -> S
     decode.settle();
     prefill.settle();
 
-    let mut summary = Summary::default();
+    let concurrent_tokens = concurrent.iter().map(|id| decode.served(id).loaded_tokens()).sum();
+    let mut summary = Summary { concurrent_tokens, ..Summary::default() };
     for served in (0..REQUESTS).map(|index| decode.served(&format!("request{index}"))) {
         for source in &served.sources {
             *summary.loaded_tokens.entry(source.connector.clone()).or_default() += source.tokens;
@@ -89,6 +95,8 @@ fn setup(random: &mut Rng, kinds: &[GroupKind]) -> Setup {
     setup.chunk_tokens = 16 << random.u32(..3);
     setup.lookahead_tokens = random.u32(..4);
     setup.device_lag = Duration::from_micros(random.u64(..500));
+    setup.keeps_pins = random.u8(..6) > 0;
+    setup.tells_of_layers = random.bool();
     setup
 }
 
@@ -98,6 +106,8 @@ struct Traffic {
     decode: Host,
     groups: usize,
     prefilling: Vec<(String, Vec<u32>)>,
+    invitation: Option<Params>,
+    concurrent: Vec<String>,
 }
 
 impl Traffic {
@@ -108,10 +118,24 @@ impl Traffic {
         tokens.extend((0..self.random.u32(..20)).map(|_| self.random.u32(..)));
         if self.random.u8(..5) == 0 {
             self.dispatch(id, tokens, Params::new());
+        } else if let Some(params) = self.invitation.clone().filter(|_| self.random.u8(..4) > 0) {
+            self.send_to_both(id, tokens, params);
         } else {
             self.prefill.submit(Prompt::new(&id, tokens.clone()).for_remote_decode());
             self.prefilling.push((id, tokens));
         }
+    }
+
+    fn send_to_both(&mut self, id: String, tokens: Vec<u32>, params: Params) {
+        let first = self.random.usize(..2);
+        for side in [first, 1 - first] {
+            match side {
+                0 => self.prefill.submit(Prompt::new(&id, tokens.clone()).for_remote_decode()),
+                _ => self.dispatch(id.clone(), tokens.clone(), params.clone()),
+            }
+            (0..self.random.u32(..4)).for_each(|_| self.step());
+        }
+        self.concurrent.push(id);
     }
 
     fn dispatch(&mut self, id: String, tokens: Vec<u32>, params: Params) {
@@ -144,6 +168,7 @@ impl Traffic {
             host.step();
         }
         for (id, tokens, params) in take_prefilled(&self.prefill, &mut self.prefilling) {
+            self.invitation = self.prefill.served(&id).invitation().or(self.invitation.take());
             self.dispatch(id, tokens, params);
         }
         std::thread::sleep(Duration::from_micros(200));

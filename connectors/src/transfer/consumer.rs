@@ -1,63 +1,117 @@
-//! Takes each ticket from its claim to its one load.
+//! Takes each ticket or key from its claim to its one load.
 
 use std::collections::HashMap;
 
-use kvferry_engine::{Claim, ClaimId, Error, ErrorKind, Ticket};
-use serde_json::Value;
+use kvferry_engine::{Claim, ClaimId, Digest, Error, ErrorKind, Ticket};
 
+use super::params::Lead;
+use super::resolver::Resolver;
 use super::scheduler::Shared;
-use super::{Load, REMOTE_PREFILL_KEY, TICKET_KEY, TransferRole};
+use super::search::{Search, Sequel, Venue};
+use super::{Load, TransferRole, keys};
 use crate::stats::metric;
-use crate::{Allocation, Completion, Params, Request, RequestId, Supply};
+use crate::{Allocation, Completion, Outcome, Params, Request, RequestId, Supply};
 
 /// A ticket leaves `waiting` when its request gets blocks, and so is never advertised twice.
 #[derive(Default)]
 pub(super) struct Consumer {
     waiting: HashMap<RequestId, Waiting>,
     loading: HashMap<RequestId, Loading>,
+    resolver: Resolver,
 }
 
+/// A request that the host rejects is never looked up, and may not even carry its prompt. So it
+/// gives its ticket or key up, whatever that is for. One that goes on must not, since the offer may
+/// be another request's; and only such a one is counted.
 enum Waiting {
+    Searching {
+        search: Search,
+        is_looked_up: bool,
+    },
     Claimed {
-        claim: Claim,
+        kept: Kept,
         /// The producer's last word, once it has spoken.
         answer: Option<Result<(), Error>>,
         /// The host's hit at the last lookup.
         have: Vec<u32>,
     },
-    /// It is counted only once the request is looked up. One that the host rejects never is, may
-    /// not even carry its prompt, and gives the ticket up. One that goes on must not, since the
-    /// ticket may be another request's.
-    Unclaimed { ticket: Option<Ticket>, error: Error },
+    Unclaimed {
+        ticket: Option<Ticket>,
+        error: Error,
+    },
+}
+
+struct Kept {
+    claim: Claim,
+    sequel: Option<Sequel>,
 }
 
 struct Loading {
-    claim: Option<Claim>,
+    kept: Option<Kept>,
     tokens: u32,
 }
 
 impl Consumer {
     pub fn arrived(&mut self, shared: &Shared, request: &dyn Request, params: &Params) {
-        let waiting = match ticket_in(params) {
+        let waiting = match Lead::read(params) {
             Ok(None) => return,
             Err(error) => Waiting::Unclaimed { ticket: None, error },
-            Ok(Some(ticket)) => match claim(shared, request, &ticket) {
-                Ok(claim) => Waiting::Claimed { claim, answer: None, have: Vec::new() },
-                Err(error) => Waiting::Unclaimed { ticket: Some(ticket), error },
-            },
+            Ok(Some(lead)) => self.follow(shared, request, lead),
         };
-        if let Some(Waiting::Claimed { claim, .. }) =
-            self.waiting.insert(request.id().into(), waiting)
-        {
-            shared.engine.release(&claim);
+        if let Some(former) = self.waiting.insert(request.id().into(), waiting) {
+            former.let_go(shared);
         }
     }
 
-    pub fn answered(&mut self, request: &str, id: ClaimId, result: Result<(), Error>) {
-        if let Some(Waiting::Claimed { claim, answer, .. }) = self.waiting.get_mut(request)
-            && claim.id() == id
+    fn follow(&mut self, shared: &Shared, request: &dyn Request, lead: Lead<'_>) -> Waiting {
+        let in_room = |room: Option<&str>| {
+            let place = keys::place_of(request);
+            keys::in_room(room.unwrap_or(&place.call), &place)
+        };
+        let (venue, key) = match lead {
+            Lead::Address { host, port, room } => {
+                (Venue::At(self.resolver.resolve(host), port), in_room(room))
+            }
+            Lead::Ticket(ticket, room @ Some(_)) => (Venue::Beside(ticket), in_room(room)),
+            Lead::Ticket(ticket, None) => {
+                let digest = request.digest(ticket.tokens());
+                // A later prompt has a hold of its own, even if it begins with the first.
+                let is_another = |prompt| prompt > 0 || digest != Some(ticket.digest());
+                let own = (request.place().filter(|place| is_another(place.prompt)))
+                    .and_then(|_| request.digest(shared.instance.loadable(request.tokens())));
+                let Some(own) = own else { return Waiting::on(shared, request, ticket, digest) };
+                let key = keys::in_batch(ticket.hold(), own);
+                (Venue::Beside(ticket), key)
+            }
+        };
+        let search = Search::begin(shared, request, venue, key);
+        Waiting::Searching { search, is_looked_up: false }
+    }
+
+    pub fn found(&mut self, request: &str, claim: Claim) {
+        if let Some(waiting) = self.waiting.get_mut(request)
+            && let Waiting::Searching { search, .. } = waiting
+            && search.is_for(claim.id())
         {
-            *answer = Some(result);
+            *waiting = Waiting::claimed(claim, search.sequel());
+        }
+    }
+
+    pub fn answered(
+        &mut self,
+        shared: &Shared,
+        request: &str,
+        id: ClaimId,
+        result: Result<(), Error>,
+    ) {
+        match (self.waiting.get_mut(request), result) {
+            (Some(Waiting::Claimed { kept, answer, .. }), result) if kept.claim.id() == id => {
+                *answer = Some(result);
+            }
+            (Some(Waiting::Searching { search, .. }), Err(error)) if search.is_for(id) => {
+                search.fail(shared, error);
+            }
+            _ => {}
         }
     }
 
@@ -67,21 +121,21 @@ impl Consumer {
         request: &dyn Request,
         hit: &[u32],
     ) -> Option<Supply> {
-        // The host may have cut the prompt since the claim, to hand it on.
-        if let Some(Waiting::Claimed { claim, answer, .. }) = self.waiting.get_mut(request.id())
-            && let Err(error) = check_loadable(shared, request, claim.ticket())
-        {
-            *answer = Some(Err(error));
-        }
-        match self.waiting.get_mut(request.id()) {
-            None => Some(Supply::default()),
-            Some(Waiting::Claimed { claim, answer: answer @ (None | Some(Ok(()))), have }) => {
+        let Some(waiting) = self.waiting.get_mut(request.id()) else {
+            return Some(Supply::default());
+        };
+        waiting.update(shared, request);
+        let first = shared.instance.first_token(hit);
+        match waiting {
+            Waiting::Searching { search, .. } => {
+                (search.is_sent() && search.tokens <= first).then(Supply::default)
+            }
+            Waiting::Claimed { kept, answer: answer @ (None | Some(Ok(()))), have } => {
                 hit.clone_into(have);
-                let tokens =
-                    claim.ticket().tokens().saturating_sub(shared.instance.first_token(hit));
+                let tokens = kept.claim.ticket().tokens().saturating_sub(first);
                 (answer.is_some() || tokens == 0).then(|| Supply::new(tokens))
             }
-            Some(_) => {
+            _ => {
                 self.decline(shared, request.id());
                 Some(Supply::default())
             }
@@ -92,27 +146,35 @@ impl Consumer {
         if allocation.tokens == 0 {
             return self.decline(shared, request);
         }
-        let (claim, wanted) = match self.waiting.remove(request) {
-            Some(Waiting::Claimed { claim, have, .. }) => {
-                (Some(claim), shared.instance.wanted(&have, allocation))
+        let (kept, wanted) = match self.waiting.remove(request) {
+            Some(Waiting::Claimed { kept, have, .. }) => {
+                (Some(kept), shared.instance.wanted(&have, allocation))
             }
-            _ => (None, Vec::new()),
+            other => {
+                other.inspect(|waiting| waiting.let_go(shared));
+                (None, Vec::new())
+            }
         };
-        let request = RequestId::from(request);
-        shared.step.loads.push(Load { request: request.clone(), claim: claim.clone(), wanted });
-        self.loading.insert(request, Loading { claim, tokens: allocation.tokens });
+        let (request, claim) = (RequestId::from(request), kept.as_ref().map(|it| it.claim.clone()));
+        shared.step.loads.push(Load { request: request.clone(), claim, wanted });
+        self.loading.insert(request, Loading { kept, tokens: allocation.tokens });
     }
 
     /// Whether the request is still loading.
     pub fn finished(&mut self, shared: &mut Shared, request: &str) -> bool {
-        match self.waiting.remove(request) {
-            Some(Waiting::Claimed { claim, .. }) => shared.engine.release(&claim),
-            Some(Waiting::Unclaimed { ticket: Some(ticket), .. }) => {
-                if let Err(error) = shared.engine.give_up(&ticket) {
-                    tracing::debug!(request, %error, "could not give a ticket up");
+        if let Some(waiting) = self.waiting.remove(request) {
+            waiting.let_go(shared);
+            let ticket = match &waiting {
+                Waiting::Searching { search, is_looked_up: false } => {
+                    search.give_key_up(shared);
+                    search.ticket()
                 }
+                Waiting::Unclaimed { ticket, .. } => ticket.as_ref(),
+                _ => None,
+            };
+            if let Some(Err(error)) = ticket.map(|ticket| shared.engine.give_up(ticket)) {
+                tracing::debug!(request, %error, "could not give a ticket up");
             }
-            _ => {}
         }
         let loading = self.loading.contains_key(request);
         if loading {
@@ -122,17 +184,21 @@ impl Consumer {
     }
 
     pub fn completed(&mut self, shared: &mut Shared, completion: &Completion) {
-        if let Some(Loading { claim, tokens }) = self.loading.remove(&completion.request) {
+        if let Some(Loading { kept, tokens }) = self.loading.remove(&completion.request) {
+            let failure = match &completion.outcome {
+                Outcome::LoadFailed(error) => Some(error),
+                _ => None,
+            };
             // A rank that never began its pull has told the producer nothing.
-            claim.inspect(|claim| shared.engine.release(claim));
+            kept.inspect(|kept| kept.release(shared, failure));
             shared.meter.count_load(tokens, &completion.outcome);
         }
     }
 
     pub fn reset(&mut self, shared: &Shared) {
         for waiting in self.waiting.values_mut() {
-            if let Waiting::Claimed { claim, .. } = waiting {
-                shared.engine.release(claim);
+            if !matches!(waiting, Waiting::Unclaimed { .. }) {
+                waiting.let_go(shared);
                 let cause = "the cache was reset after the ticket was claimed";
                 let error = Error::new(ErrorKind::Cancelled, cause);
                 *waiting = Waiting::Unclaimed { ticket: None, error };
@@ -146,15 +212,9 @@ impl Consumer {
 
     /// The request goes on without its ticket.
     fn decline(&mut self, shared: &mut Shared, request: &str) {
-        let error = match self.waiting.remove(request) {
-            None => None,
-            Some(Waiting::Unclaimed { error, .. }) => Some(error),
-            Some(Waiting::Claimed { claim, answer, .. }) => {
-                shared.engine.release(&claim);
-                answer.and_then(Result::err)
-            }
-        };
-        if let Some(error) = error {
+        let Some(waiting) = self.waiting.remove(request) else { return };
+        waiting.let_go(shared);
+        if let Some(error) = waiting.failure() {
             let reason = error.kind().name();
             tracing::warn!(request, reason, %error, "cannot use the ticket; computing locally");
             shared.meter.count(metric::UNUSABLE_TICKETS, ("reason", reason));
@@ -162,18 +222,76 @@ impl Consumer {
     }
 }
 
-fn ticket_in(params: &Params) -> Result<Option<Ticket>, Error> {
-    let malformed = |cause: String| Err(Error::new(ErrorKind::MalformedTicket, cause));
-    match params.get(TICKET_KEY) {
-        Some(Value::String(text)) => text.parse().map(Some),
-        None | Some(Value::Null) if params.get(REMOTE_PREFILL_KEY) == Some(&Value::Bool(true)) => {
-            malformed(format!(
-                "`{REMOTE_PREFILL_KEY}` is set without `{TICKET_KEY}`; pass on all of prefill's \
-                 transfer params"
-            ))
+impl Waiting {
+    /// `digest` is the request's, of as many tokens as the ticket has.
+    fn on(shared: &Shared, request: &dyn Request, ticket: Ticket, digest: Option<Digest>) -> Self {
+        match claim(shared, request, &ticket, digest) {
+            Ok(claim) => Self::claimed(claim, None),
+            Err(error) => Self::Unclaimed { ticket: Some(ticket), error },
         }
-        None | Some(Value::Null) => Ok(None),
-        Some(_) => malformed(format!("`{TICKET_KEY}` must be the string that prefill returned")),
+    }
+
+    /// A search beside a ticket has failed, but the ticket itself may do.
+    fn after_search(
+        shared: &Shared,
+        request: &dyn Request,
+        ticket: Option<Ticket>,
+        error: Error,
+    ) -> Self {
+        let Some(ticket) = ticket else { return Self::Unclaimed { ticket: None, error } };
+        let digest = request.digest(ticket.tokens());
+        // If prefill has no such key, or knows no keys, the ticket's fault is the one to tell.
+        let is_keyless = matches!(error.kind(), ErrorKind::Withdrawn | ErrorKind::Incompatible);
+        if is_keyless || digest == Some(ticket.digest()) {
+            return Self::on(shared, request, ticket, digest);
+        }
+        Self::Unclaimed { ticket: None, error }
+    }
+
+    fn claimed(claim: Claim, sequel: Option<Sequel>) -> Self {
+        Self::Claimed { kept: Kept { claim, sequel }, answer: None, have: Vec::new() }
+    }
+
+    /// Does what had to wait for the request to be at hand.
+    fn update(&mut self, shared: &Shared, request: &dyn Request) {
+        if let Self::Searching { search, is_looked_up } = self {
+            *is_looked_up = true;
+            search.go_on(shared, request);
+            if let Some(error) = search.failure().cloned() {
+                *self = Self::after_search(shared, request, search.ticket().cloned(), error);
+            }
+        }
+        // The host may have cut the prompt since the claim, to hand it on.
+        if let Self::Claimed { kept, answer, .. } = self
+            && let Err(error) = check_loadable(shared, request, kept.claim.ticket())
+        {
+            *answer = Some(Err(error));
+        }
+    }
+
+    fn failure(&self) -> Option<&Error> {
+        match self {
+            Self::Searching { search, .. } => search.failure(),
+            Self::Claimed { answer, .. } => answer.as_ref()?.as_ref().err(),
+            Self::Unclaimed { error, .. } => Some(error),
+        }
+    }
+
+    fn let_go(&self, shared: &Shared) {
+        match self {
+            Self::Searching { search, .. } => search.abandon(shared),
+            Self::Claimed { kept, .. } => kept.release(shared, self.failure()),
+            Self::Unclaimed { .. } => {}
+        }
+    }
+}
+
+impl Kept {
+    fn release(&self, shared: &Shared, failure: Option<&Error>) {
+        shared.engine.release(&self.claim);
+        if let (Some(sequel), Some(failure)) = (&self.sequel, failure) {
+            sequel.give_up_after(shared, failure);
+        }
     }
 }
 
@@ -185,15 +303,24 @@ fn check_loadable(shared: &Shared, request: &dyn Request, ticket: &Ticket) -> Re
     Err(Error::new(ErrorKind::Incompatible, cause))
 }
 
-fn claim(shared: &Shared, request: &dyn Request, ticket: &Ticket) -> Result<Claim, Error> {
-    let tokens = ticket.tokens();
-    let digest = request.digest(tokens).ok_or_else(|| {
+pub(super) fn wrong_role() -> Error {
+    Error::config("this instance's role is `producer`; decode needs `consumer` or `both`")
+}
+
+fn claim(
+    shared: &Shared,
+    request: &dyn Request,
+    ticket: &Ticket,
+    digest: Option<Digest>,
+) -> Result<Claim, Error> {
+    let digest = digest.ok_or_else(|| {
+        let tokens = ticket.tokens();
         let cause = format!("the ticket is for {tokens} tokens, and the prompt is shorter");
         Error::new(ErrorKind::DigestMismatch, cause)
     })?;
     let claim = shared.engine.claim_with(request.id(), ticket, digest, request.facets())?;
     let refusal = if shared.role == TransferRole::Producer {
-        Error::config("this instance's role is `producer`; decode needs `consumer` or `both`")
+        wrong_role()
     } else if let Err(error) = check_loadable(shared, request, ticket) {
         error
     } else {

@@ -1,15 +1,22 @@
 //! Prefill/decode transfer over the engine.
 
+mod batches;
 mod consumer;
+mod keys;
+mod params;
+mod pins;
 mod producer;
+mod push;
+mod resolver;
 mod scheduler;
+mod search;
 mod worker;
 
 use std::net::SocketAddr;
 
-use kvferry_engine::layout::{Layout, Wanted};
+use kvferry_engine::layout::{BlockId, Layout, Wanted};
 use kvferry_engine::transport::TransportRegistry;
-use kvferry_engine::{Claim, Engine, EngineConfig, Error, Role};
+use kvferry_engine::{Claim, Engine, EngineConfig, Error, Role, Ticket};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +30,20 @@ pub const TICKET_KEY: &str = "kvferry_ticket";
 pub const REMOTE_DECODE_KEY: &str = "do_remote_decode";
 /// The transfer param that tells decode to expect a ticket.
 pub const REMOTE_PREFILL_KEY: &str = "do_remote_prefill";
+/// The config key of a [`TransferMode`], and the transfer param by which routers learn of it.
+pub(crate) const TRANSFER_MODE_KEY: &str = "transfer_mode";
+
+/// When a prefill offers a prompt. Decode follows whatever its request brings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum TransferMode {
+    /// When it is whole, to the decode that brings its ticket.
+    #[default]
+    Pull,
+    /// Chunk by chunk and under a key too, so that a router can send to both sides at once.
+    Push,
+}
 
 /// Which ends of a handoff an instance takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,11 +66,13 @@ pub enum TransferRole {
 ///
 /// A request with [`REMOTE_DECODE_KEY`] set is offered when it completes, and returns a ticket
 /// under [`TICKET_KEY`]. A request that arrives with one claims it, and pulls what the host lacks.
+/// In [push mode](TransferMode::Push), decode needs no ticket, and loads while prefill computes.
 pub struct TransferConnector {
     name: String,
     config: EngineConfig,
     transports: TransportRegistry,
     role: TransferRole,
+    mode: TransferMode,
     /// Where the scheduler side that was last started from here listens.
     scheduler: Mutex<Option<SocketAddr>>,
 }
@@ -60,7 +83,14 @@ impl TransferConnector {
     /// A producer's ranks must find their scheduler: give it a fixed port, or start the scheduler
     /// side first and the ranks from the same connector.
     pub fn new(config: EngineConfig, transports: TransportRegistry, role: TransferRole) -> Self {
-        Self { name: "transfer".into(), config, transports, role, scheduler: Mutex::new(None) }
+        let (mode, scheduler) = Default::default();
+        Self { name: "transfer".into(), config, transports, role, mode, scheduler }
+    }
+
+    /// The same in another mode.
+    #[must_use]
+    pub fn mode(self, mode: TransferMode) -> Self {
+        Self { mode, ..self }
     }
 
     /// The same under another name.
@@ -106,7 +136,8 @@ impl Connector for TransferConnector {
         instance.check()?;
         let engine = self.start(self.config.clone(), Role::Scheduler { ranks: instance.ranks })?;
         *self.scheduler.lock() = Some(engine.address());
-        Ok(Box::new(TransferScheduler::new(&self.name, engine, instance.clone(), self.role)))
+        let (name, instance) = (&self.name, instance.clone());
+        Ok(Box::new(TransferScheduler::new(name, engine, instance, self.role, self.mode)))
     }
 
     fn worker(&self, instance: &Instance, rank: u32) -> Result<Box<dyn WorkerSide>, Error> {
@@ -126,6 +157,16 @@ struct Step {
     released: Vec<RequestId>,
     /// Requests that will be offered, and whose KV is whole once this step has run.
     prefilled: Vec<RequestId>,
+    chunks: Vec<Chunk>,
+}
+
+/// How far a step takes a growing offer.
+#[derive(Serialize, Deserialize)]
+struct Chunk {
+    ticket: Ticket,
+    tokens: u32,
+    /// Empty for windows and states, which move at the end.
+    blocks: Vec<Vec<BlockId>>,
 }
 
 /// A rank's number and layout, when it has registered a cache.

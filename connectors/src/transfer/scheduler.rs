@@ -8,12 +8,12 @@ use kvferry_engine::{Engine, Error, Event, Fingerprint};
 
 use super::consumer::Consumer;
 use super::producer::Producer;
-use super::{Report, Step, TransferRole};
+use super::{Report, Step, TransferMode, TransferRole};
 use crate::stats::{Meter, metric};
 use crate::step::foreign_message;
 use crate::{
     Allocation, Arrival, Blocks, Completion, Finish, Finished, Instance, Message, Outcome, Params,
-    Progress, Request, SchedulerSide, Source, Stat, Supply,
+    PinChange, Progress, Request, SchedulerSide, Source, Stat, Supply,
 };
 
 /// How old a hold may get while the host pauses: enough for a handoff that is on its way.
@@ -24,6 +24,7 @@ pub(super) struct Shared {
     pub engine: Engine,
     pub instance: Instance,
     pub role: TransferRole,
+    pub mode: TransferMode,
     pub meter: Meter,
     pub step: Step,
 }
@@ -38,10 +39,16 @@ pub(super) struct TransferScheduler {
 }
 
 impl TransferScheduler {
-    pub fn new(name: &str, engine: Engine, instance: Instance, role: TransferRole) -> Self {
+    pub fn new(
+        name: &str,
+        engine: Engine,
+        instance: Instance,
+        role: TransferRole,
+        mode: TransferMode,
+    ) -> Self {
         let (meter, step) = (Meter::new(name), Step::default());
         let layouts = vec![None; instance.ranks as usize];
-        let shared = Shared { engine, instance, role, meter, step };
+        let shared = Shared { engine, instance, role, mode, meter, step };
         let (producer, consumer) = Default::default();
         Self { shared, producer, consumer, layouts, paused: false }
     }
@@ -49,14 +56,15 @@ impl TransferScheduler {
     fn take_events(&mut self) {
         while let Some(event) = self.shared.engine.poll() {
             match event {
-                Event::Released { request, hold, .. } => {
-                    self.producer.released(&mut self.shared, request, hold);
+                Event::Released { request, hold, cause, .. } => {
+                    self.producer.released(&mut self.shared, request, hold, cause);
                 }
+                Event::Found { request, claim, .. } => self.consumer.found(&request, *claim),
                 Event::Claimed { request, claim, .. } => {
-                    self.consumer.answered(&request, claim, Ok(()));
+                    self.consumer.answered(&self.shared, &request, claim, Ok(()));
                 }
                 Event::ClaimFailed { request, claim, error, .. } => {
-                    self.consumer.answered(&request, claim, Err(error));
+                    self.consumer.answered(&self.shared, &request, claim, Err(error));
                 }
                 _ => {}
             }
@@ -66,6 +74,9 @@ impl TransferScheduler {
     fn update_gauges(&mut self) {
         let requests = self.producer.requests() + self.consumer.requests();
         self.shared.meter.set(metric::REQUESTS, requests as u64);
+        if let Some(blocks) = self.producer.pins.block_count() {
+            self.shared.meter.set(metric::STREAMED_BLOCKS, blocks);
+        }
     }
 }
 
@@ -88,16 +99,17 @@ impl SchedulerSide for TransferScheduler {
     }
 
     fn preempted(&mut self, request: &str) {
-        self.producer.preempted(request);
+        self.producer.preempted(&self.shared, request);
     }
 
     fn computed(&mut self, request: &dyn Request, progress: Progress<'_>) {
-        self.producer.computed(&mut self.shared, request.id(), progress.tokens.end);
+        self.producer.computed(&mut self.shared, request, progress);
     }
 
     fn finished(&mut self, request: &dyn Request, finish: Finish<'_>) -> Finished {
+        self.take_events();
         let finished = if self.consumer.finished(&mut self.shared, request.id()) {
-            self.producer.forget(request.id());
+            let _ = self.producer.finished(&mut self.shared, request, Finish::aborted());
             Finished::new(Blocks::AfterLoad)
         } else {
             self.producer.finished(&mut self.shared, request, finish)
@@ -112,10 +124,15 @@ impl SchedulerSide for TransferScheduler {
             return Err(error);
         }
         if self.paused {
-            self.producer.recall(&self.shared, GRACE_IN_A_PAUSE);
+            self.producer.wind_down(&self.shared, GRACE_IN_A_PAUSE);
         }
         self.update_gauges();
         Message::encode(&mem::take(&mut self.shared.step))
+    }
+
+    fn take_pins(&mut self) -> Vec<PinChange> {
+        self.take_events();
+        self.producer.pins.take_changes()
     }
 
     fn absorb(&mut self, report: &Message) -> Result<(), Error> {
@@ -129,7 +146,7 @@ impl SchedulerSide for TransferScheduler {
 
     fn completed(&mut self, completion: &Completion) {
         match completion.outcome {
-            Outcome::Saved => self.producer.forget(&completion.request),
+            Outcome::Saved => self.producer.saved(&completion.request),
             _ => self.consumer.completed(&mut self.shared, completion),
         }
         self.update_gauges();

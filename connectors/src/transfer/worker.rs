@@ -1,13 +1,14 @@
-//! One rank's side: pulls, and reports what the scheduler has released.
+//! One rank's side: pulls, advances growing offers, and reports what the scheduler has released.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::mem;
 use std::sync::Arc;
 
+use kvferry_engine::layout::GroupKind;
 use kvferry_engine::memory::{Cache, DeviceEvent};
-use kvferry_engine::{Engine, Error, ErrorKind, Event, Pull, PullId};
+use kvferry_engine::{Advance, Engine, Error, ErrorKind, Event, Pull, PullId};
 
-use super::{Load, Report, Step, TransferRole};
+use super::{Chunk, Load, Report, Step, TransferRole};
 use crate::stats::{Meter, metric};
 use crate::{Completion, Instance, Message, Outcome, Output, RequestId, Stat, WorkerSide};
 
@@ -22,6 +23,9 @@ pub(super) struct TransferWorker {
     /// The requests whose prefill ends in this step. `None` until a step has named one, since a
     /// host that never calls `computed` may end a prefill in any step.
     prefilled: Option<Vec<RequestId>>,
+    chunks: Vec<Chunk>,
+    /// The layers that can be read before a prompt's end.
+    streamed_layers: HashSet<String>,
     pulls: HashMap<RequestId, PullId>,
     completions: Vec<Completion>,
 }
@@ -35,6 +39,7 @@ impl TransferWorker {
         role: TransferRole,
     ) -> Self {
         let (registered, unstarted, prefilled, pulls, completions) = Default::default();
+        let (chunks, streamed_layers) = Default::default();
         let meter = Meter::new(name);
         Self {
             engine,
@@ -45,6 +50,8 @@ impl TransferWorker {
             registered,
             unstarted,
             prefilled,
+            chunks,
+            streamed_layers,
             pulls,
             completions,
         }
@@ -57,6 +64,22 @@ impl TransferWorker {
             pull = pull.after(event);
         }
         self.engine.pull(pull)
+    }
+
+    /// Takes this step's offers on, in one `layer` or in all. The engine needs their tables once.
+    fn advance(&mut self, layer: Option<&str>, after: Option<&Arc<dyn DeviceEvent>>) {
+        for Chunk { ticket, tokens, blocks } in &mut self.chunks {
+            let mut advance = Advance::new(*tokens, mem::take(blocks));
+            if let Some(layer) = layer {
+                advance = advance.layers([layer]);
+            }
+            if let Some(event) = after {
+                advance = advance.after(event.clone());
+            }
+            if let Err(error) = self.engine.advance(ticket, advance) {
+                tracing::warn!(%error, "a chunk cannot be streamed");
+            }
+        }
     }
 
     fn cancel(&mut self, request: RequestId) {
@@ -80,7 +103,10 @@ impl WorkerSide for TransferWorker {
     fn register(&mut self, cache: Cache) -> Result<Message, Error> {
         self.instance.check_layout(cache.layout())?;
         let report: Report = Some((self.rank, (**cache.layout()).clone()));
+        let full = cache.layout().groups.iter().filter(|group| group.kind == GroupKind::Full);
+        let layers = full.flat_map(|group| &group.parts).map(|part| part.name.clone()).collect();
         self.engine.register(cache)?;
+        self.streamed_layers = layers;
         self.registered = true;
         Message::encode(&report)
     }
@@ -94,7 +120,8 @@ impl WorkerSide for TransferWorker {
     }
 
     fn begin_step(&mut self, metadata: &Message) -> Result<(), Error> {
-        let Step { loads, cancels, released, prefilled } = metadata.decode()?;
+        let Step { loads, cancels, released, prefilled, chunks } = metadata.decode()?;
+        self.chunks.extend(chunks);
         if !prefilled.is_empty() {
             self.prefilled.get_or_insert_default().extend(prefilled);
         }
@@ -115,7 +142,15 @@ impl WorkerSide for TransferWorker {
         }
     }
 
+    fn layer_written(&mut self, layer: &str, after: Option<Arc<dyn DeviceEvent>>) {
+        if self.streamed_layers.contains(layer) {
+            self.advance(Some(layer), after.as_ref());
+        }
+    }
+
     fn start_saves(&mut self, after: Option<Arc<dyn DeviceEvent>>) {
+        self.advance(None, after.as_ref());
+        self.chunks.clear();
         let prefilled = self.prefilled.as_mut().map(mem::take);
         let Some(event) = after.filter(|_| self.role != TransferRole::Consumer) else { return };
         if prefilled.as_ref().is_none_or(|requests| !requests.is_empty()) {

@@ -67,6 +67,32 @@ fn vllms_plainest_config_is_one_transfer_with_its_role_and_lease() {
 }
 
 #[test]
+fn a_transfer_has_its_own_mode_or_else_its_parents() {
+    let transfer = |mode: Value| json!({"kind": "transfer", "transfer_mode": mode});
+    let nested =
+        json!({"kind": "multi", "transfer_mode": "push", "connectors": [transfer(json!(null))]});
+    for (config, pushes) in [
+        (json!({}), false),
+        (json!({"transfer_mode": "Push"}), true),
+        (json!({"transfer_mode": "push", "connectors": [transfer(json!("pull"))]}), false),
+        (json!({"connectors": [nested]}), true),
+        (
+            json!({"kv_connector": "KvFerryConnector",
+                   "kv_connector_extra_config": {"transfer_mode": "push"}}),
+            true,
+        ),
+    ] {
+        let mut host = start(build(&config).unwrap(), Setup::dense(1));
+        let served = host.serve(Prompt::new("a", 0..38).for_remote_decode());
+        assert_eq!(served.invitation().is_some(), pushes, "{config}");
+    }
+    let error = build(&json!({"transfer_mode": "shove"})).err().unwrap().to_string();
+    assert!(["`transfer_mode`", "pull", "push"].iter().all(|it| error.contains(it)), "{error}");
+    let error = build(&json!({"transfer_mod": "push"})).err().unwrap().to_string();
+    assert!(error.contains("did you mean `transfer_mode`"), "{error}");
+}
+
+#[test]
 fn two_connectors_of_a_kind_keep_their_statistics_apart() {
     let sized = |size| json!({"kind": "offload", "size": size});
     let connector = build(&json!({"connectors": [sized("512B"), sized("1MiB")]})).unwrap();

@@ -16,6 +16,11 @@ mod transfer {
     connector_conformance!(Subject::new(|| support::transfer(&Mock::new())));
 }
 
+mod push {
+    use super::*;
+    connector_conformance!(Subject::new(|| support::pushing(&Mock::new())));
+}
+
 mod offload_and_transfer {
     use super::*;
     connector_conformance!(Subject::new(|| {

@@ -1,5 +1,6 @@
 //! The connectors, driven as a host drives them.
 
+mod batches;
 mod config;
 mod conformance;
 mod events;
@@ -7,6 +8,7 @@ mod fingerprints;
 mod multi;
 mod offload;
 mod once;
+mod push;
 mod scripted;
 mod simulation;
 mod single_group;

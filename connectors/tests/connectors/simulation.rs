@@ -1,19 +1,31 @@
 //! Random stacks under random traffic. `KVFERRY_SEEDS=100..200` runs other seeds.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use fastrand::Rng;
 use kvferry_connectors::testing::simulate;
-use kvferry_connectors::{Connector, MultiConnector};
+use kvferry_connectors::{
+    Connector, MultiConnector, TransferConnector, TransferMode, TransferRole,
+};
 use kvferry_engine::transport::TransportError;
 use kvferry_mock::{Mock, Script};
 
-use crate::support::{offload, transfer};
+use crate::support::{engine_config, offload, transfer, transports};
+
+/// A side that is aborted or reset just as the other is preempted tells that nothing, so some
+/// waits here end only by a timeout.
+fn pushing(mock: &Mock) -> Box<dyn Connector> {
+    let mut config = engine_config();
+    (config.lease, config.key_timeout) = (Duration::from_millis(500), Duration::from_millis(500));
+    let connector = TransferConnector::new(config, transports(mock), TransferRole::Both);
+    Box::new(connector.mode(TransferMode::Push))
+}
 
 /// One transfer and up to two stores, some of them tiny, in any order and nesting.
-fn stack(random: &mut Rng, mock: &Mock) -> Box<dyn Connector> {
+fn stack(random: &mut Rng, transfer: Box<dyn Connector>) -> Box<dyn Connector> {
     let stores = (0..random.u8(..3)).map(|_| offload(1024 << random.u8(..8)));
-    let mut children: Vec<_> = stores.chain([transfer(mock)]).collect();
+    let mut children: Vec<_> = stores.chain([transfer]).collect();
     random.shuffle(&mut children);
     while children.len() > 1 || random.u8(..4) == 0 {
         let start = random.usize(..children.len());
@@ -29,7 +41,7 @@ fn faulty(random: &mut Rng) -> Mock {
         let script = Script::new().copy(random.u64(..200));
         mock.next_read(match random.u8(..12) {
             0 => script.fail(TransportError::Failed("cut".into())),
-            1..4 => script.sleep(std::time::Duration::from_millis(2)).ignoring_cancel(),
+            1..4 => script.sleep(Duration::from_millis(2)).ignoring_cancel(),
             _ => script,
         });
     }
@@ -38,21 +50,32 @@ fn faulty(random: &mut Rng) -> Mock {
 
 #[test]
 fn random_stacks_keep_bytes_right_complete_once_and_hold_nothing() {
+    run_seeds(transfer, false);
+}
+
+#[test]
+fn random_stacks_that_push_do_so_too() {
+    run_seeds(pushing, true);
+}
+
+fn run_seeds(transfer: fn(&Mock) -> Box<dyn Connector>, pushes: bool) {
     const USUAL: &str = "0..12";
     let seeds = std::env::var("KVFERRY_SEEDS").unwrap_or(USUAL.into());
     let (first, end) = seeds.split_once("..").expect("KVFERRY_SEEDS is FIRST..END");
-    let (mut loaded, mut failed) = (BTreeMap::<_, u32>::new(), 0);
+    let (mut loaded, mut failed, mut concurrent) = (BTreeMap::<_, u32>::new(), 0, 0);
     for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
         let mut random = Rng::with_seed(!seed);
         let mock = faulty(&mut random);
-        let summary = simulate(seed, &*stack(&mut random, &mock), &*stack(&mut random, &mock));
+        let [prefill, decode] = [(); 2].map(|()| stack(&mut random, transfer(&mock)));
+        let summary = simulate(seed, &*prefill, &*decode);
         summary
             .loaded_tokens
             .into_iter()
             .for_each(|(name, n)| *loaded.entry(name).or_default() += n);
         failed += summary.failed_loads;
+        concurrent += summary.concurrent_tokens;
     }
-    println!("loaded {loaded:?}, and {failed} loads failed");
+    println!("loaded {loaded:?}, {concurrent} concurrently, and {failed} loads failed");
     // A single seed that is replayed need not exercise everything.
-    assert!(seeds != USUAL || (loaded.len() == 2 && failed > 0));
+    assert!(seeds != USUAL || (loaded.len() == 2 && failed > 0 && (concurrent > 0) == pushes));
 }

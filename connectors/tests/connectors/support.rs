@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use kvferry_connectors::testing::{Host, Prompt, Setup};
 use kvferry_connectors::{
-    Connector, MultiConnector, OffloadConnector, Stat, TransferConnector, TransferRole,
+    Connector, MultiConnector, OffloadConnector, Stat, TransferConnector, TransferMode,
+    TransferRole,
 };
 use kvferry_engine::EngineConfig;
 use kvferry_engine::config::ByteSize;
@@ -15,6 +16,7 @@ use kvferry_mock::Mock;
 pub fn engine_config() -> EngineConfig {
     let mut config = EngineConfig::default();
     config.lease = Duration::from_secs(600);
+    config.key_timeout = Duration::from_secs(600);
     config.peer_timeout = Duration::from_secs(40);
     config.stall_timeout = Duration::from_secs(40);
     config
@@ -30,6 +32,10 @@ pub fn transfer_as(role: TransferRole, mock: &Mock) -> TransferConnector {
 
 pub fn transfer(mock: &Mock) -> Box<dyn Connector> {
     Box::new(transfer_as(TransferRole::Both, mock))
+}
+
+pub fn pushing(mock: &Mock) -> Box<dyn Connector> {
+    Box::new(transfer_as(TransferRole::Both, mock).mode(TransferMode::Push))
 }
 
 pub fn offload(bytes: u64) -> Box<dyn Connector> {
@@ -63,6 +69,15 @@ impl Pair {
         Self::new(prefill, decode, transfer)
     }
 
+    /// Dense caches, and a prefill in `mode`.
+    pub fn in_mode(mode: TransferMode) -> Self {
+        let mock = Mock::new();
+        let prefill = Box::new(transfer_as(TransferRole::Producer, &mock).mode(mode));
+        let mut setup = Setup::dense(1);
+        setup.pool_blocks = 2048;
+        Self { prefill: start(prefill, setup.clone()), decode: start(transfer(&mock), setup), mock }
+    }
+
     /// Decode has offload + transfer.
     pub fn stacked(setup: Setup) -> Self {
         Self::new(setup.clone(), setup, |mock| multi([offload(64 << 20), transfer(mock)]))
@@ -84,6 +99,15 @@ impl Pair {
     pub fn warm(&mut self, tokens: impl Iterator<Item = u32>) {
         self.decode.serve(Prompt::new("warm", tokens));
         self.decode.wait_for_saves();
+    }
+
+    /// Steps both until every request is gone.
+    pub fn run(&mut self) {
+        self.prefill.step_until(|prefill| {
+            self.decode.step();
+            prefill.live().is_empty()
+        });
+        self.settle();
     }
 
     pub fn settle(&mut self) {

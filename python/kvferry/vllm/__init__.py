@@ -14,6 +14,7 @@ def register() -> None:
     from kvferry.vllm import hooks
 
     hooks.watch_configs()
+    hooks.watch_responses()
     KVConnectorFactory.register_connector(
         "KvFerryConnector", "kvferry.vllm.connector", "KvFerryConnector"
     )

@@ -27,9 +27,10 @@ from vllm.v1.request import Request, RequestStatus
 
 from kvferry import _logs
 from kvferry._native import Cache, CudaEvent
-from kvferry.vllm import hooks, layout
+from kvferry.vllm import hooks, layout, routing
 from kvferry.vllm.identity import Identity
 from kvferry.vllm.metrics import PromMetrics, Stats
+from kvferry.vllm.pins import Pins
 from kvferry.vllm.request import Prompt, can_be_cut, cut
 from kvferry.vllm.settings import Settings
 
@@ -57,7 +58,6 @@ class _Live:
     prompt: Prompt
     offered: bool
     """Whether a router asked for its KV."""
-    offerable: bool = True
     is_doomed: bool = False
     preemptions: int = 0
     local_tokens: int = 0
@@ -108,6 +108,11 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
         return layout.preferred(vllm_config)
 
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        # A full graph replays a step without calling `save_kv_layer`.
+        return bool(extra_config.get("stream_layers"))
+
     @property
     def supports_transfer_polling(self) -> bool:
         return True
@@ -136,6 +141,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
+        self._pins = Pins(self._scheduler, kv_cache_manager.block_pool)
         hooks.listen(kv_cache_manager, self)
 
     def _forget_kv(self) -> None:
@@ -157,9 +163,9 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
             self.identity.resolve()
 
     def on_new_request(self, request: Request) -> None:
-        params = request.kv_transfer_params or {}
-        offered = bool(params.get("do_remote_decode"))
-        if (offered or params.get("kvferry_ticket")) and not self._is_paused:
+        params = routing.params_of(request)
+        offered = routing.asks_for_offer(params)
+        if (offered or routing.leads_to_kv(params)) and not self._is_paused:
             self.identity.resolve()
         if request.lora_request:
             self.identity.adapter_requested(request.lora_request)
@@ -167,16 +173,11 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._live[request.request_id] = live
         if live.prompt.absent_until and request.skip_reading_external_kv:
             self._doom(live)
-        withheld = self._scheduler.arrived(
-            live.prompt,
-            live.offered,
-            bool(params.get("do_remote_prefill")),
-            params.get("kvferry_ticket"),
-        )
+        withheld = self._scheduler.arrived(live.prompt, params)
         # Full attention can offer any prefix of what it has computed, so it need not stop there.
         if withheld and self._instance.stops_short:
-            live.offerable = can_be_cut(request, withheld)
-            if live.offerable:
+            live.prompt.is_offerable = can_be_cut(request, withheld)
+            if live.prompt.is_offerable:
                 lookahead = self._vllm_config.num_hash_lookahead_tokens
                 cut(request, withheld, self._instance.hash_tokens, lookahead)
             else:
@@ -185,6 +186,10 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
                     "end, as a window or a state needs",
                     request.request_id,
                 )
+
+    def may_load_async(self, request: Request) -> bool:
+        params = request.kv_transfer_params or {}
+        return bool(params.get("do_remote_prefill") or params.get("remote_prefiller"))
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
@@ -271,7 +276,27 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
                 self._kv_cache_manager.evict_blocks({block for table in tables for block in table})
             elif (live.offered or self._offloaders) and not live.is_doomed:
                 self._scheduler.computed(live.prompt, start, start + tokens, self._tables)
-        return Step(self._scheduler.build_step())
+        step = Step(self._scheduler.build_step())
+        self._pins.update()
+        return step
+
+    def has_pending_push_work(self) -> bool:
+        return bool(self._pins.requests)
+
+    def has_pending_block_frees(self) -> bool:
+        # A preemption frees no pinned block, so vLLM would go on to preempt every other request.
+        return any(self._has_lost_its_blocks(request_id) for request_id in self._pins.requests)
+
+    def _has_lost_its_blocks(self, request_id: str) -> bool:
+        live = self._live.get(request_id)
+        return live is not None and live.request.status == RequestStatus.PREEMPTED
+
+    def end_streams(self) -> None:
+        """vLLM is about to preempt all that runs, and fails if any block is still in use then."""
+        running = self._pins.requests & self._live.keys()
+        for request_id in running:
+            self._scheduler.preempted(request_id)
+        self._pins.wait_out(running)
 
     def _note_preemption(self, live: _Live) -> None:
         if live.preemptions != live.request.num_preemptions:
@@ -298,7 +323,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         held, params = self._scheduler.finished(
             prompt,
             self._transferred(block_ids) if completed else None,
-            settled if live and live.offerable else 0,
+            settled if live else 0,
             request.num_in_flight_tokens,
         )
         if live and live.offered:
@@ -361,8 +386,9 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is scheduled only once its whole load has ended."""
 
-    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
-        """Saves start when the step's last layer has been queued."""
+    def save_kv_layer(self, layer_name: str, *args: Any, **kwargs: Any) -> None:
+        if self._settings.stream_layers and self._step.message:
+            self._worker.layer_written(layer_name, self._stream_position())
 
     def wait_for_save(self) -> None:
         self._worker.start_saves(self._stream_position())

@@ -7,11 +7,12 @@ import functools
 import inspect
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from kvferry._errors import of_kind
+from kvferry._errors import ConfigError, of_kind
 
 if TYPE_CHECKING:
     from kvferry.vllm.connector import KvFerryConnector as Listener
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _CORE = "vllm.v1.engine.core:EngineCore"
 _EXECUTOR = "vllm.v1.executor.abstract:Executor"
 _MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
+_RESPONSES = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 
@@ -37,13 +39,39 @@ def watch_configs() -> None:
 
     @functools.wraps(build)
     def remember_and_build(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-        if "kvferry" in repr(vllm_config.kv_transfer_config).lower():
+        if _uses_kvferry(vllm_config):
             from kvferry.vllm import facets
 
             facets.remember(vllm_config)
         build(self, vllm_config, *args, **kwargs)
 
     executor.__init__ = remember_and_build
+
+
+@functools.cache
+def watch_responses() -> None:
+    """`/v1/responses` keeps `X-Request-Id` from its engine, and a router gives no other id."""
+    if "vllm.entrypoints.generate.base.serving" not in sys.modules:
+        return  # This process serves no HTTP.
+    try:
+        create = _expect(_RESPONSES, "create_responses", "request", "raw_request")
+    except ConfigError:
+        return  # If kvferry is in use, `check` says so.
+
+    @functools.wraps(create)
+    async def name_and_create(self: Any, request: Any, raw_request: Any = None) -> Any:
+        if request.kv_transfer_params and _uses_kvferry(self.engine_client.vllm_config):
+            from kvferry.vllm import routing
+
+            header = raw_request and raw_request.headers.get("X-Request-Id")
+            routing.name_response(request.kv_transfer_params, request.request_id, header)
+        return await create(self, request, raw_request)
+
+    pkgutil.resolve_name(_RESPONSES).create_responses = name_and_create
+
+
+def _uses_kvferry(vllm_config: Any) -> bool:
+    return "kvferry" in repr(vllm_config.kv_transfer_config).lower()
 
 
 def listen(manager: Any, listener: Listener) -> None:
@@ -107,6 +135,15 @@ def _set_pause_state(listener: Listener, scheduler: Any, pause_state: Any) -> It
 
 
 @contextmanager
+def _reset_prefix_cache(
+    listener: Listener, scheduler: Any, reset_running_requests: bool
+) -> Iterator[None]:
+    if reset_running_requests:
+        listener.end_streams()
+    yield
+
+
+@contextmanager
 def _update_from_output(listener: Listener, scheduler: Any) -> Iterator[None]:
     listener.reset_connectors = scheduler.reset_connector_cache
     getattr(scheduler, _FAILING_REQUESTS).update(listener.doomed)
@@ -122,6 +159,7 @@ _HOOKS: list[tuple[str, Callable[..., Any]]] = [
     (_CORE, _add_lora),
     (_CORE, _remove_lora),
     (_SCHEDULER, _set_pause_state),
+    (_SCHEDULER, _reset_prefix_cache),
     (_SCHEDULER, _update_from_output),
 ]
 
@@ -138,6 +176,7 @@ def check() -> None:
     for owner, hook in _HOOKS:
         _expect(owner, _method_of(hook), *_arguments_of(hook))
     _expect(_EXECUTOR, "__init__", "vllm_config")
+    _expect(_RESPONSES, "create_responses", "request", "raw_request")
     _expect(_CORE, "compute_weight_checksums")
     _expect(_CORE, "reset_encoder_cache")
     _expect(_SCHEDULER, "reset_connector_cache")

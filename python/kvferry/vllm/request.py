@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import MROPE_POSITION_DELTA
 from vllm.v1.request import Request
 
 from kvferry.vllm.identity import Identity
+from kvferry.vllm.routing import Place, place_of
 
 _CHILD_ID = re.compile(r"\d+_(.+)", re.DOTALL)
 # The transfer param that lists a prompt's media, for a decode that gets only their placeholders.
@@ -33,6 +34,7 @@ class Prompt:
         self._absent_media: list[Medium] = []
         self.absent_until: float = 0
         """Tokens before this one cannot be computed here, since their media did not come."""
+        self.is_offerable = True
 
         params = request.kv_transfer_params or {}
         if not request.mm_features and (
@@ -79,6 +81,10 @@ class Prompt:
     @property
     def tokens(self) -> int:
         return int(self._request.num_tokens)
+
+    @property
+    def place(self) -> Place:
+        return place_of(self.id)
 
     def digest(self, tokens: int) -> bytes | None:
         """Covers the request's part in the KV of its first `tokens`, and nothing after them.

@@ -40,6 +40,7 @@ class Settings:
         self.model_name: str | None = settings["model_name"]
         self.hash_all_weights: bool = settings["hash_all_weights"]
         self.elastic: bool = settings["elastic"]
+        self.stream_layers: bool = settings["stream_layers"]
         self.unpinned: bool = settings["unpinned"]
         self._cache_access: list[str] = settings["cache_access"]
 
@@ -49,6 +50,11 @@ class Settings:
     def stack(self, config: VllmConfig) -> Stack:
         """Checks the allocator too. Where ranks may span hosts, all of them must call it."""
         model, parallel = config.model_config, config.parallel_config
+        if self.stream_layers and parallel.use_ubatching:
+            # A layer is then reported after each part of a step's tokens.
+            raise config_error(
+                "`stream_layers` cannot work with microbatches; turn one of them off"
+            )
         server = {
             "stable_pool": model.enable_sleep_mode or model.enable_cumem_allocator,
             "data_parallel_index": parallel.data_parallel_index,

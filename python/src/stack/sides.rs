@@ -4,15 +4,17 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use kvferry::connectors::{
-    self, Allocation, Blocks, Completion, Finish, Message, Outcome, Params, Progress, Stat,
+    self, Allocation, Blocks, Completion, Finish, Message, Outcome, Params, PinChange, Place,
+    Progress, Stat,
 };
 use kvferry::layout::BlockId;
 use kvferry::{Digest, Error, ErrorKind, Fingerprint};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyString;
+use pyo3::types::PyDict;
 
+use super::params::to_params;
 use crate::cache::Cache;
 use crate::engine::{Facets, to_digest, to_fingerprint, to_python};
 use crate::errors::raise;
@@ -129,6 +131,17 @@ impl connectors::Request for Request<'_> {
             facets.map(to_fingerprint).transpose()
         })
     }
+
+    fn place(&self) -> Option<Place> {
+        self.ask(|object| {
+            let (call, prompt, sample): (String, _, _) = object.getattr("place")?.extract()?;
+            Ok(Some(Place::new(call, prompt, sample)))
+        })
+    }
+
+    fn is_offerable(&self) -> bool {
+        self.ask(|object| object.getattr("is_offerable")?.extract())
+    }
 }
 
 /// See `kvferry::connectors::SchedulerSide`.
@@ -148,22 +161,8 @@ impl SchedulerSide {
 #[pymethods]
 impl SchedulerSide {
     /// Returns how many tokens to cut from the prompt.
-    fn arrived(
-        &mut self,
-        request: Bound<'_, PyAny>,
-        remote_decode: bool,
-        remote_prefill: bool,
-        ticket: Option<Bound<'_, PyAny>>,
-    ) -> PyResult<u32> {
-        let mut params = Params::new();
-        params.insert(connectors::REMOTE_DECODE_KEY.into(), remote_decode.into());
-        params.insert(connectors::REMOTE_PREFILL_KEY.into(), remote_prefill.into());
-        if let Some(ticket) = ticket {
-            // What is not text is no ticket, and is counted as malformed like any other.
-            let text = ticket.cast::<PyString>().map(|text| text.to_string_lossy());
-            params.insert(connectors::TICKET_KEY.into(), text.unwrap_or_default().into());
-        }
-        let side = self.side.get()?;
+    fn arrived(&mut self, request: Bound<'_, PyAny>, params: Bound<'_, PyDict>) -> PyResult<u32> {
+        let (side, params) = (self.side.get()?, to_params(&params));
         Request::lend(request, |request| side.arrived(request, &params).withhold_tokens)
     }
 
@@ -226,6 +225,15 @@ impl SchedulerSide {
 
     fn build_step(&mut self) -> PyResult<Vec<u8>> {
         Ok(self.side.get()?.build_step().map_err(raise)?.as_bytes().into())
+    }
+
+    /// Returns each change's request, whether it pins or unpins, and its blocks.
+    fn take_pins(&mut self) -> PyResult<Vec<(String, bool, Vec<BlockId>)>> {
+        let flat = |change| match change {
+            PinChange::Pin { request, blocks } => (request.to_string(), true, blocks.concat()),
+            PinChange::Unpin { request, blocks } => (request.to_string(), false, blocks.concat()),
+        };
+        Ok(self.side.get()?.take_pins().into_iter().map(flat).collect())
     }
 
     fn absorb(&mut self, report: &[u8]) -> PyResult<()> {
@@ -306,6 +314,10 @@ impl WorkerSide {
 
     fn start_loads(&mut self, after: Option<&CudaEvent>) -> PyResult<()> {
         self.0.get().map(|side| side.start_loads(after.map(CudaEvent::shared)))
+    }
+
+    fn layer_written(&mut self, layer: &str, after: Option<&CudaEvent>) -> PyResult<()> {
+        self.0.get().map(|side| side.layer_written(layer, after.map(CudaEvent::shared)))
     }
 
     fn start_saves(&mut self, after: Option<&CudaEvent>) -> PyResult<()> {

@@ -113,6 +113,9 @@ impl Adapter {
         let connector = self.config.connector()?;
         let (_, members) =
             ConnectorRegistry::new(transports()).build_with_members(&self.config.stack())?;
+        if self.options.stream_layers && !members.pushes {
+            return Err(Error::config("`stream_layers` needs a `transfer_mode` of push"));
+        }
         let pinned = connector.pins_memory() && !self.unpinned;
         let settings = Settings {
             options: self.options.clone(),

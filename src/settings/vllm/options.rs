@@ -15,25 +15,37 @@ pub(super) struct Options {
     pub hash_all_weights: bool,
     pub elastic: bool,
     pub export_fd: bool,
+    pub stream_layers: bool,
 }
 
 impl Options {
-    pub const NAMES: [&str; 5] =
-        ["model_name", "hash_all_weights", "elastic", "export_fd", "engine_ttl"];
+    pub const NAMES: [&str; 7] = [
+        "model_name",
+        "hash_all_weights",
+        "elastic",
+        "export_fd",
+        "stream_layers",
+        "engine_ttl",
+        "push_registration_timeout",
+    ];
 
     /// Takes the adapter's keys and NixlConnector's out of `keys`, and leaves the stack's.
     pub fn take(keys: &mut Params) -> Result<Self, Error> {
         take_nixls(keys)?;
         let own = Self::NAMES.iter().filter_map(|name| keys.remove_entry(*name));
         let own = Value::Object(own.filter(|(_, value)| !value.is_null()).collect());
-        if let Some(seconds) = own.get("engine_ttl").filter(|_| !keys.contains_key("idle_timeout"))
+        for (nixls, ours) in
+            [("engine_ttl", "idle_timeout"), ("push_registration_timeout", "key_timeout")]
         {
-            let ttl = seconds.as_f64().and_then(|it| Duration::try_from_secs_f64(it).ok());
-            let ttl = ttl.filter(|ttl| !ttl.is_zero()).ok_or_else(|| {
+            let Some(seconds) = own.get(nixls).filter(|_| !keys.contains_key(ours)) else {
+                continue;
+            };
+            let time = seconds.as_f64().and_then(|it| Duration::try_from_secs_f64(it).ok());
+            let time = time.filter(|time| !time.is_zero()).ok_or_else(|| {
                 let seconds = seconds.to_string();
-                Error::config(format!("`engine_ttl` is {seconds:.80}; it must be seconds, above 0"))
+                Error::config(format!("`{nixls}` is {seconds:.80}; it must be seconds, above 0"))
             })?;
-            keys.insert("idle_timeout".into(), format!("{}ms", ttl.as_millis()).into());
+            keys.insert(ours.into(), format!("{}ms", time.as_millis()).into());
         }
         config::from_value(&own)
     }
@@ -41,11 +53,8 @@ impl Options {
 
 /// NixlConnector's options that kvferry lacks are accepted only where they ask for nothing.
 fn take_nixls(keys: &mut Params) -> Result<(), Error> {
-    const NO_PUSH: &str = "has no push mode yet";
     const ONE_WAY: &str = "has no bidirectional transfer yet";
     for (name, harmless, advice) in [
-        ("transfer_mode", json!("pull"), NO_PUSH),
-        ("push_registration_timeout", Value::Null, NO_PUSH),
         ("bidirectional_kv_xfer", json!(false), ONE_WAY),
         ("decoder_kv_blocks_ttl", Value::Null, ONE_WAY),
         ("kv_recompute_threshold", Value::Null, ONE_WAY),

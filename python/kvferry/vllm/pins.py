@@ -1,0 +1,43 @@
+"""Keeps the blocks that decode is reading out of vLLM's free list."""
+
+import time
+from collections import Counter
+from collections.abc import KeysView
+
+from vllm.v1.core.block_pool import BlockPool
+
+from kvferry._native import SchedulerSide
+
+# The ranks let go within milliseconds, unless one hangs.
+_PATIENCE_SECONDS = 5
+
+
+class Pins:
+    def __init__(self, side: SchedulerSide, pool: BlockPool) -> None:
+        self._side, self._pool = side, pool
+        self._counts: Counter[str] = Counter()
+        self.update()  # The connector streams only once it has been asked.
+
+    @property
+    def requests(self) -> KeysView[str]:
+        """Those for which a block is pinned. They may have ended, or been preempted."""
+        return self._counts.keys()
+
+    def update(self) -> None:
+        for request_id, pins, numbers in self._side.take_pins():
+            blocks = [self._pool.blocks[number] for number in numbers]
+            if pins:
+                self._pool.touch(blocks)
+            else:
+                # As vLLM frees them: a prefix is evicted from its end.
+                self._pool.free_blocks(reversed(blocks))
+            self._counts[request_id] += len(blocks) if pins else -len(blocks)
+            if not self._counts[request_id]:
+                del self._counts[request_id]
+
+    def wait_out(self, requests: set[str]) -> None:
+        """Blocks until those requests, whose offers have been withdrawn, have no pins."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while requests & self.requests and time.monotonic() < deadline:
+            time.sleep(0.001)
+            self.update()
