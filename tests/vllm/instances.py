@@ -29,6 +29,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
     MambaManager,
     SlidingWindowManager,
 )
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import ModelRunnerOutput
@@ -113,15 +114,22 @@ class Rank:
         first = self.tp_rank * count // self.tp
         return torch.arange(first, first + max(1, count // self.tp))
 
-    def forward(self, prefixes, start, tables):
-        for group, table in zip(self.cache_config.kv_cache_groups, tables, strict=True):
+    def run(self, batch):
+        """Computes a layer for every request before the next, and tells of those that attend."""
+        for index, group in enumerate(self.cache_config.kv_cache_groups):
             for name, spec in group.kv_cache_specs.items():
-                values = torch.tensor(prefixes, dtype=torch.float32) + int(name.split(".")[1]) * 1e5
-                blocks = torch.tensor(table)[torch.arange(len(prefixes)) // group.block_size]
-                if isinstance(spec, MambaSpec):
-                    self.recur(self.tensors[name], values, blocks, start)
-                else:
-                    self.attend(self.tensors[name], spec, group, values, blocks, start)
+                for prefixes, start, tables in batch:
+                    self.forward(name, spec, group, prefixes, start, tables[index])
+                if batch and not isinstance(spec, MambaSpec):
+                    self.connector.save_kv_layer(name, self.tensors[name], None)
+
+    def forward(self, name, spec, group, prefixes, start, table):
+        values = torch.tensor(prefixes, dtype=torch.float32) + int(name.split(".")[1]) * 1e5
+        blocks = torch.tensor(table)[torch.arange(len(prefixes)) // group.block_size]
+        if isinstance(spec, MambaSpec):
+            self.recur(self.tensors[name], values, blocks, start)
+        else:
+            self.attend(self.tensors[name], spec, group, values, blocks, start)
 
     def attend(self, cache, spec, group, values, blocks, start):
         heads = torch.zeros(1) if isinstance(spec, MLAAttentionSpec) else self.mine(HEADS)
@@ -221,9 +229,10 @@ class Instance:
         for rank in self.ranks:
             rank.driver.pre_forward(step)
         names = list(step.num_scheduled_tokens)
-        sampled = [self.forward(name, step.num_scheduled_tokens[name]) for name in names]
-        outputs = []
+        batch, outputs = [], []
+        sampled = [self.forward(name, step.num_scheduled_tokens[name], batch) for name in names]
         for rank in self.ranks:
+            rank.run(batch)
             output = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
             output.kv_connector_output = rank.driver.post_forward(step.finished_req_ids)
             if take_results := rank.driver.transfer_results_taker():
@@ -231,14 +240,14 @@ class Instance:
             outputs.append(output)
         return self.aggregator.aggregate(outputs)
 
-    def forward(self, name, count):
+    def forward(self, name, count, batch):
+        """Adds the request's work to `batch`, and returns the tokens that it samples."""
         tokens, end = self.tokens[name], self.scheduler.requests[name].num_computed_tokens
         prefixes = [0]
         for token in tokens[:end]:
             prefixes.append((prefixes[-1] * 31 + token) % 65521)
-        for rank in self.ranks:
-            tables = self.scheduler.kv_cache_manager.get_block_ids(name)
-            rank.forward(prefixes[1:], end - count, tables)
+        tables = self.scheduler.kv_cache_manager.get_block_ids(name)
+        batch.append((prefixes[1:], end - count, tables))
         self.computed[name] += count
         if end < len(tokens):
             return []
@@ -268,6 +277,14 @@ class Instance:
     def shutdown(self):
         for connector in [self.scheduler.connector, *(rank.connector for rank in self.ranks)]:
             connector.shutdown()
+
+
+def core_of(instance, checksum="sum"):
+    """vLLM's engine around the instance's scheduler, with ranks that agree to anything."""
+    core = EngineCore.__new__(EngineCore)
+    core.scheduler, core.model_executor = instance.scheduler, mock.Mock()
+    core.model_executor.collective_rpc.return_value = [{"tensor": checksum}]
+    return core
 
 
 def run(instances, done):

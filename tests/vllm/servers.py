@@ -60,6 +60,13 @@ def ferry(role, **options):
     return config | ({"kv_connector_extra_config": options} if options else {})
 
 
+def for_decode(reply, call):
+    """What vllm-router gives decode, once a `reply` of prefill's has said that it pushes."""
+    copied = {key: reply[key] for key in ("remote_engine_id", "remote_host", "remote_port")}
+    flags = {"do_remote_prefill": True, "do_remote_decode": False}
+    return flags | copied | {"tp_size": reply["tp_size"], "remote_request_id": call}
+
+
 class Process:
     """An HTTP server in a process group of its own."""
 
@@ -168,8 +175,11 @@ class Server(Process):
         """Its answer with nothing loaded and nothing cached."""
         return self.complete(prompt, cache_salt=f"alone-{next(SERIAL)}", **fields)
 
+    def metrics_text(self):
+        return requests.get(f"{self.url}/metrics", timeout=PATIENCE_SECONDS).text
+
     def metric(self, name, **labels):
-        text = requests.get(f"{self.url}/metrics", timeout=PATIENCE_SECONDS).text
+        text = self.metrics_text()
         lines = (line for line in text.splitlines() if line.startswith(f"vllm:{name}{{"))
         return sum(
             sample.value
@@ -200,6 +210,17 @@ class Server(Process):
 
     def resume(self):
         assert self.post("/resume").ok
+
+
+class Router(Process):
+    def __init__(self, prefill, decode, *flags):
+        port = next(PORTS)
+        command = [
+            *("vllm-router", "--vllm-pd-disaggregation", "--worker-startup-check-interval", 1),
+            *("--prefill", prefill.url, "--decode", decode.url, *flags),
+            *("--prometheus-host", "127.0.0.1", "--prometheus-port", port + 1),
+        ]
+        super().__init__("router", port, command)
 
 
 @contextlib.contextmanager
@@ -250,6 +271,17 @@ def hand_over(prefill, decode, prompt, tokens, pulled_bytes):
         answer = decode.complete(prompt, kv_transfer_params=params)
     assert_same(answer, decode.alone(prompt))
     assert_nothing_held(prefill, decode)
+
+
+def hand_over_a_batch(prefill, decode):
+    """Decode gets the first prompt's ticket and nothing else, under another request id."""
+    prompts = [new_prompt(length) for length in (150, 9, 70)]
+    params = {"kvferry_ticket": prefill.prefill(prompts)["kvferry_ticket"]}
+    with loads(decode, 229, 229 * TOKEN_BYTES):
+        answer = decode.complete(prompts, kv_transfer_params=params)
+    eventually(prefill.cache_usage, 0, seconds=1)
+    for choice, prompt in zip(answer["choices"], prompts, strict=True):
+        assert_same({"choices": [choice]}, decode.alone(prompt))
 
 
 def computes_locally(decode, prompt, params, reason, **fields):

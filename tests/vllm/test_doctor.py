@@ -62,6 +62,7 @@ def server(start, monkeypatch):
     [
         both(model_name="llama", elastic=True, hash_all_weights=True, export_fd=None),
         both(export_fd=True, engine_ttl=0.5),
+        both(transfer_mode="push", stream_layers=True, push_registration_timeout=60) | ALIAS,
         both(transfer_mode="pull", backends=["UCX"], bidirectional_kv_xfer=False, num_threads=None),
         both(listen="${POD_IP}:19990", model_name="${POD_IP}"),
         both(listen="0.0.0.0:19991", connectors=[OFFLOAD]),
@@ -87,7 +88,8 @@ def test_both_accept(doctor, server, config):
         (both(hash_all_weights="yes"), "`hash_all_weights`.*true or false"),
         (both(engine_ttl="1m"), "`engine_ttl`.*seconds"),
         (both(engine_ttl=-1), "`engine_ttl`.*above 0"),
-        (both(transfer_mode="push") | ALIAS, "no push mode"),
+        (both(stream_layers=True) | ALIAS, "`stream_layers` needs"),
+        (both(push_registration_timeout=0), "`push_registration_timeout`.*above 0"),
         (both(export_fd=True, transports=["tcp"]), "`export_fd` needs"),
         (both(listen="localhost:0"), "other than 0"),
         (both(listen="0.0.0.0:19992"), "needs a shared secret"),

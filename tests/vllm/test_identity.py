@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 from checkpoints import copy_of_llama, write_adapter
-from instances import drain, run, schedule_load
+from instances import core_of, drain, run, schedule_load
 from servers import new_prompt
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState
@@ -20,14 +20,6 @@ from kvferry.vllm.request import Prompt
 UNUSABLE = "kvferry_connector_unusable_tickets_total"
 OFFLOAD = {"connectors": [{"kind": "offload", "size": "1MiB"}, {"kind": "transfer"}]}
 FOR_PREFILL = {"do_remote_decode": True}
-
-
-def core_of(instance, checksum="sum"):
-    """vLLM's engine around the instance's scheduler, with ranks that agree to anything."""
-    core = EngineCore.__new__(EngineCore)
-    core.scheduler, core.model_executor = instance.scheduler, mock.Mock()
-    core.model_executor.collective_rpc.return_value = [{"tensor": checksum}]
-    return core
 
 
 def update(instance, version=None, checksum="sum"):

@@ -19,6 +19,7 @@ from servers import (
     ferry,
     grows,
     hand_over,
+    hand_over_a_batch,
     loads,
     new_prompt,
     running,
@@ -31,7 +32,8 @@ def pair():
     # Leases and timeouts outlast every wait here, so only a notification can end a hold.
     patient = {"kv_lease_duration": 600, "peer_timeout": "10m", "stall_timeout": "10m"}
     prefill = Server("llama", ferry("kv_producer", **patient))
-    decode = Server("llama", ferry("kv_consumer", **patient))
+    # Over shared memory, a load needs nothing more of prefill, so freezing that would not stop it.
+    decode = Server("llama", ferry("kv_consumer", **patient, transports=["tcp"]))
     with running(prefill, decode):
         yield prefill, decode
 
@@ -81,6 +83,10 @@ def test_a_prompt_with_tokens_appended_still_matches(pair):
 
 def test_eight_samples_with_prefix_caching(pair):
     sample_eight(*pair, new_prompt(70), 70, 70 * TOKEN_BYTES)
+
+
+def test_the_first_prompts_ticket_leads_to_the_rest_of_its_batch(pair):
+    hand_over_a_batch(*pair)
 
 
 def test_a_ticket_for_another_prompt_or_salt_is_not_loaded_and_not_spent(pair):

@@ -5,8 +5,7 @@ import contextlib
 import pytest
 from servers import (
     MODELS,
-    PORTS,
-    Process,
+    Router,
     Server,
     assert_nothing_held,
     assert_same,
@@ -20,13 +19,7 @@ from servers import (
 def behind_a_router(model):
     prefill = Server(model, ferry("kv_producer"), default_port=True, text=True)
     decode = Server(model, ferry("kv_consumer"), default_port=True, text=True)
-    port = next(PORTS)
-    command = [
-        *("vllm-router", "--vllm-pd-disaggregation"),
-        *("--prefill", prefill.url, "--decode", decode.url, "--worker-startup-check-interval", 1),
-        *("--prometheus-host", "127.0.0.1", "--prometheus-port", port + 1),
-    ]
-    with running(prefill, decode), running(Process("router", port, command)) as (router,):
+    with running(prefill, decode), running(Router(prefill, decode)) as (router,):
         yield router, prefill, decode
 
 

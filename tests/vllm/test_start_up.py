@@ -33,7 +33,8 @@ def transfer(*transports):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"transfer_mode": "push"}, "`transfer_mode`.*no push mode"),
+        ({"transfer_mode": "shove"}, "`transfer_mode`.*pull.*push"),
+        ({"stream_layers": True}, "`stream_layers` needs a `transfer_mode` of push"),
         ({"bidirectional_kv_xfer": True}, "`bidirectional_kv_xfer`.*no bidirectional"),
         ({"backends": ["LIBFABRIC"]}, "`backends`.*`transports`"),
         ({"transprots": ["tcp"]}, "transprots.*transports"),

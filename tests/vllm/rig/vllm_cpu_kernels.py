@@ -4,7 +4,10 @@ The scheduler, the cache manager, the model runner and the connectors stay stock
 the GPU back ends store it: `[blocks, heads, tokens, K then V]`, in any stride order.
 """
 
+import contextlib
 import os
+import time
+from pathlib import Path
 
 import torch
 from torch.nn import functional
@@ -30,6 +33,14 @@ def store_kv(self, layer, key, value, cache, slots):
         cache[slots // block_size, :, slots % block_size] = torch.cat([key[rows], value[rows]], -1)
 
 
+def is_gated(layer, end):
+    """The file that KVFERRY_TEST_GATE names holds a token and a layer, at which a step waits."""
+    with contextlib.suppress(KeyError, FileNotFoundError):
+        token, index = Path(os.environ["KVFERRY_TEST_GATE"]).read_text().split()
+        return end > int(token) and f".layers.{index}." in layer.layer_name
+    return False
+
+
 def attend(self, layer, query, key, value, cache, metadata, output, **_):
     if metadata is None:
         return output
@@ -38,6 +49,8 @@ def attend(self, layer, query, key, value, cache, metadata, output, **_):
         start, end = starts[request], starts[request + 1]
         if start == end:
             continue
+        while is_gated(layer, length):
+            time.sleep(0.01)
         window = self.sliding_window if self.sliding_window > 0 else length
         first = length - (end - start)
         asking = torch.arange(first, length)[:, None]
