@@ -72,7 +72,7 @@ def test_a_producer_or_an_id_that_is_none_is_refused_by_name(start):
         engine.claim_by_key("decode", engine.address, "room", DIGEST)
     with pytest.raises(kvferry.InvalidRequestError, match="not a claim's id"):
         engine.abandon("decode")
-    with pytest.raises(kvferry.ConfigError, match="allowed_producers.*no IP address"):
+    with pytest.raises(kvferry.ConfigError, match=r"allowed_producers.*no IP address"):
         start(config={"allowed_producers": ["prefill"]})
 
 

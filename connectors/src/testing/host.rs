@@ -113,6 +113,14 @@ impl Host {
         }
     }
 
+    /// Has a running request compute its prompt again in the same blocks, as vLLM does after a load
+    /// that it waited for has failed. The cache must have only full attention.
+    pub fn rewind(&mut self, id: &str) {
+        if let Some(job) = self.jobs.get_mut(id).filter(|job| job.stage == Stage::Running) {
+            job.computed = 0;
+        }
+    }
+
     /// Runs one step, and takes what the ranks have to tell.
     pub fn step(&mut self) {
         self.check_device(self.last_step);

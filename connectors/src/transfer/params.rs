@@ -11,6 +11,8 @@ use crate::Params;
 const HOST: &str = "remote_host";
 const PORT: &str = "remote_port";
 const REQUEST_ID: &str = "remote_request_id";
+/// Only a prefill that runs NixlConnector returns these, with the address of its own side channel.
+const NIXLS_BLOCKS: &str = "remote_block_ids";
 const TRANSFER_ID: &str = "transfer_id";
 /// llm-d's tables for vLLM's offloading connector, and the name that it puts in both.
 const DECODER: &str = "remote_decoder";
@@ -71,12 +73,12 @@ impl<'a> Lead<'a> {
             Self::address(prefiller, Some(room))
         } else if !is_set(params, REMOTE_PREFILL_KEY) {
             Ok(None)
-        } else if params.get(HOST).is_some_and(|host| !host.is_null()) {
+        } else if has(params, HOST) && !has(params, NIXLS_BLOCKS) {
             Self::address(params, text(params, TRANSFER_ID).or(text(params, REQUEST_ID)))
         } else {
             malformed(format!(
-                "`{REMOTE_PREFILL_KEY}` is set without `{TICKET_KEY}` or `{HOST}`; pass on all of \
-                 prefill's transfer params"
+                "`{REMOTE_PREFILL_KEY}` is set without `{TICKET_KEY}`, or a `{HOST}` that runs \
+                 kvferry; pass on all of prefill's transfer params"
             ))
         }
     }
@@ -115,6 +117,10 @@ pub(super) fn invitation(address: SocketAddr, ranks: u32, room: &str, is_named: 
     ];
     let named = is_named.then(|| (TRANSFER_ID, room.into()));
     pairs.into_iter().chain(named).map(|(key, value)| (key.into(), value)).collect()
+}
+
+fn has(params: &Params, key: &str) -> bool {
+    params.get(key).is_some_and(|value| !value.is_null())
 }
 
 fn is_set(params: &Params, key: &str) -> bool {

@@ -26,6 +26,8 @@ struct Handoff {
     /// How many will be offered.
     tokens: u32,
     place: Option<Place>,
+    /// Tells its call from an earlier one of the same name.
+    call_number: u64,
     /// If decode may come for it by a key.
     push: Option<Push>,
     stage: Stage,
@@ -57,7 +59,10 @@ impl Producer {
         let pushes = offers && (is_concurrent || shared.mode == TransferMode::Push);
         let push = pushes.then(|| Push::new(room, &keys::place_of(request)));
         let (place, stage) = (request.place(), Stage::Prefilling(Kv::Nothing));
-        self.requests.insert(request.id().into(), Handoff { tokens, place, push, stage });
+        let call_number = place.as_ref().map_or(0, |place| self.batches.enter(place));
+        let handoff = Handoff { tokens, place, call_number, push, stage };
+        let former = self.requests.insert(request.id().into(), handoff);
+        self.batches.exit(former.and_then(|former| former.place));
         Arrival::withholding(if offers { request.tokens() - tokens } else { 0 })
     }
 
@@ -107,6 +112,21 @@ impl Producer {
         let Some((id, mut handoff)) = self.requests.remove_entry(request.id()) else {
             return Finished::new(Blocks::Free);
         };
+        let finished = self.hand_off(shared, request, &mut handoff, finish);
+        match finished.blocks {
+            Blocks::AfterSave => _ = self.requests.insert(id, handoff),
+            _ => self.batches.exit(handoff.place),
+        }
+        finished
+    }
+
+    fn hand_off(
+        &mut self,
+        shared: &mut Shared,
+        request: &dyn Request,
+        handoff: &mut Handoff,
+        finish: Finish<'_>,
+    ) -> Finished {
         let ticket = match &handoff.stage {
             Stage::Offered(ticket, _) => ticket.clone(),
             Stage::Prefilling(_) if finish.aborted => {
@@ -125,7 +145,7 @@ impl Producer {
                     return Finished::new(Blocks::Free).with_params(handoff.reply(shared, None));
                 }
                 Err(error) => {
-                    tracing::warn!(request = ?id, %error, "no ticket: decode will prefill again");
+                    tracing::warn!(request = ?request.id(), %error, "no ticket: decode will prefill again");
                     shared.meter.add(metric::REFUSED_OFFERS, 1);
                     handoff.turn_away(shared, request);
                     return Finished::new(Blocks::Free);
@@ -138,7 +158,6 @@ impl Producer {
         } else {
             params = handoff.reply(shared, Some(&ticket));
         }
-        self.requests.insert(id, handoff);
         Finished::new(Blocks::AfterSave).with_params(params)
     }
 
@@ -169,7 +188,7 @@ impl Producer {
             Stage::Prefilling(_) => None,
         };
         if let Some(ticket) = whole.filter(|ticket| ticket.hold() == hold) {
-            place.iter().for_each(|place| self.batches.leave(place, ticket));
+            place.iter().for_each(|place| self.batches.leave(place, ticket, cause));
             shared.step.released.push(request);
         } else if let Some(push) = push {
             push.released(shared, &request, (hold, cause), whole);
@@ -195,7 +214,7 @@ impl Producer {
     }
 
     pub fn saved(&mut self, request: &str) {
-        self.requests.remove(request);
+        self.batches.exit(self.requests.remove(request).and_then(|handoff| handoff.place));
     }
 
     pub fn requests(&self) -> usize {
@@ -211,6 +230,7 @@ impl Handoff {
         request: &dyn Request,
         progress: Progress<'_>,
     ) -> Option<Chunk> {
+        self.push.as_mut()?.interrupt_if_rewound(shared, progress.tokens.start);
         if matches!(self.push.as_ref()?.stream, Stream::Due) {
             let (opened, push) = (self.offer(shared, request, None), self.push.as_mut()?);
             match opened {
@@ -287,7 +307,9 @@ impl Handoff {
     fn family(&self, request: &dyn Request) -> Option<String> {
         match &self.place {
             _ if self.push.as_ref().is_some_and(|push| push.is_named) => None,
-            Some(place) if place.prompt > 0 => Some(format!("the rest of {}", place.call)),
+            Some(place) if place.prompt > 0 => {
+                Some(format!("the rest of call {}", self.call_number))
+            }
             _ => request.family(),
         }
     }

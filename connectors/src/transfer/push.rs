@@ -95,6 +95,14 @@ impl Push {
         }
     }
 
+    /// A host that computes tokens again has found their KV wrong, as after another connector's load
+    /// has failed. Decode may have read it by then.
+    pub fn interrupt_if_rewound(&mut self, shared: &Shared, first_token: u32) {
+        if matches!(&self.stream, Stream::Growing(growing) if first_token < growing.tokens) {
+            self.interrupt(shared);
+        }
+    }
+
     /// Interrupts a stream that no step has computed for `grace`. It is called with each step.
     pub fn interrupt_if_idle(&mut self, shared: &Shared, grace: Duration) {
         let Stream::Growing(Growing { activity, .. }) = &mut self.stream else { return };

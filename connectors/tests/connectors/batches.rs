@@ -1,12 +1,16 @@
 //! Calls with several prompts, of which a client gets only the first one's ticket.
 
 use std::ops::Range;
+use std::time::Duration;
 
-use kvferry_connectors::testing::{Prompt, Stage};
-use kvferry_connectors::{Params, Place, REMOTE_PREFILL_KEY, TICKET_KEY, TransferMode, metric};
-use kvferry_mock::{Gate, Script};
+use kvferry_connectors::testing::{Prompt, Setup, Stage};
+use kvferry_connectors::{
+    Params, Place, REMOTE_PREFILL_KEY, TICKET_KEY, TransferConnector, TransferMode, TransferRole,
+    metric,
+};
+use kvferry_mock::{Gate, Mock, Script};
 
-use crate::support::{Pair, labelled};
+use crate::support::{Pair, engine_config, labelled, start, transfer, transports};
 
 /// The first ends last. Then come its beginning, its equal, its sequel, and two equal strangers.
 const PROMPTS: [Range<u32>; 6] = [0..100, 0..20, 0..100, 0..120, 500..540, 500..540];
@@ -58,6 +62,44 @@ fn the_first_prompts_ticket_leads_to_every_other_prompt_of_its_own_call() {
             assert_eq!(loaded, 2 * tokens * u64::from(samples), "{mode:?}");
         }
     }
+}
+
+#[test]
+fn a_call_that_is_sent_again_under_its_name_is_transferred_again() {
+    let mut pair = Pair::in_mode(TransferMode::Pull);
+    for attempt in 0..2 {
+        let prompt = |index: u32| {
+            Prompt::new(format!("{attempt}-{index}"), index..index + 40)
+                .at(Place::new("call", index, 0))
+        };
+        let replies = [0, 1].map(|index| pair.prefill.serve(prompt(index).for_remote_decode()));
+        for index in [0, 1] {
+            let served = pair.decode.serve(prompt(index).params(replies[0].handoff()));
+            assert_eq!(served.loaded_tokens(), 40, "prompt {index} of attempt {attempt}");
+        }
+        pair.settle();
+    }
+}
+
+#[test]
+fn the_first_ticket_leads_to_a_prompt_that_ended_after_its_own_hold_had_expired() {
+    let (mock, mut config) = (Mock::new(), engine_config());
+    config.lease = Duration::from_secs(2);
+    let prefill = TransferConnector::new(config, transports(&mock), TransferRole::Producer);
+    let mut prefill = start(Box::new(prefill), Setup::dense(1));
+    let mut decode = start(transfer(&mock), Setup::dense(1));
+    let prompt =
+        |id, index: u32| Prompt::new(id, index..index + 99).at(Place::new("call", index, 0));
+    prefill.submit(prompt("first", 0).for_remote_decode());
+    prefill.submit(prompt("slow", 1).for_remote_decode());
+    prefill.step_until(|host| {
+        host.preempt("slow");
+        host.stage("first") == Stage::Gone
+    });
+    prefill.step_until(|host| host.stage("slow") == Stage::Held);
+    let ticket = prefill.served("first").handoff();
+    assert_eq!(decode.serve(prompt("slow", 1).params(ticket)).loaded_tokens(), 99);
+    prefill.settle();
 }
 
 #[test]

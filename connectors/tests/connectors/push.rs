@@ -127,6 +127,15 @@ fn a_preemption_ends_the_pull_and_nothing_is_held_for_the_decode_that_left() {
 }
 
 #[test]
+fn a_prefill_that_computes_streamed_tokens_again_ends_the_pull() {
+    let (mut pair, invitation) = dense_pair();
+    begin_stream(&mut pair, &invitation);
+    pair.prefill.rewind("a");
+    pair.run();
+    assert_eq!(failed_load(&mut pair.decode), ErrorKind::Withdrawn);
+}
+
+#[test]
 fn a_prompt_that_was_preempted_before_decode_came_is_offered_again() {
     let (mut pair, invitation) = dense_pair();
     pair.prefill.submit(for_prefill("a"));
@@ -309,11 +318,13 @@ fn a_wrong_address_computes_locally() {
     let hosts = [json!(7), json!(""), json!("h".repeat(300))];
     let cases = ports.map(|it| ("remote_port", it)).into_iter();
     let cases = cases.chain(hosts.map(|it| ("remote_host", it)));
-    for (index, (key, value)) in cases.chain([("remote_prefiller", json!({}))]).enumerate() {
+    for (index, (key, value)) in
+        cases.chain([("remote_prefiller", json!({})), ("remote_block_ids", json!([]))]).enumerate()
+    {
         let mut params = invitation.clone();
         params.insert(key.into(), value);
         assert_eq!(pair.decode.serve(for_decode(&index.to_string(), &params)).outcomes, []);
     }
-    assert_eq!(unusable(&pair.decode, "malformed_ticket"), 10);
+    assert_eq!(unusable(&pair.decode, "malformed_ticket"), 11);
     pair.run();
 }

@@ -285,18 +285,17 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def has_pending_block_frees(self) -> bool:
         # A preemption frees no pinned block, so vLLM would go on to preempt every other request.
-        return any(self._has_lost_its_blocks(request_id) for request_id in self._pins.requests)
-
-    def _has_lost_its_blocks(self, request_id: str) -> bool:
-        live = self._live.get(request_id)
-        return live is not None and live.request.status == RequestStatus.PREEMPTED
+        streaming = filter(None, map(self._live.get, self._pins.requests))
+        return bool(self._pins.aborted) or any(
+            live.request.status == RequestStatus.PREEMPTED for live in streaming
+        )
 
     def end_streams(self) -> None:
         """vLLM is about to preempt all that runs, and fails if any block is still in use then."""
         running = self._pins.requests & self._live.keys()
         for request_id in running:
             self._scheduler.preempted(request_id)
-        self._pins.wait_out(running)
+        self._pins.wait_out(running | self._pins.aborted)
 
     def _note_preemption(self, live: _Live) -> None:
         if live.preemptions != live.request.num_preemptions:
@@ -320,6 +319,8 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         settled = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
         prompt = live.prompt if live else Prompt(request, self.identity)
         completed = request.status in _COMPLETED and not (live and live.is_doomed)
+        if not completed and request.request_id in self._pins.requests:
+            self._pins.aborted.add(request.request_id)
         held, params = self._scheduler.finished(
             prompt,
             self._transferred(block_ids) if completed else None,

@@ -16,6 +16,8 @@ class Pins:
     def __init__(self, side: SchedulerSide, pool: BlockPool) -> None:
         self._side, self._pool = side, pool
         self._counts: Counter[str] = Counter()
+        self.aborted: set[str] = set()
+        """The requests that have ended unfinished, and whose pins are about to go."""
         self.update()  # The connector streams only once it has been asked.
 
     @property
@@ -34,6 +36,7 @@ class Pins:
             self._counts[request_id] += len(blocks) if pins else -len(blocks)
             if not self._counts[request_id]:
                 del self._counts[request_id]
+                self.aborted.discard(request_id)
 
     def wait_out(self, requests: set[str]) -> None:
         """Blocks until those requests, whose offers have been withdrawn, have no pins."""
