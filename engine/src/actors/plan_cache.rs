@@ -317,7 +317,7 @@ impl PlanCache {
         // A second read could write after the first was confirmed. So a repeat of this effect stops
         // the first, which cannot have begun.
         self.reads.entry(pull).or_default().insert(rank, stop);
-        basics.spawn(async move {
+        basics.spawn_here(async move {
             let span = ending.span.clone();
             if let Some(outcome) = reads.read(&route, order, ending, stopped).instrument(span).await
             {

@@ -36,11 +36,20 @@ pub(crate) struct Basics {
 impl Basics {
     /// Runs a task on the control thread. Unlike an actor's own futures, it survives a restart.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.control_thread.spawn(self.watched(task));
+    }
+
+    /// The same, from that thread. The task runs before any that is woken after this call.
+    pub fn spawn_here(&self, task: impl Future<Output = ()> + 'static) {
+        actix::spawn(self.watched(task));
+    }
+
+    fn watched<F: Future<Output = ()>>(&self, task: F) -> impl Future<Output = ()> + use<F> {
         let health = self.health.clone();
-        self.control_thread.spawn(async move {
+        async move {
             if AssertUnwindSafe(task).catch_unwind().await.is_err() {
                 health.fail("one of its tasks panicked");
             }
-        });
+        }
     }
 }

@@ -14,8 +14,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use event_listener::Listener;
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::Notify;
 use tracing::Span;
 
 use self::course::Course;
@@ -128,7 +128,9 @@ impl Drop for Stopwatch<'_> {
 
 struct Queue {
     waiting: Mutex<Waiting>,
-    changed: event_listener::Event,
+    /// Neither holds a lock while it wakes the host, which may take this thread's core at once.
+    threads: Condvar,
+    tasks: Notify,
     waker: OnceLock<Waker>,
     recorder: Recorder,
 }
@@ -172,15 +174,20 @@ impl Queue {
         waiting.untaken[Kind::of(&event) as usize] += 1;
         waiting.events.push_back(event);
         drop(waiting);
-        self.changed.notify(usize::MAX);
+        self.wake_all();
+    }
+
+    fn wake_all(&self) {
+        self.threads.notify_all();
+        self.tasks.notify_waiters();
     }
 }
 
 impl Outlet {
     pub fn new(role: Role, limits: Limits, telemetry: Arc<Telemetry>) -> Self {
-        let (waiting, changed, waker) = Default::default();
+        let (waiting, threads, tasks, waker) = Default::default();
         let recorder = Recorder::new(role, limits, telemetry);
-        let queue = Arc::new(Queue { waiting, changed, waker, recorder });
+        let queue = Arc::new(Queue { waiting, threads, tasks, waker, recorder });
         Self { open: Mutex::default(), queue, limits }
     }
 
@@ -390,7 +397,7 @@ impl Outlet {
         waiting.finished = true;
         self.queue.waker.get().map(Waker::raise_for_good);
         drop(waiting);
-        self.queue.changed.notify(usize::MAX);
+        self.queue.wake_all();
     }
 
     pub fn is_finished(&self) -> bool {
@@ -416,17 +423,20 @@ impl Outlet {
 
     pub fn wait(&self, deadline: Instant) -> Option<Event> {
         loop {
-            let changed = self.queue.changed.listen();
             if let Some(outcome) = self.take() {
                 return outcome;
             }
-            changed.wait_deadline(deadline)?;
+            let is_idle = |waiting: &mut Waiting| waiting.events.is_empty() && !waiting.finished;
+            let mut waiting = self.queue.waiting.lock();
+            if self.queue.threads.wait_while_until(&mut waiting, is_idle, deadline).timed_out() {
+                return None;
+            }
         }
     }
 
     pub async fn next(&self) -> Option<Event> {
         loop {
-            let changed = self.queue.changed.listen();
+            let changed = self.queue.tasks.notified();
             if let Some(outcome) = self.take() {
                 return outcome;
             }
