@@ -12,13 +12,15 @@ use crate::payload::{Payload, Row};
 
 /// The most that one call moves: a stream's turn on its thread, and the longest that the end of a
 /// hold waits for a copy.
-const TURN_BYTES: usize = 512 << 10;
+///
+/// It is no multiple of a page. Some processors copy five times slower to an address that, within its
+/// page, lies a few bytes past the source's. After whole pages and a status, the kernel's buffer does.
+const TURN_BYTES: usize = (513 << 10) + LINE_BYTES;
 /// A shorter stretch is cheaper to copy than to have the kernel look up.
 const SHORT_BYTES: usize = 1024;
 /// Short stretches are packed into this much, which stays in a core's cache.
 const PACK_BYTES: usize = 256 << 10;
-/// The pack starts on a cache line: some processors copy five times slower to an address that, within
-/// its page, lies a few bytes past the source's.
+/// The pack starts on a cache line, and so not a few bytes into a page.
 const LINE_BYTES: usize = 64;
 /// The kernel's limit, less one for the status.
 const MAX_VECTORS: usize = libc::UIO_MAXIOV as usize - 1;
