@@ -92,8 +92,8 @@ impl Pair {
     }
 
     pub fn claim(&self, offered: Offered) -> Claimed {
-        let (claim, news) = self.consumer.claim(&offered.ticket).unwrap();
-        await_reply!(news, Reply::Kept => ()).unwrap();
+        let (_, news) = self.consumer.claim(&offered.ticket).unwrap();
+        let claim = await_reply!(news, Reply::Kept(claim) => claim).unwrap();
         Claimed(offered, claim)
     }
 

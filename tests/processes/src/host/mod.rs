@@ -33,10 +33,18 @@ pub fn run(spec: &Spec) {
     log.with_writer(std::io::stderr).init();
 
     let (engine, pool) = start(spec);
-    let (holds, pulls, resting) = Default::default();
+    let (holds, claims, pulls, resting) = Default::default();
     let (role, block_tokens) = (spec.role, spec.geometry.block_tokens);
-    let host =
-        Mutex::new(Host { engine: &engine, role, block_tokens, pool, holds, pulls, resting });
+    let host = Mutex::new(Host {
+        engine: &engine,
+        role,
+        block_tokens,
+        pool,
+        holds,
+        claims,
+        pulls,
+        resting,
+    });
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while let Some(event) = engine.wait(Duration::MAX) {
@@ -79,6 +87,8 @@ struct Host<'a> {
     pool: Option<Pool>,
     /// The calls whose offer has not ended.
     holds: HashSet<u64>,
+    /// By call, until the producer answers.
+    claims: HashMap<u64, Claim>,
     pulls: HashMap<u64, OpenPull>,
     /// Blocks that nothing may write.
     resting: HashSet<BlockId>,
@@ -98,7 +108,11 @@ impl Host<'_> {
             Order::Status => Reply::Status(engine.status().unwrap()),
             Order::Count(name) => Reply::Count(engine.counter(&name, &[])),
             Order::Offer(blocks, lease) => self.offer(call, blocks, lease),
-            Order::Claim(ticket) => Reply::Claimed(self.claim(call, &ticket)),
+            Order::Claim(ticket) => {
+                let claim = self.claim(call, &ticket);
+                self.claims.insert(call, claim.clone());
+                Reply::Claimed(claim)
+            }
             Order::Pull(load) => self.pull(call, load),
             order => {
                 self.obey_plainly(order);
@@ -113,7 +127,10 @@ impl Host<'_> {
             Order::Fill(pages) => pages.into_iter().for_each(|page| self.pool().fill(page)),
             Order::Check(pages) => pages.into_iter().for_each(|page| self.check(page)),
             Order::Withdraw(ticket) => self.engine.withdraw(&ticket),
-            Order::Release(claim) => self.engine.release(&claim),
+            Order::Release(claim) => {
+                self.claims.retain(|_, open| open.id() != claim.id());
+                self.engine.release(&claim);
+            }
             Order::GiveUp(ticket) => self.engine.give_up(&ticket).unwrap(),
             Order::Cancel(call) => {
                 if let Some(pull) = self.pulls.get(&call) {
@@ -164,8 +181,13 @@ impl Host<'_> {
                     assert!(matches!(self.role, Role::Rank { .. }), "{hold:?} has ended twice");
                 }
             }
-            Event::Claimed { request, .. } => say(call_of(&request), &Reply::Kept),
+            Event::Claimed { request, .. } => {
+                if let Some(claim) = self.claims.remove(&call_of(&request)) {
+                    say(call_of(&request), &Reply::Kept(claim));
+                }
+            }
             Event::ClaimFailed { request, error, .. } => {
+                self.claims.remove(&call_of(&request));
                 say(call_of(&request), &Reply::Failed(error));
             }
             Event::Pulled { pull, transport, .. } => {

@@ -92,8 +92,8 @@ pub enum Reply {
     Released(ReleaseCause),
     /// The claim has been made.
     Claimed(Claim),
-    /// The producer keeps the hold for the claim.
-    Kept,
+    /// The producer keeps the hold for the claim, which now carries its pass.
+    Kept(Claim),
     /// The time that `pull` took.
     Issued(Duration),
     /// The transport, and the time from the call to its event.

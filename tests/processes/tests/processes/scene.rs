@@ -107,8 +107,8 @@ impl Queued {
         let mut queued = None;
         eventually("a claim is kept", || {
             let held = producer.hold(&sources, NEVER).unwrap();
-            let (claim, news) = consumer.claim(&held.ticket).unwrap();
-            if matches!(news.next().unwrap(), Reply::Kept) {
+            let (_, news) = consumer.claim(&held.ticket).unwrap();
+            if let Reply::Kept(claim) = news.next().unwrap() {
                 let (pages, consumer) = (held.copied_to(&targets), consumer.clone());
                 queued = Some(Self { held, claimant: Claimant { claim, news, pages, consumer } });
             } else {
