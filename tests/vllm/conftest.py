@@ -16,6 +16,8 @@ os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",  # A lone rank then shares its scheduler's process.
     VLLM_HOST_IP="127.0.0.1",
     VLLM_NO_USAGE_STATS="1",
+    # The default, which a config that names NixlConnector would change for the rest of the process.
+    VLLM_SSM_CONV_STATE_LAYOUT="SD",
     VLLM_TARGET_DEVICE="cpu",
 )
 
