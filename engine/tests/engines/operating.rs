@@ -62,6 +62,9 @@ fn a_recall_ends_idle_holds_and_lets_a_pull_finish() {
     rig.mock.next_read(Script::new().wait(&gate));
     decode.ranks[0].pull(pull_of(&claims[1], &[5])).unwrap();
     assert!(gate.wait_for_arrivals(1, PATIENCE));
+    // A read under a pass begins before the producer hears of it.
+    let holds = || prefill.ranks[0].status().unwrap().holds;
+    eventually("the producer knows of the read", || holds().iter().any(|it| it.grants == 1));
 
     [&read, &unclaimed, &queued].iter().for_each(|ticket| prefill.scheduler.recall(ticket));
     assert_eq!([(); 2].map(|()| released(&prefill.scheduler)), [ReleaseCause::Withdrawn; 2]);
