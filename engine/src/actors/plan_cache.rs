@@ -2,12 +2,10 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use dashmap::DashMap;
-use futures_util::FutureExt;
 use tokio::sync::oneshot;
-use tokio::time::sleep;
 use tracing::Instrument;
 
 use super::expiry_reaper::Timer;
@@ -17,7 +15,7 @@ use crate::config::limits::PEERS_PER_SEARCHED;
 use crate::error::{Error, ErrorKind};
 use crate::ids::{Numbers, ProducerId, PullId};
 use crate::link::Link;
-use crate::message::{Ask, Message, Request};
+use crate::message::Message;
 use crate::peer::{Links, Peers, Planner, Reads, Route};
 use crate::plan::Plan;
 use crate::protocol::Effects;
@@ -27,9 +25,6 @@ use crate::shared::Basics;
 use crate::shared::outlet::Outlet;
 use crate::ticket::Ticket;
 use crate::types::{Claim, Event, PullStatus};
-
-/// Longer than a short pull, and nothing beside any lease or timeout.
-const USE_DELAY: Duration = Duration::from_millis(1);
 
 pub(crate) struct CacheHandles {
     pub basics: Arc<Basics>,
@@ -132,7 +127,6 @@ pub(crate) enum CacheInput {
     Session(Input),
     Linked(Epoch, Links),
     Planned(Epoch, Arc<Plan>, Vec<Arc<Route>>),
-    Flush,
     Status(ReplyTo<(usize, Vec<PullStatus>)>),
 }
 
@@ -156,22 +150,6 @@ struct Connection {
     task: oneshot::Sender<()>,
     /// The same for the task that fits the readers' layouts.
     fitting: Option<oneshot::Sender<()>>,
-    /// And for the one that ends the wait of `unsent`.
-    flushing: Option<oneshot::Sender<()>>,
-    /// Requests, each with its rank, that wait for the next one. There is one for each read at most.
-    unsent: Vec<(u32, Request)>,
-}
-
-impl Connection {
-    fn flush(&mut self) {
-        self.flushing = None;
-        let links = self.links.as_deref().unwrap_or_default();
-        for (rank, request) in self.unsent.drain(..) {
-            if let Some(link) = links.get(rank as usize) {
-                link.send(Message::Request(request));
-            }
-        }
-    }
 }
 
 impl Behaviour for PlanCache {
@@ -212,7 +190,9 @@ impl Supervised for PlanCache {
                  `require_fingerprint` would refuse that"
             ),
             Effect::HangUp => self.connection = None,
-            Effect::Send(rank, request) => self.send(rank, request),
+            Effect::Send(rank, request) => {
+                self.links().get(rank as usize)?.send(Message::Request(request))
+            }
             Effect::Seek(seek) => self.links().first()?.send(Message::Seek(seek)),
             Effect::Found(claim, readers) => self.all.take_over(claim, readers),
             Effect::Streams(pull) => outlet.streams(pull),
@@ -260,10 +240,6 @@ impl PlanCache {
                 outlet.planned(self.producer);
                 Some(Input::Planned(epoch, Ok(plan)))
             }
-            CacheInput::Flush => {
-                connection?.flush();
-                None
-            }
             CacheInput::Status(reply) => {
                 let _ = reply.send((self.session.claim_count(), self.session.pulls(now)));
                 None
@@ -273,19 +249,6 @@ impl PlanCache {
 
     fn links(&self) -> &[Link] {
         self.connection.as_ref().and_then(|it| it.links.as_deref()).unwrap_or_default()
-    }
-
-    /// A read under a pass starts without an answer. If it is short, the word that it has begun
-    /// leaves with the word that it is done, and the producer wakes once.
-    fn send(&mut self, rank: u32, request: Request) {
-        let may_wait = matches!(request.ask, Ask::Use(..));
-        let flushing = may_wait.then(|| self.spawn(sleep(USE_DELAY).map(|()| CacheInput::Flush)));
-        let Some(connection) = &mut self.connection else { return };
-        connection.unsent.push((rank, request));
-        match flushing {
-            Some(flushing) => _ = connection.flushing.get_or_insert(flushing),
-            None => connection.flush(),
-        }
     }
 
     /// Posts what `work` gives, unless the returned sender is dropped first.
@@ -317,15 +280,8 @@ impl PlanCache {
                 Err(error) => CacheInput::Session(Input::Lost(epoch, error)),
             }
         });
-        self.connection = Some(Connection {
-            epoch,
-            links: None,
-            routes: Vec::new(),
-            task,
-            fitting: None,
-            flushing: None,
-            unsent: Vec::new(),
-        });
+        self.connection =
+            Some(Connection { epoch, links: None, routes: Vec::new(), task, fitting: None });
     }
 
     fn plan(&mut self, epoch: Epoch, turn: u32) {

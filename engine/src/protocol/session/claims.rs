@@ -64,12 +64,13 @@ impl Session {
             return self.fail_claim(id, error);
         }
         let request = Request::new(&open.claim.ticket, ask(open.claim.attempt()));
-        let keeping = (0..ranks).filter(|rank| !open.over.contains(rank));
-        self.effects.extend(keeping.map(|rank| Effect::Send(rank, request)));
+        let keeping = Vec::from_iter((0..ranks).filter(|rank| !open.over.contains(rank)));
         let interval = self.peer_timeout.min(open.claim.ticket.lease() / RENEWALS_PER_LEASE);
+        let is_confirmed = open.is_confirmed;
+        keeping.into_iter().for_each(|rank| self.send(rank, request));
         self.effects.push_back(Effect::Alarm(Alarm(Timer::Renew(id), Some(now + interval))));
         // The layouts are fetched while the claim is on its way.
-        if !open.is_confirmed {
+        if !is_confirmed {
             self.ask_for_fit();
         }
     }

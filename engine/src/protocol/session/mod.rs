@@ -5,6 +5,7 @@ mod claims;
 mod pulls;
 mod searches;
 mod source;
+mod telling;
 #[cfg(test)]
 mod tests;
 mod vetting;
@@ -150,6 +151,7 @@ pub(crate) enum Timer {
     /// A claim on an absent producer has waited enough.
     Hurry(ClaimId),
     Probe,
+    Deferred,
 }
 
 enum Links {
@@ -196,6 +198,8 @@ pub(crate) struct Session {
     searches: BTreeMap<ClaimId, (Search, Instant)>,
     /// Pulls that have asked for a grant again, by the claim that the answer names.
     overdue: BTreeSet<(ClaimId, PullId)>,
+    /// Requests, each with its rank, that wait for the next one. There is one for each read at most.
+    deferred: Vec<(u32, Request)>,
     last_used: Instant,
 }
 
@@ -220,6 +224,7 @@ impl Session {
             pulls: BTreeMap::new(),
             searches: BTreeMap::new(),
             overdue: BTreeSet::new(),
+            deferred: Vec::new(),
             last_used: now,
         }
     }
@@ -256,6 +261,7 @@ impl Session {
             Input::Timer(Timer::Idle) => self.check_idle(now),
             Input::Timer(Timer::Hurry(id)) => self.fail_if_absent(id),
             Input::Timer(Timer::Probe) => self.probe(now),
+            Input::Timer(Timer::Deferred) => self.send_deferred(),
             Input::Reset(error) => self.reset(&error),
         }
         debug_assert!(!self.is_down() || !self.has_work());
@@ -300,20 +306,6 @@ impl Session {
             }
             Links::Dialling { last_words, .. } => *last_words = false,
             Links::Up { .. } => {}
-        }
-    }
-
-    /// Sends to every producer rank, now or once they are reached.
-    fn tell_all(&mut self, request: Request) {
-        match &mut self.links {
-            Links::Up { ranks, .. } => {
-                self.effects.extend((0..*ranks).map(|rank| Effect::Send(rank, request)));
-            }
-            Links::Dialling { unsent, .. } if unsent.len() < self.unsent_limit => {
-                unsent.push(request);
-            }
-            // The lease is what frees a hold whose consumer cannot be heard.
-            Links::Dialling { .. } | Links::Down => {}
         }
     }
 
@@ -421,6 +413,7 @@ impl Session {
             self.effects.extend(give_ups.into_iter().map(Effect::Settled));
         }
         self.absence = None;
+        self.deferred.clear();
         self.epoch.0 += 1;
         self.effects.extend([Effect::Alarm(Alarm(Timer::Idle, None)), Effect::HangUp]);
     }

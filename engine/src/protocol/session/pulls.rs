@@ -130,17 +130,17 @@ impl Session {
         let Some(open) = self.pulls.get(&id) else { return };
         let (pull, reader) = (open.pull.clone(), open.reader);
         let pass = pull.claim.take_pass(self.rank);
+        let request = |ask| Request::new(&pull.claim.ticket, ask);
         for &rank in sources {
-            let ask = match pass.and_then(|pass| Some((pass, GrantId(*pass.grants.get(&rank)?)))) {
+            match pass.and_then(|pass| Some((pass, GrantId(*pass.grants.get(&rank)?)))) {
                 Some((Pass { blocks, fingerprint, .. }, grant)) => {
                     let whole =
                         Grant { id: grant, blocks: blocks.clone(), mark: None, attachment: None };
                     self.granted(now, id, rank, whole, fingerprint.as_ref());
-                    Ask::Use(reader, grant)
+                    self.defer(now, rank, request(Ask::Use(reader, grant)));
                 }
-                None => Ask::Follow(reader),
-            };
-            self.effects.push_back(Effect::Send(rank, Request::new(&pull.claim.ticket, ask)));
+                None => self.send(rank, request(Ask::Follow(reader))),
+            }
         }
     }
 
@@ -173,8 +173,8 @@ impl Session {
             return self.fail_pull(id, Error::new(ErrorKind::Device, message));
         }
         let read = open.request(Ask::Follow(open.reader));
-        self.effects.extend(open.ungranted().map(|(rank, _)| Effect::Send(rank, read)));
         self.overdue.insert((open.pull.claim.id, id));
+        Vec::from_iter(open.ungranted()).into_iter().for_each(|(rank, _)| self.send(rank, read));
         let due = (now + self.peer_timeout / 2).min(answer_by).min(ready_by);
         self.effects.push_back(Effect::Alarm(Alarm(Timer::Unanswered(id), Some(due))));
     }
@@ -268,14 +268,14 @@ impl Session {
         if open.stage == Stage::Reading && open.sources.values().all(Source::is_read) {
             open.stage = Stage::Confirming;
             open.sources.retain(|_, source| source.unconfirmed().is_some());
-            for rank in 0..ranks {
-                let confirm = open.sources.get(&rank).and_then(Source::unconfirmed);
-                let done = Ask::Done { reader: open.reader, loaded: true, confirm };
-                self.effects.push_back(Effect::Send(rank, open.request(done)));
-            }
+            let done =
+                |confirm| open.request(Ask::Done { reader: open.reader, loaded: true, confirm });
+            let unconfirmed = |rank| open.sources.get(&rank).and_then(Source::unconfirmed);
+            let words = Vec::from_iter((0..ranks).map(|rank| (rank, done(unconfirmed(rank)))));
             if !open.sources.is_empty() {
                 self.await_answers(now, id);
             }
+            words.into_iter().for_each(|(rank, done)| self.send(rank, done));
         }
         if self.pulls.get(&id).is_some_and(|open| open.sources.is_empty())
             && let Some(open) = self.forget_pull(id)

@@ -25,15 +25,16 @@ struct Bench {
     now: Instant,
     deadlines: Deadlines<Owner>,
     hears_answers: bool,
+    sent: Vec<Ask>,
     is_reading: bool,
     outcome: Option<Result<(), Error>>,
 }
 
 impl Bench {
-    /// A pull of a hold that is not ready. A rank's session has no claim: its scheduler's has.
-    fn asking(with_claim: bool) -> Self {
-        let (now, config, claim) = (Instant::now(), EngineConfig::default(), sample_claim());
-        let (address, terms) = (claim.ticket.address(), sample_terms());
+    /// Linked to a rank whose hold is not ready.
+    fn idle() -> Self {
+        let (now, config) = (Instant::now(), EngineConfig::default());
+        let (address, terms) = (sample_claim().ticket.address(), sample_terms());
         let mut bench = Self {
             ledger: Ledger::new(now, &config, Role::Solo, terms.hold.instance, address),
             session: Session::new(now, &config, 0, address),
@@ -41,6 +42,7 @@ impl Bench {
             now,
             deadlines: Deadlines::default(),
             hears_answers: true,
+            sent: Vec::new(),
             is_reading: false,
             outcome: None,
         };
@@ -48,12 +50,22 @@ impl Bench {
         bench.produce(ledger::Input::Offer(terms, Some(Arc::new(Kernel))));
         let plan = Plan::new(&layout(0, 1), 0, 1, &[(*layout(0, 1)).clone()]).map(Arc::new);
         bench.session.links = Links::Up { ranks: 1, plan: Planning::Done(plan), fitting: None };
+        bench
+    }
+
+    /// A pull of that hold. A rank's session has no claim: its scheduler's has.
+    fn asking(with_claim: bool) -> Self {
+        let (mut bench, claim) = (Self::idle(), sample_claim());
         if with_claim {
             bench.consume(Input::Claim(claim.clone(), None));
         }
-        let pull = Pull::new(&claim, vec![Wanted::new(0..2, vec![0, 1])]);
-        bench.consume(Input::Pull(PULL, Arc::new(pull)));
+        bench.pull(&claim);
         bench
+    }
+
+    fn pull(&mut self, claim: &Claim) {
+        let pull = Pull::new(claim, vec![Wanted::new(0..2, vec![0, 1])]);
+        self.consume(Input::Pull(PULL, Arc::new(pull)));
     }
 
     fn produce(&mut self, input: ledger::Input) {
@@ -78,7 +90,10 @@ impl Bench {
                 Effect::Alarm(Alarm(timer, due)) => {
                     self.deadlines.set(Alarm(Owner::Session(timer), due));
                 }
-                Effect::Send(_, ask) => self.produce(ledger::Input::Request(LinkId(0), ask)),
+                Effect::Send(_, request) => {
+                    self.sent.push(request.ask);
+                    self.produce(ledger::Input::Request(LinkId(0), request));
+                }
                 Effect::Read(_) => self.is_reading = true,
                 Effect::Event(Event::Pulled { .. }) => self.outcome = Some(Ok(())),
                 Effect::Event(Event::Failed { error, .. }) => self.outcome = Some(Err(error)),
@@ -99,16 +114,24 @@ impl Bench {
         self.now = end;
     }
 
+    fn become_whole(&mut self) {
+        self.produce(ledger::Input::Ready(sample_terms().hold, Ok(0)));
+    }
+
     fn become_ready(&mut self) {
         assert!(!self.is_reading);
-        self.produce(ledger::Input::Ready(sample_terms().hold, Ok(0)));
+        self.become_whole();
         assert!(self.is_reading);
     }
 
-    fn assert_delivers(mut self) {
+    fn deliver(&mut self) {
         let delivery =
             Delivery { bytes: 1, transport: "test".into(), path: None, confirmed: false };
         self.consume(Input::ReadDone(PULL, 0, Ok(delivery)));
+    }
+
+    fn assert_delivers(mut self) {
+        self.deliver();
         assert_eq!(self.outcome, Some(Ok(())));
         assert!(self.session.overdue.is_empty());
     }
@@ -154,4 +177,33 @@ fn a_rank_that_computes_for_ever_fails_the_pull_at_device_timeout() {
     let error = Bench::asking(false).failure_at(300);
     assert_eq!(error.kind(), ErrorKind::Device);
     assert!(error.to_string().contains("`device_timeout`"), "{error}");
+}
+
+/// A rank's session, which has just begun to read under a pass.
+fn reading_under_a_pass() -> Bench {
+    let mut scheduler = Bench::idle();
+    let claim = sample_claim();
+    scheduler.become_whole();
+    scheduler.consume(Input::Claim(claim.clone(), None));
+    let mut rank = Bench { ledger: scheduler.ledger, ..Bench::idle() };
+    rank.pull(&claim);
+    assert!(rank.is_reading && rank.sent.is_empty());
+    rank
+}
+
+#[test]
+fn the_word_that_a_read_has_begun_leaves_before_the_word_that_it_is_done() {
+    let mut bench = reading_under_a_pass();
+    bench.deliver();
+    bench.run_until(1);
+    assert!(matches!(bench.sent[..], [Ask::Use(..), Ask::Done { .. }]), "{:?}", bench.sent);
+    assert_eq!(bench.outcome, Some(Ok(())));
+}
+
+#[test]
+fn a_long_read_says_that_it_has_begun_after_a_millisecond() {
+    let mut bench = reading_under_a_pass();
+    assert_eq!(bench.deadlines.next(), Some(bench.start + Duration::from_millis(1)));
+    bench.run_until(1);
+    assert!(matches!(bench.sent[..], [Ask::Use(..)]), "{:?}", bench.sent);
 }
