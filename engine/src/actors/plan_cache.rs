@@ -277,7 +277,7 @@ impl PlanCache {
         let task = self.spawn(async move {
             match peers.reach_ranks(producer, hear).await {
                 Ok(links) => CacheInput::Linked(epoch, links),
-                Err(error) => CacheInput::Session(Input::Lost(epoch, error)),
+                Err(error) => CacheInput::Session(Input::Unreached(epoch, error)),
             }
         });
         self.connection =

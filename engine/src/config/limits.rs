@@ -49,6 +49,9 @@ pub(crate) const ATTEMPTS_PER_HOLD: usize = 16_384;
 /// Block ids in a pass, which a queued claim keeps and the host carries to each rank. Beside a
 /// longer pull, the round trip that it would save is nothing.
 pub(crate) const PASS_BLOCKS: usize = 8192;
+/// Releases and ends of pulls that are said again to a producer whose link breaks. Earlier ones have
+/// all but surely arrived.
+pub(crate) const FAREWELLS: usize = 1024;
 
 /// The host's own bytes in an offer. They fit a first token and a drafter's hidden state.
 pub(crate) const ATTACHMENT_BYTES: usize = 256 << 10;

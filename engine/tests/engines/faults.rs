@@ -232,3 +232,26 @@ fn shutting_down_ends_every_offer_claim_and_pull() {
     assert_eq!(engine.failure(), None);
     assert_drained(&other);
 }
+
+#[test]
+fn a_hold_ends_although_the_link_broke_under_all_that_its_consumer_said() {
+    let rig = Rig::new().with(|config| config.lease = PATIENCE * 2);
+    for is_claimed in [true, false] {
+        let (prefill, decode) = rig.pair();
+        decode.load(&prefill.hold(&[1], 1), &[1]).unwrap();
+        assert_eq!(released(&prefill), ReleaseCause::Read);
+
+        let ticket = prefill.hold(&[2], 2);
+        rig.network.freeze(prefill.address());
+        match is_claimed {
+            true => drop(claim(&decode, &ticket)),
+            false => decode.give_up(&ticket).unwrap(),
+        }
+        // Its actor answers only after it has sent that.
+        decode.status().unwrap();
+        rig.network.cut(prefill.address());
+        rig.network.thaw(prefill.address());
+        assert_eq!(released(&prefill), ReleaseCause::GivenUp);
+        assert_drained(&decode);
+    }
+}

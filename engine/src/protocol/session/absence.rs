@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Effect, Session, Timer};
 use crate::error::{Error, ErrorKind};
 use crate::ids::ClaimId;
+use crate::message::Request;
 use crate::protocol::Alarm;
 
 /// What a claim on an absent producer waits, so that one which has just come back loses none.
@@ -26,11 +27,12 @@ impl Session {
         self.absence = Some(Absence { cause, last_claimed: now });
     }
 
-    /// A link could not be made, or broke.
-    pub(super) fn lost(&mut self, now: Instant, error: Error) {
+    /// Fails everything, and hangs up. Returns the farewells that the producer may not have heard.
+    pub(super) fn part(&mut self, now: Instant, error: Error) -> Vec<Request> {
         let kept_waiting = self.longest_wait(now) >= self.probe_pause();
         let last_claimed = self.absence.take().map(|it| it.last_claimed);
         self.fail_all(&error);
+        let unheard = self.take_farewells();
         self.hang_up();
         if let Some(last_claimed) = last_claimed.or(kept_waiting.then_some(now))
             && error.kind() == ErrorKind::PeerLost
@@ -39,6 +41,7 @@ impl Session {
             let due = Some(now + self.probe_pause());
             self.effects.push_back(Effect::Alarm(Alarm(Timer::Probe, due)));
         }
+        unheard
     }
 
     pub(super) fn probe(&mut self, now: Instant) {
@@ -111,7 +114,7 @@ mod tests {
             let start = self.now;
             while !done(self) {
                 self.now = self.deadlines.next().expect("something is still to happen");
-                let lost = Input::Lost(self.session.epoch, Error::new(self.weather.0, "no"));
+                let lost = Input::Unreached(self.session.epoch, Error::new(self.weather.0, "no"));
                 let timer = self.deadlines.pop_due(self.now).unwrap();
                 self.give(timer.map_or(lost, Input::Timer));
             }

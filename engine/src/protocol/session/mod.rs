@@ -10,7 +10,7 @@ mod telling;
 mod tests;
 mod vetting;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -52,7 +52,9 @@ pub(crate) enum Input {
     Planned(Epoch, Result<Arc<Plan>, Error>),
     Fitted(Epoch, Readers, Result<Fit, Error>),
     Answer(Epoch, u32, Answer),
-    /// A link could not be made, or broke.
+    /// A link could not be made.
+    Unreached(Epoch, Error),
+    /// A link broke.
     Lost(Epoch, Error),
     ReadDone(PullId, u32, Result<Delivery, Error>),
     Timer(Timer),
@@ -200,6 +202,8 @@ pub(crate) struct Session {
     overdue: BTreeSet<(ClaimId, PullId)>,
     /// Requests, each with its rank, that wait for the next one. There is one for each read at most.
     deferred: Vec<(u32, Request)>,
+    /// The latest that these links were given. Nothing says that they have arrived.
+    farewells: VecDeque<Request>,
     last_used: Instant,
 }
 
@@ -225,6 +229,7 @@ impl Session {
             searches: BTreeMap::new(),
             overdue: BTreeSet::new(),
             deferred: Vec::new(),
+            farewells: VecDeque::new(),
             last_used: now,
         }
     }
@@ -249,10 +254,12 @@ impl Session {
             }
             Input::Fitted(epoch, readers, fit) if epoch == self.epoch => self.fitted(&readers, fit),
             Input::Lost(epoch, error) if epoch == self.epoch => self.lost(now, error),
+            Input::Unreached(epoch, error) if epoch == self.epoch => _ = self.part(now, error),
             Input::Linked(..)
             | Input::Planned(..)
             | Input::Fitted(..)
             | Input::Answer(..)
+            | Input::Unreached(..)
             | Input::Lost(..) => {}
             Input::ReadDone(id, rank, outcome) => self.read_done(now, id, rank, outcome),
             Input::Timer(Timer::Renew(id)) => self.renew(now, id),
@@ -413,7 +420,7 @@ impl Session {
             self.effects.extend(give_ups.into_iter().map(Effect::Settled));
         }
         self.absence = None;
-        self.deferred.clear();
+        (self.deferred, self.farewells) = Default::default();
         self.epoch.0 += 1;
         self.effects.extend([Effect::Alarm(Alarm(Timer::Idle, None)), Effect::HangUp]);
     }

@@ -272,9 +272,11 @@ impl Session {
                 |confirm| open.request(Ask::Done { reader: open.reader, loaded: true, confirm });
             let unconfirmed = |rank| open.sources.get(&rank).and_then(Source::unconfirmed);
             let words = Vec::from_iter((0..ranks).map(|rank| (rank, done(unconfirmed(rank)))));
+            let farewell = done(None);
             if !open.sources.is_empty() {
                 self.await_answers(now, id);
             }
+            self.note_farewell(farewell);
             words.into_iter().for_each(|(rank, done)| self.send(rank, done));
         }
         if self.pulls.get(&id).is_some_and(|open| open.sources.is_empty())

@@ -25,6 +25,7 @@ struct Bench {
     now: Instant,
     deadlines: Deadlines<Owner>,
     hears_answers: bool,
+    is_heard: bool,
     sent: Vec<Ask>,
     is_reading: bool,
     outcome: Option<Result<(), Error>>,
@@ -42,6 +43,7 @@ impl Bench {
             now,
             deadlines: Deadlines::default(),
             hears_answers: true,
+            is_heard: true,
             sent: Vec::new(),
             is_reading: false,
             outcome: None,
@@ -90,7 +92,7 @@ impl Bench {
                 Effect::Alarm(Alarm(timer, due)) => {
                     self.deadlines.set(Alarm(Owner::Session(timer), due));
                 }
-                Effect::Send(_, request) => {
+                Effect::Send(_, request) if self.is_heard => {
                     self.sent.push(request.ask);
                     self.produce(ledger::Input::Request(LinkId(0), request));
                 }
@@ -206,4 +208,27 @@ fn a_long_read_says_that_it_has_begun_after_a_millisecond() {
     assert_eq!(bench.deadlines.next(), Some(bench.start + Duration::from_millis(1)));
     bench.run_until(1);
     assert!(matches!(bench.sent[..], [Ask::Use(..)]), "{:?}", bench.sent);
+}
+
+#[test]
+fn the_end_of_a_pull_is_said_once_more_if_its_link_breaks() {
+    for breaks_again in [false, true] {
+        let mut bench = reading_under_a_pass();
+        let lose = |bench: &mut Bench| {
+            bench.consume(Input::Lost(bench.session.epoch, Error::new(ErrorKind::PeerLost, "cut")));
+        };
+        bench.is_heard = false;
+        bench.deliver();
+        bench.is_heard = true;
+        lose(&mut bench);
+        if breaks_again {
+            lose(&mut bench);
+        } else {
+            bench.consume(Input::Linked(bench.session.epoch, 1));
+            let is_done = matches!(bench.sent[..], [Ask::Done { loaded: true, confirm: None, .. }]);
+            assert!(is_done, "{:?}", bench.sent);
+        }
+        assert_eq!(bench.ledger.oldest_holds(bench.now)[0].claims, usize::from(breaks_again));
+        assert!(bench.session.is_down());
+    }
 }

@@ -98,7 +98,7 @@ impl World<'_> {
             None if self.weather.calm || self.chance(70) => {
                 return self.later(50, pid, Step::Dial(producer, epoch));
             }
-            _ => Input::Lost(epoch, Error::new(ErrorKind::PeerLost, "unreachable")),
+            _ => Input::Unreached(epoch, Error::new(ErrorKind::PeerLost, "unreachable")),
         };
         self.drive_session(pid, producer, input);
     }
