@@ -20,8 +20,8 @@ from vllm.v1.worker.cpu import kv_connector as cpu_driver
 from vllm.v1.worker.gpu import kv_connector as gpu_driver
 
 from kvferry import Ticket
-from kvferry.vllm.connector import Step
 from kvferry.vllm.layout import _model_name
+from kvferry.vllm.messages import Step
 from kvferry.vllm.request import Prompt
 
 PULLED = "kvferry_pulled_bytes_total"

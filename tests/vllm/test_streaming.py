@@ -13,6 +13,7 @@ from vllm.v1.request import RequestStatus
 
 from kvferry import ConfigError
 from kvferry.vllm.connector import KvFerryConnector
+from kvferry.vllm.pins import Pins
 from kvferry.vllm.routing import name_response, place_of
 
 FOR_PREFILL = {"do_remote_decode": True}
@@ -150,6 +151,34 @@ def test_an_idle_prefill_steps_until_an_aborted_requests_blocks_are_free(connect
     assert router.computed_by_decode(loading) == 100
 
 
+def test_blocks_that_an_aborted_stream_still_pins_cost_no_other_request_its_own(connect):
+    router = connect(blocks=11, scheduler_reserve_full_isl=False, max_num_batched_tokens=128)
+    prefill, connector = router.prefill, router.prefill.scheduler.connector
+    aborted, loading = router.begin_stream(new_prompt(150))
+    assert not connector.has_pending_block_frees()
+    prefill.abort(aborted)
+    assert connector.has_pending_block_frees()
+    # Two blocks are free, and it soon needs a third. The pins outlast that only if they are unseen.
+    other = prefill.add(new_prompt(30), max_tokens=20)
+    with mock.patch.object(Pins, "update"):
+        for _ in range(10):
+            prefill.step()
+    assert (other.num_computed_tokens, other.num_preemptions) == (32, 0)
+    assert router.computed_by_decode(loading) == 150
+    assert (other.num_output_tokens, other.num_preemptions) == (20, 0)
+    assert not connector.has_pending_block_frees()
+
+
+def test_a_reset_waits_for_the_pins_of_a_stream_that_has_just_been_aborted(connect):
+    router = connect()
+    computing, loading = router.begin_stream(new_prompt(100))
+    router.prefill.abort(computing)
+    assert router.prefill.scheduler.kv_cache_manager.usage > 0
+    reset(router.prefill)
+    assert router.prefill.scheduler.kv_cache_manager.usage == 0
+    assert router.computed_by_decode(loading) == 100
+
+
 def pause(prefill):
     prefill.scheduler.set_pause_state(PauseState.PAUSED_ALL)
     run([prefill], lambda: not prefill.scheduler.has_requests())
@@ -175,7 +204,7 @@ def test_what_stops_prefill_ends_the_pull_and_leaves_nothing_held(connect, distu
 
 def test_a_prompt_that_prefill_cannot_cut_does_not_keep_decode_waiting(connect):
     router = connect(("window", "full"), decode={"options": {"key_timeout": "10m"}})
-    with mock.patch("kvferry.vllm.connector.can_be_cut", return_value=False):
+    with mock.patch("kvferry.vllm.scheduler.can_be_cut", return_value=False):
         _, request = router.send(new_prompt(100))
     assert router.computed_by_decode(request) == 100
     assert router.prefill.stat("kvferry_connector_refused_offers_total") == 1

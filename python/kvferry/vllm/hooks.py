@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from kvferry._errors import ConfigError, of_kind
 
 if TYPE_CHECKING:
-    from kvferry.vllm.connector import KvFerryConnector as Listener
+    from kvferry.vllm.scheduler import InScheduler as Listener
 
 _CORE = "vllm.v1.engine.core:EngineCore"
 _EXECUTOR = "vllm.v1.executor.abstract:Executor"
