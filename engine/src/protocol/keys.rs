@@ -1,9 +1,10 @@
 //! An instance's offers by their keys, and the claims that wait for a key to be offered.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::recent::Recent;
+use super::waiting::Waiting;
 use super::{Alarm, Effects};
 use crate::config::EngineConfig;
 use crate::error::{Error, ErrorKind};
@@ -44,35 +45,22 @@ struct Missed {
 pub(crate) struct Keys {
     pub effects: Effects<Effect>,
     role: Role,
-    /// Each link has its own, so that a flood hurts only its sender.
-    quota: usize,
     key_timeout: Duration,
     longest_wait: Duration,
     /// With the one claim that has been given the ticket.
     offered: HashMap<Digest, (Ticket, Option<ClaimId>)>,
     keys: HashMap<HoldId, Vec<Digest>>,
     missed: Recent<Digest, Option<Missed>>,
-    parked: BTreeMap<Digest, Vec<(LinkId, Seek)>>,
-    counts: HashMap<LinkId, usize>,
+    parked: Waiting<Digest, Seek>,
 }
 
 impl Keys {
     pub fn new(config: &EngineConfig, role: Role) -> Self {
-        let (effects, offered, keys, missed, parked, counts) = Default::default();
+        let (effects, offered, keys, missed) = Default::default();
         let EngineConfig { key_timeout, max_lease, limits, .. } = *config;
-        let (quota, longest_wait) = (limits.early_messages, max_lease.max(key_timeout));
-        Self {
-            effects,
-            role,
-            quota,
-            key_timeout,
-            longest_wait,
-            offered,
-            keys,
-            missed,
-            parked,
-            counts,
-        }
+        let (parked, longest_wait) =
+            (Waiting::new(limits.early_messages), max_lease.max(key_timeout));
+        Self { effects, role, key_timeout, longest_wait, offered, keys, missed, parked }
     }
 
     pub fn handle(&mut self, now: Instant, input: Input) {
@@ -80,19 +68,16 @@ impl Keys {
             Input::Offer(key, ticket) => self.offer(now, key, ticket),
             Input::Ended(hold, cause) => self.ended(now, hold, cause),
             Input::Seek(link, seek) => self.seek(now, link, seek),
-            Input::LinkLost(lost) => {
-                if self.counts.remove(&lost).is_some_and(|count| count > 0) {
-                    self.unpark_all(|link| link == lost);
-                }
-            }
+            Input::LinkLost(lost) => _ = self.unpark(|it| it.take_all(|link| link == lost)),
             Input::Drain => {
-                for (link, seek) in self.unpark_all(|_| true) {
+                for (link, seek) in self.unpark(|it| it.take_all(|_| true)) {
                     let cause = "the producer is draining, and will not offer this key";
                     self.refuse(link, seek, Error::new(ErrorKind::Withdrawn, cause));
                 }
             }
             Input::Timer(Timer(key, link, claim)) => {
-                for (link, seek) in self.unpark(key, |on, seek| (on, seek.claim) == (link, claim)) {
+                let is_due = |on, seek: &Seek| (on, seek.claim) == (link, claim);
+                for (link, seek) in self.unpark(|it| it.take(key, is_due)) {
                     let waited = self.wait_of(&seek);
                     let cause =
                         format!("the key was not offered within {waited:?} (`key_timeout`)");
@@ -104,7 +89,7 @@ impl Keys {
     }
 
     pub fn parked_count(&self) -> usize {
-        self.counts.values().sum()
+        self.parked.len()
     }
 
     fn wait_of(&self, seek: &Seek) -> Duration {
@@ -117,7 +102,7 @@ impl Keys {
         }
         self.keys.entry(ticket.hold()).or_default().push(key);
         self.offered.insert(key, (ticket, None));
-        let mut seekers = self.unpark(key, |_, _| true);
+        let mut seekers = self.unpark(|it| it.take(key, |_, _| true));
         // Whoever only gives the key up must not take it from a claim.
         seekers.sort_by_key(|(_, seek)| seek.digest.is_none());
         seekers.into_iter().for_each(|(link, seek)| self.seek(now, link, seek));
@@ -169,47 +154,30 @@ impl Keys {
                 "the producer has no offer with this key",
             ));
         }
-        let mut rivals = self.parked.get(&seek.key).into_iter().flatten();
-        match rivals.find(|(_, rival)| rival.digest == seek.digest) {
+        match self.parked.get(seek.key).iter().find(|(_, rival)| rival.digest == seek.digest) {
             Some(same) if *same == (link, seek) => return Ok(()),
             Some(_) => return Err(used_twice()),
             None => {}
         }
-        let count = self.counts.entry(link).or_default();
-        if *count >= self.quota {
+        if !self.parked.keep(seek.key, link, seek) {
             let cause = format!(
                 "`limits.early_messages` ({}) claims from this peer already wait for their keys",
-                self.quota
+                self.parked.quota
             );
             return Err(Error::new(ErrorKind::Overloaded, cause));
         }
-        *count += 1;
-        self.parked.entry(seek.key).or_default().push((link, seek));
         let due = Some(now + self.wait_of(&seek));
         self.effects.push_back(Effect::Alarm(Alarm(Timer(seek.key, link, seek.claim), due)));
         Ok(())
     }
 
-    fn unpark_all(&mut self, is_meant: impl Fn(LinkId) -> bool) -> Vec<(LinkId, Seek)> {
-        let keys = Vec::from_iter(self.parked.keys().copied());
-        keys.into_iter().flat_map(|key| self.unpark(key, |link, _| is_meant(link))).collect()
-    }
-
     fn unpark(
         &mut self,
-        key: Digest,
-        is_meant: impl Fn(LinkId, &Seek) -> bool,
+        take: impl FnOnce(&mut Waiting<Digest, Seek>) -> Vec<(LinkId, Seek)>,
     ) -> Vec<(LinkId, Seek)> {
-        let seekers = self.parked.remove(&key).into_iter().flatten();
-        let (gone, staying): (Vec<_>, Vec<_>) =
-            seekers.partition(|(link, seek)| is_meant(*link, seek));
-        if !staying.is_empty() {
-            self.parked.insert(key, staying);
-        }
-        for (link, seek) in &gone {
-            self.counts.entry(*link).and_modify(|count| *count -= 1);
-            self.effects.push_back(Effect::Alarm(Alarm(Timer(key, *link, seek.claim), None)));
-        }
+        let gone = take(&mut self.parked);
+        let timers = gone.iter().map(|(link, seek)| Timer(seek.key, *link, seek.claim));
+        self.effects.extend(timers.map(|timer| Effect::Alarm(Alarm(timer, None))));
         gone
     }
 
@@ -222,7 +190,7 @@ impl Keys {
     pub fn is_empty(&self) -> bool {
         self.offered.is_empty()
             && self.keys.is_empty()
-            && self.parked.is_empty()
+            && self.parked.lowest_key().is_none()
             && self.parked_count() == 0
     }
 }

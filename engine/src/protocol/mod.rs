@@ -12,6 +12,7 @@ pub(crate) mod roster;
 pub(crate) mod route;
 pub(crate) mod session;
 pub(crate) mod supervised;
+mod waiting;
 
 use std::collections::VecDeque;
 use std::time::Instant;

@@ -25,7 +25,7 @@ impl Ledger {
         if self.early.waits_for(number) {
             self.effects.push_back(Effect::Alarm(Alarm(Timer::Early(number), None)));
         }
-        for (link, request) in self.early.take(number) {
+        for (link, request) in self.early.take(number, |_, _| true) {
             self.answer(now, link, request);
         }
     }
@@ -33,13 +33,13 @@ impl Ledger {
     /// Whoever waits for a hold below the floor waits in vain.
     pub(super) fn raise_floor(&mut self, now: Instant, floor: u64) {
         self.seen.insert_below(floor);
-        while let Some(number) = self.early.lowest_hold().filter(|number| *number < floor) {
+        while let Some(number) = self.early.lowest_key().filter(|number| *number < floor) {
             self.replay_early(now, number);
         }
     }
 
     pub(super) fn expire_early(&mut self, number: u64) {
-        for (link, request) in self.early.take(number) {
+        for (link, request) in self.early.take(number, |_, _| true) {
             let message = "the producer rank never got the offer that this ticket names";
             self.refuse(link, request.ask, Error::new(ErrorKind::ForeignTicket, message));
         }
@@ -114,7 +114,7 @@ impl Ledger {
             return Err(self.causes.get(&request.hold).map_or_else(forgotten, |c| c.refusal()));
         }
         let first = !self.early.waits_for(number);
-        let kept = self.early.keep(link, request);
+        let kept = self.early.keep_once(link, request);
         self.effects.push_back(Effect::EarlyMessage { kept });
         if !kept {
             let message = format!(
