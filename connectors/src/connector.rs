@@ -83,6 +83,13 @@ pub trait SchedulerSide: Send {
         Vec::new()
     }
 
+    /// The host lacks about so many `blocks` for a request, so holds that only wait for a possible
+    /// next turn should end. It says so at each step for as long as that lasts. The result is whether
+    /// blocks are about to be freed, in which case it need preempt nothing.
+    fn reclaim(&mut self, _blocks: u32) -> bool {
+        false
+    }
+
     /// Takes one rank's report, before any completion that came with it.
     ///
     /// # Errors

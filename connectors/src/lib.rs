@@ -19,7 +19,7 @@ mod step;
 pub mod testing;
 mod transfer;
 
-pub use config::{ConnectorConfig, StackConfig};
+pub use config::{Bidirectional, ConnectorConfig, StackConfig};
 pub use connector::{Connector, SchedulerSide, WorkerSide};
 pub use instance::{GroupShape, Instance};
 pub use multi::MultiConnector;

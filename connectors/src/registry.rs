@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 
 use crate::config::{canonical, engine_with, take_mode};
 use crate::{
-    Connector, ConnectorConfig, MultiConnector, OffloadConnector, StackConfig, TransferConnector,
-    TransferMode, TransferRole,
+    Bidirectional, Connector, ConnectorConfig, MultiConnector, OffloadConnector, StackConfig,
+    TransferConnector, TransferMode, TransferRole,
 };
 
 type Built = Result<Box<dyn Connector>, Error>;
@@ -36,6 +36,8 @@ pub struct BuildContext<'a> {
     pub role: TransferRole,
     /// The mode of its parent.
     pub transfer_mode: TransferMode,
+    /// Its parent's settings of the way back from decode.
+    pub bidirectional: Bidirectional,
     /// The stack's engine settings.
     pub engine: &'a EngineConfig,
     /// The transports that those settings can name.
@@ -53,6 +55,8 @@ pub struct Members {
     pub transfers: Vec<EngineConfig>,
     /// Whether any transfer is in push mode.
     pub pushes: bool,
+    /// Whether any transfer is bidirectional.
+    pub is_bidirectional: bool,
     /// The name and size of each offload store.
     pub stores: Vec<(String, ByteSize)>,
 }
@@ -107,6 +111,7 @@ impl ConnectorRegistry {
             config: &root,
             role: stack.role,
             transfer_mode: stack.transfer_mode,
+            bidirectional: stack.bidirectional,
             engine: &stack.engine,
             transports: &self.transports,
             registry: self,
@@ -132,16 +137,23 @@ impl BuildContext<'_> {
     /// # Errors
     /// Names the child, and its unknown kind or wrong option.
     pub fn build_children(&self) -> Result<Vec<Box<dyn Connector>>, Error> {
-        let (engine, transfer_mode) = self.transfer_settings()?;
-        let context = BuildContext { name: String::new(), engine: &engine, transfer_mode, ..*self };
+        let (engine, transfer_mode, bidirectional) = self.transfer_settings()?;
+        let context = BuildContext {
+            name: String::new(),
+            engine: &engine,
+            transfer_mode,
+            bidirectional,
+            ..*self
+        };
         self.config.connectors.iter().map(|child| context.build(child)).collect()
     }
 
     /// Those that it inherits, with its options in their place.
-    fn transfer_settings(&self) -> Result<(EngineConfig, TransferMode), Error> {
+    fn transfer_settings(&self) -> Result<(EngineConfig, TransferMode, Bidirectional), Error> {
         let mut keys = self.config.options.clone();
         let mode = take_mode(&mut keys)?.unwrap_or(self.transfer_mode);
-        Ok((engine_with(self.engine, keys, &[])?, mode))
+        let bidirectional = self.bidirectional.with_taken(&mut keys)?;
+        Ok((engine_with(self.engine, keys, &[])?, mode, bidirectional))
     }
 
     fn build(&self, config: &ConnectorConfig) -> Built {
@@ -184,13 +196,14 @@ impl BuildContext<'_> {
 
 fn transfer(context: &BuildContext<'_>) -> Built {
     context.refuse_children()?;
-    let (engine, mode) = context.transfer_settings()?;
+    let (engine, mode, bidirectional) = context.transfer_settings()?;
     engine.transports.iter().try_for_each(|name| context.transports.get(name).map(drop))?;
     let mut members = context.members.borrow_mut();
     members.transfers.push(engine.clone());
     members.pushes |= mode == TransferMode::Push;
+    members.is_bidirectional |= bidirectional.enabled;
     let connector = TransferConnector::new(engine, context.transports.clone(), context.role);
-    Ok(Box::new(connector.mode(mode).named(&context.name)))
+    Ok(Box::new(connector.mode(mode).bidirectional(bidirectional).named(&context.name)))
 }
 
 fn offload(context: &BuildContext<'_>) -> Built {

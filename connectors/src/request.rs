@@ -23,6 +23,13 @@ pub trait Request {
     /// A digest of all that determines the KV of its first `tokens`, or `None` if it has fewer.
     fn digest(&self, tokens: u32) -> Option<Digest>;
 
+    /// A digest of its first `end` tokens, generated ones too, for each of the rising `ends` that it
+    /// reaches. They are compared only with those that another instance gives for the same `ends`,
+    /// so a host can make them in one pass, and they need not equal its [`digest`](Self::digest)s.
+    fn prefix_digests(&self, ends: &[u32]) -> Vec<Digest> {
+        ends.iter().map_while(|&end| self.digest(end)).collect()
+    }
+
     /// Its block hashes from index `first` on, one for each whole
     /// [`hash_tokens`](crate::Instance::hash_tokens). Each covers all that determines the KV up to
     /// its end. A request with none is never stored.
@@ -42,7 +49,8 @@ pub trait Request {
         None
     }
 
-    /// False if the host could not cut its prompt as the [`Arrival`] asked.
+    /// False if the host could not cut its prompt as the [`Arrival`] asked, or if its way of
+    /// decoding leaves a window or a state elsewhere than its tables say.
     fn is_offerable(&self) -> bool {
         true
     }

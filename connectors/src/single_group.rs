@@ -76,6 +76,11 @@ pub trait SingleGroupScheduler: Send {
         Vec::new()
     }
 
+    /// See [`SchedulerSide::reclaim`].
+    fn reclaim(&mut self, _blocks: u32) -> bool {
+        false
+    }
+
     /// Takes one rank's report.
     ///
     /// # Errors
@@ -180,6 +185,10 @@ impl SchedulerSide for Adapter {
 
     fn take_pins(&mut self) -> Vec<PinChange> {
         self.inner.take_pins()
+    }
+
+    fn reclaim(&mut self, blocks: u32) -> bool {
+        self.inner.reclaim(blocks)
     }
 
     fn absorb(&mut self, report: &Message) -> Result<(), Error> {

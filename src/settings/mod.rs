@@ -17,7 +17,8 @@ pub(crate) use self::memory::{memory_limit, shortage};
 use self::vllm::Adapter;
 pub(crate) use self::vllm::{Reading, Server};
 use crate::connectors::{
-    Connector, ConnectorConfig, ConnectorRegistry, StackConfig, TransferMode, TransferRole,
+    Bidirectional, Connector, ConnectorConfig, ConnectorRegistry, StackConfig, TransferMode,
+    TransferRole,
 };
 use crate::transport::{AllocatorGuard, TransportRegistry};
 use crate::{Engine, EngineConfig, Error, Role, config, input, transports};
@@ -40,6 +41,9 @@ pub struct Config {
     pub role: TransferRole,
     /// Whether they offer a prompt when it is whole, or while it is computed.
     pub transfer_mode: TransferMode,
+    /// Whether the next turn's prefill loads what decode computed. Its keys stand beside the others.
+    #[serde(flatten)]
+    pub bidirectional: Bidirectional,
     /// `HOST:PORT` of a Prometheus endpoint. Rank `r` serves `r + 1` ports higher.
     pub metrics_listen: Option<String>,
     /// The cache is never remapped, whatever PyTorch's allocator is set to.
@@ -103,7 +107,7 @@ impl Config {
     }
 
     /// Starts an engine with the built-in [`transports`], and the Prometheus endpoint if asked for.
-    /// The fields `role`, `transfer_mode` and `connectors` are the stack's, and play no part.
+    /// The stack's fields, such as `role` and `connectors`, play no part.
     ///
     /// # Errors
     /// A setting is wrong, an address cannot be had, or PyTorch's allocator may remap memory that
@@ -151,7 +155,7 @@ impl Config {
     pub(crate) fn stack(&self) -> StackConfig {
         let mut stack = StackConfig::default();
         (stack.engine, stack.role) = (self.engine.clone(), self.role);
-        stack.transfer_mode = self.transfer_mode;
+        (stack.transfer_mode, stack.bidirectional) = (self.transfer_mode, self.bidirectional);
         stack.connectors.clone_from(&self.connectors);
         stack
     }
@@ -169,9 +173,17 @@ impl Config {
         let (stack, own) =
             StackConfig::from_value_beside(value, &[&OwnKeys::NAMES, taken].concat())?;
         let OwnKeys { metrics_listen, stable_pool } = config::from_value(&own.into())?;
-        let StackConfig { mut engine, role, transfer_mode, connectors, .. } = stack;
+        let StackConfig { mut engine, role, transfer_mode, bidirectional, connectors, .. } = stack;
         engine.transports.iter_mut().for_each(|name| *name = name.trim().to_lowercase());
-        Ok(Self { role, transfer_mode, metrics_listen, stable_pool, engine, connectors })
+        Ok(Self {
+            role,
+            transfer_mode,
+            bidirectional,
+            metrics_listen,
+            stable_pool,
+            engine,
+            connectors,
+        })
     }
 
     fn guard(&self) -> AllocatorGuard {

@@ -79,7 +79,7 @@ def make_config(role, options, tp=1, pp=1, blocks=64, block_size=16, layout="LBH
         skip_tokenizer_init=True,
         enforce_eager=True,
         dtype="float32",
-        max_model_len=160,
+        max_model_len=flags.pop("max_model_len", 160),
         max_num_seqs=16,
         block_size=block_size,
         num_gpu_blocks_override=blocks,

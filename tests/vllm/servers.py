@@ -211,6 +211,13 @@ class Server(Process):
     def resume(self):
         assert self.post("/resume").ok
 
+    def expect_no_next_turn(self, answer):
+        """A pause ends what a bidirectional decode has kept."""
+        if answer["kv_transfer_params"]:
+            self.pause()
+            eventually(self.cache_usage, 0)
+            self.resume()
+
 
 class Router(Process):
     def __init__(self, prefill, decode, *flags):
@@ -270,7 +277,35 @@ def hand_over(prefill, decode, prompt, tokens, pulled_bytes):
     with loads(decode, tokens, pulled_bytes):
         answer = decode.complete(prompt, kv_transfer_params=params)
     assert_same(answer, decode.alone(prompt))
+    decode.expect_no_next_turn(answer)
     assert_nothing_held(prefill, decode)
+
+
+class Chat:
+    """A proxy for one conversation, which gives decode's reply to the next turn's prefill."""
+
+    def __init__(self, prefill, decode, withheld=0):
+        self.prefill, self.decode, self.withheld = prefill, decode, withheld
+        self.kept = FOR_PREFILL
+
+    def transferred_to_prefill(self):
+        return self.prefill.metric("kvferry_connector_loaded_tokens_total", connector="transfer")
+
+    def turn(self, prompt, max_tokens, loaded_back):
+        """Returns the answer's tokens."""
+        with grows(self.transferred_to_prefill, loaded_back):
+            first = self.prefill.complete(prompt, max_tokens=1, kv_transfer_params=self.kept)
+        assert_same(first, self.prefill.alone(prompt[: len(prompt) - self.withheld], max_tokens=1))
+        assert_nothing_held(self.decode)
+        params = first["kv_transfer_params"]
+        answer = self.decode.complete(prompt, kv_transfer_params=params, max_tokens=max_tokens)
+        assert_same(answer, self.decode.alone(prompt, max_tokens=max_tokens))
+        self.answer, self.kept = answer, answer["kv_transfer_params"]
+        return [int(token.split(":")[1]) for token in answer["choices"][0]["logprobs"]["tokens"]]
+
+    def end(self):
+        self.decode.expect_no_next_turn(self.answer)
+        assert_nothing_held(self.prefill, self.decode)
 
 
 def hand_over_a_batch(prefill, decode):
@@ -305,4 +340,5 @@ def sample_eight(prefill, decode, prompt, tokens, pulled_bytes):
     # A sibling that arrives once the first has loaded finds the prefix cached, or the ticket spent.
     assert tokens <= decode.external_tokens() - before[0] <= 8 * tokens
     assert pulled_bytes <= decode.pulled_bytes() - before[1] <= 8 * pulled_bytes
+    decode.expect_no_next_turn(answer)
     assert_nothing_held(prefill, decode)

@@ -64,6 +64,7 @@ def server(start, monkeypatch):
         both(export_fd=True, engine_ttl=0.5),
         both(transfer_mode="push", stream_layers=True, push_registration_timeout=60) | ALIAS,
         both(transfer_mode="pull", backends=["UCX"], bidirectional_kv_xfer=False, num_threads=None),
+        both(bidirectional_kv_xfer=True, decoder_kv_blocks_ttl=60, kv_recompute_threshold=0),
         both(listen="${POD_IP}:19990", model_name="${POD_IP}"),
         both(listen="0.0.0.0:19991", connectors=[OFFLOAD]),
         both(connectors=[OFFLOAD | {"size": "900TiB"}]),

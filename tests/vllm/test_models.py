@@ -2,6 +2,7 @@
 
 import pytest
 from servers import (
+    Chat,
     Server,
     assert_same,
     ferry,
@@ -15,6 +16,7 @@ from servers import (
 
 LEASE = {"kv_lease_duration": 600}
 BOTH = ferry("kv_both", **LEASE)
+TWO_WAY = LEASE | {"bidirectional_kv_xfer": True, "kv_recompute_threshold": 8}
 TP2 = ("--tensor-parallel-size", 2)
 
 LAYER_BYTES = 2 * 2 * 32 * 4  # For a token: heads, K and V, head size, float32.
@@ -53,8 +55,9 @@ class TestMamba:
     @classmethod
     def servers(cls):
         flags = ["--no-enable-prefix-caching"]
-        one = Server("mamba", BOTH, *flags, env={"VLLM_SSM_CONV_STATE_LAYOUT": "SD"})
-        over_tcp = ferry("kv_both", transports=["tcp"], **LEASE)
+        two_way = ferry("kv_both", **TWO_WAY)
+        one = Server("mamba", two_way, *flags, env={"VLLM_SSM_CONV_STATE_LAYOUT": "SD"})
+        over_tcp = ferry("kv_both", transports=["tcp"], **TWO_WAY)
         two = Server("mamba", over_tcp, *flags, *TP2, env={"VLLM_SSM_CONV_STATE_LAYOUT": "DS"})
         with running(one, two):
             yield one, two
@@ -80,6 +83,14 @@ class TestMamba:
         with loads(decode, 19, self.size(19)):
             answer = decode.complete(prompt, kv_transfer_params=params)
         assert_same(answer, decode.alone(prompt))
+        decode.expect_no_next_turn(answer)
+
+    def test_the_next_turn_continues_from_decodes_state(self, servers):
+        chat, prompt = Chat(*servers, withheld=1), new_prompt(30)
+        prompt += chat.turn(prompt, 5, loaded_back=0) + new_prompt(9)
+        chat.turn(prompt, 3, loaded_back=34)
+        chat.turn(prompt[:40] + new_prompt(20), 3, loaded_back=0)
+        chat.end()
 
 
 class TestLatentAttentionUnderBothComposers:
@@ -89,7 +100,7 @@ class TestLatentAttentionUnderBothComposers:
     @classmethod
     def servers(cls):
         stack = [{"kind": "offload", "size": "16MiB"}, {"kind": "transfer"}]
-        ours = Server("mla", ferry("kv_both", connectors=stack, **LEASE))
+        ours = Server("mla", ferry("kv_both", connectors=stack, **TWO_WAY))
         offloading = {
             "kv_connector": "OffloadingConnector",
             "kv_role": "kv_both",
@@ -102,7 +113,7 @@ class TestLatentAttentionUnderBothComposers:
         multi = {
             "kv_connector": "MultiConnector",
             "kv_role": "kv_both",
-            "kv_connector_extra_config": {"connectors": [offloading, BOTH]},
+            "kv_connector_extra_config": {"connectors": [offloading, ferry("kv_both", **TWO_WAY)]},
         }
         with running(ours, Server("mla", multi)) as servers:
             yield servers
@@ -125,3 +136,11 @@ class TestLatentAttentionUnderBothComposers:
         decode.complete(prompt[:40])
         decode.forget_local_prefixes()
         hand_over(prefill, decode, prompt, 32, 0)
+
+    def test_the_next_turn_loads_what_its_history_shares_with_decode(self, servers):
+        chat, prompt = Chat(*servers), new_prompt(20)
+        prompt += chat.turn(prompt, 20, loaded_back=0) + new_prompt(5)
+        # Prefill's offload store has the whole blocks of the last turn's prompt.
+        answer = chat.turn(prompt, 40, loaded_back=39 - 16)
+        chat.turn(prompt + answer[:25] + new_prompt(30), 3, loaded_back=64 - 32)
+        chat.end()

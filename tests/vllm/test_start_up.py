@@ -35,7 +35,9 @@ def transfer(*transports):
     [
         ({"transfer_mode": "shove"}, "`transfer_mode`.*pull.*push"),
         ({"stream_layers": True}, "`stream_layers` needs a `transfer_mode` of push"),
-        ({"bidirectional_kv_xfer": True}, "`bidirectional_kv_xfer`.*no bidirectional"),
+        ({"bidirectional_kv_xfer": "yes"}, "`bidirectional_kv_xfer`.*true or false"),
+        ({"decoder_kv_blocks_ttl": -1}, "`decoder_kv_blocks_ttl` is -1.*seconds"),
+        ({"kv_recompute_threshold": -1}, "`kv_recompute_threshold`"),
         ({"backends": ["LIBFABRIC"]}, "`backends`.*`transports`"),
         ({"transprots": ["tcp"]}, "transprots.*transports"),
         ({"transports": ["pigeon"]}, "pigeon"),

@@ -1,5 +1,6 @@
 //! A stack's settings, in kvferry's own shape or in that of vLLM's `--kv-transfer-config`.
 
+mod bidirectional;
 mod vllm;
 
 use kvferry_engine::config::{from_value, unknown};
@@ -7,6 +8,7 @@ use kvferry_engine::{EngineConfig, Error};
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::Value;
 
+pub use self::bidirectional::Bidirectional;
 use crate::transfer::TRANSFER_MODE_KEY;
 use crate::{Params, TransferMode, TransferRole};
 
@@ -24,6 +26,9 @@ pub struct StackConfig {
     pub role: TransferRole,
     /// The mode of transfers that state none.
     pub transfer_mode: TransferMode,
+    /// The way back from decode, for transfers that state nothing of it.
+    #[serde(flatten)]
+    pub bidirectional: Bidirectional,
     /// The connectors, the cheapest to load from first. None stands for one transfer.
     pub connectors: Vec<ConnectorConfig>,
 }
@@ -72,8 +77,9 @@ impl StackConfig {
         };
         let others = take_all(&mut keys, other_keys);
         let transfer_mode = take_mode(&mut keys)?.unwrap_or_default();
+        let bidirectional = Bidirectional::default().with_taken(&mut keys)?;
         let engine = engine_with(&EngineConfig::default(), keys, &suggestions)?;
-        Ok((Self { engine, role, transfer_mode, connectors }, others))
+        Ok((Self { engine, role, transfer_mode, bidirectional, connectors }, others))
     }
 }
 
@@ -151,7 +157,9 @@ pub(crate) fn engine_with(
     let mut merged = table(&serde_json::to_value(base).map_err(Error::config)?, "the config")?;
     if let Some(key) = keys.keys().find(|key| !merged.contains_key(*key)) {
         let mut known: Vec<_> = merged.keys().map(String::as_str).collect();
-        known.extend(["connectors", TRANSFER_MODE_KEY].iter().chain(beside));
+        known.extend(
+            ["connectors", TRANSFER_MODE_KEY].iter().chain(&Bidirectional::KEYS).chain(beside),
+        );
         return Err(Error::config(unknown("key", key, &known)));
     }
     merged.extend(keys);

@@ -217,6 +217,10 @@ impl SchedulerSide for MultiScheduler {
         self.children.iter_mut().flat_map(|child| child.take_pins()).collect()
     }
 
+    fn reclaim(&mut self, blocks: u32) -> bool {
+        self.children.iter_mut().any(|child| child.reclaim(blocks))
+    }
+
     fn absorb(&mut self, report: &Message) -> Result<(), Error> {
         let reports = report.decode::<Bundle>()?.open(self.children.len())?;
         let mut reports = self.children.iter_mut().zip(reports);

@@ -271,7 +271,9 @@ impl Host {
         let Some(supply) = self.scheduler.lookup(prompt, &prompt.have) else { return false };
         let others = self.jobs.values().filter(|other| other.stage != Stage::Waiting);
         let promised: u32 = others.map(|other| self.most_blocks(&other.prompt)).sum();
-        if promised + self.pool.orphans() + self.most_blocks(prompt) > self.setup.pool_blocks {
+        let needed = promised + self.pool.orphans() + self.most_blocks(prompt);
+        if needed > self.setup.pool_blocks {
+            self.scheduler.reclaim(needed - self.setup.pool_blocks);
             return false;
         }
         let tokens = supply.tokens.min(prompt.load_limit);

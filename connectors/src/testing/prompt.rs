@@ -55,7 +55,7 @@ impl Prompt {
         Self { have: have.into(), ..self }
     }
 
-    /// The same, going on for so many tokens.
+    /// The same, going on for so many tokens. Each is the number of its position.
     #[must_use]
     pub fn generating(self, tokens: u32) -> Self {
         Self { generate: tokens, ..self }

@@ -10,6 +10,8 @@ use super::{Host, Prompt, Setup};
 use crate::{Connector, Outcome, Params};
 
 const REQUESTS: u32 = 40;
+/// In tokens, so that a next turn fits the smallest cache.
+const LONGEST_HISTORY: usize = 100;
 
 /// What a simulation exercised, so that a test can tell that it was not idle.
 #[derive(Clone, Debug, Default)]
@@ -21,11 +23,14 @@ pub struct Summary {
     pub failed_loads: u32,
     /// The tokens that decode loaded for requests that it got without waiting for prefill.
     pub concurrent_tokens: u32,
+    /// The tokens that prefill loaded for the later turns of conversations.
+    pub returned_tokens: u32,
 }
 
 /// Sends requests with shared prefixes through both connectors, with aborts, preemptions, local
 /// hits, rejections, resets and sleeps, on caches of a random shape. Once prefill has answered that
-/// it pushes, most requests go to both at once, in either order.
+/// it pushes, most requests go to both at once, in either order. What decode keeps goes to prefill
+/// with a next turn, whose history may be rewritten.
 ///
 /// The seed fixes the hosts and the requests. The connectors' threads run freely, so the step at
 /// which a completion arrives can differ between runs.
@@ -41,13 +46,23 @@ pub fn simulate(seed: u64, prefill: &dyn Connector, decode: &dyn Connector) -> S
         Host::start(connector, setup).expect("it starts")
     });
     let (groups, (prefilling, invitation, concurrent)) = (kinds.len(), Default::default());
-    let mut traffic =
-        Traffic { random, prefill, decode, groups, prefilling, invitation, concurrent };
+    let (decoding, later_turns) = Default::default();
+    let mut traffic = Traffic {
+        random,
+        prefill,
+        decode,
+        groups,
+        prefilling,
+        invitation,
+        concurrent,
+        decoding,
+        later_turns,
+    };
     for index in 0..REQUESTS {
         traffic.arrive(format!("request{index}"));
         (0..traffic.random.u32(..8)).for_each(|_| traffic.step());
     }
-    let Traffic { mut prefill, mut decode, mut prefilling, concurrent, .. } = traffic;
+    let Traffic { mut prefill, mut decode, mut prefilling, concurrent, later_turns, .. } = traffic;
     prefill.step_until(|prefill| {
         for (id, tokens, params) in take_prefilled(prefill, &mut prefilling) {
             decode.submit(Prompt::new(id, tokens).params(params));
@@ -55,11 +70,14 @@ pub fn simulate(seed: u64, prefill: &dyn Connector, decode: &dyn Connector) -> S
         decode.step();
         prefill.live().is_empty() && prefilling.is_empty()
     });
+    // The last turns have no next one.
+    decode.set_paused(true);
     decode.settle();
     prefill.settle();
 
     let concurrent_tokens = concurrent.iter().map(|id| decode.served(id).loaded_tokens()).sum();
-    let mut summary = Summary { concurrent_tokens, ..Summary::default() };
+    let returned_tokens = later_turns.iter().map(|id| prefill.served(id).loaded_tokens()).sum();
+    let mut summary = Summary { concurrent_tokens, returned_tokens, ..Summary::default() };
     for served in (0..REQUESTS).map(|index| decode.served(&format!("request{index}"))) {
         for source in &served.sources {
             *summary.loaded_tokens.entry(source.connector.clone()).or_default() += source.tokens;
@@ -108,11 +126,19 @@ struct Traffic {
     prefilling: Vec<(String, Vec<u32>)>,
     invitation: Option<Params>,
     concurrent: Vec<String>,
+    /// With the tokens that each will have at its end.
+    decoding: Vec<(String, Vec<u32>)>,
+    later_turns: Vec<String>,
 }
 
 impl Traffic {
-    /// A stretch of one of a few texts, with an ending of its own.
+    /// A next turn, or a stretch of one of a few texts with an ending of its own.
     fn arrive(&mut self, id: String) {
+        if let Some((tokens, params)) = self.next_turn() {
+            self.prefill.submit(Prompt::new(&id, tokens.clone()).params(params));
+            self.later_turns.push(id.clone());
+            return self.prefilling.push((id, tokens));
+        }
         let text = self.random.u32(..3) * 1000;
         let mut tokens: Vec<_> = (text..text + self.random.u32(1..90)).collect();
         tokens.extend((0..self.random.u32(..20)).map(|_| self.random.u32(..)));
@@ -124,6 +150,18 @@ impl Traffic {
             self.prefill.submit(Prompt::new(&id, tokens.clone()).for_remote_decode());
             self.prefilling.push((id, tokens));
         }
+    }
+
+    fn next_turn(&mut self) -> Option<(Vec<u32>, Params)> {
+        let reply =
+            |id: &str| self.decode.served(id).params.clone()?.ok().filter(|it| !it.is_empty());
+        let index = self.decoding.iter().position(|(id, _)| reply(id).is_some())?;
+        let (id, mut tokens) = self.decoding.remove(index);
+        if tokens.len() > LONGEST_HISTORY || self.random.u8(..3) == 0 {
+            tokens.truncate(self.random.usize(1..=tokens.len().min(LONGEST_HISTORY)));
+        }
+        tokens.extend((0..self.random.u32(..10)).map(|_| self.random.u32(..)));
+        Some((tokens, reply(&id)?))
     }
 
     fn send_to_both(&mut self, id: String, tokens: Vec<u32>, params: Params) {
@@ -151,8 +189,10 @@ impl Traffic {
             _ => Vec::new(),
         };
         let limit = if random.u8(..10) == 0 { random.u32(..64) } else { u32::MAX };
-        let prompt = Prompt::new(id, tokens).params(params).having(have).loading_at_most(limit);
-        self.decode.submit(prompt.generating(random.u32(..20)));
+        let (length, generated) = (tokens.len() as u32, random.u32(..20));
+        let prompt = Prompt::new(&id, tokens.clone()).params(params).having(have);
+        self.decode.submit(prompt.loading_at_most(limit).generating(generated));
+        self.decoding.push((id, tokens.into_iter().chain(length..length + generated).collect()));
     }
 
     fn step(&mut self) {

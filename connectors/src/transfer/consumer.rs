@@ -8,6 +8,7 @@ use super::params::Lead;
 use super::resolver::Resolver;
 use super::scheduler::Shared;
 use super::search::{Search, Sequel, Venue};
+use super::trail::{Overlap, WayBack};
 use super::{Load, TransferRole, keys};
 use crate::stats::metric;
 use crate::{Allocation, Completion, Outcome, Params, Request, RequestId, Supply};
@@ -29,7 +30,7 @@ enum Waiting {
         is_looked_up: bool,
     },
     Claimed {
-        kept: Kept,
+        kept: Box<Kept>,
         /// The producer's last word, once it has spoken.
         answer: Option<Result<(), Error>>,
         /// The host's hit at the last lookup.
@@ -39,15 +40,19 @@ enum Waiting {
         ticket: Option<Ticket>,
         error: Error,
     },
+    /// A decode's hold was not worth loading, and has been let go.
+    Declined,
 }
 
 struct Kept {
     claim: Claim,
     sequel: Option<Sequel>,
+    /// If the hold is a decode's, of which the request may share only a part.
+    overlap: Option<Overlap>,
 }
 
 struct Loading {
-    kept: Option<Kept>,
+    kept: Option<Box<Kept>>,
     tokens: u32,
 }
 
@@ -69,6 +74,7 @@ impl Consumer {
             keys::in_room(room.unwrap_or(&place.call), &place)
         };
         let (venue, key) = match lead {
+            Lead::Back(way_back) => return Waiting::back(shared, request, way_back),
             Lead::Address { host, port, room } => {
                 (Venue::At(self.resolver.resolve(host), port), in_room(room))
             }
@@ -93,7 +99,7 @@ impl Consumer {
             && let Waiting::Searching { search, .. } = waiting
             && search.is_for(claim.id())
         {
-            *waiting = Waiting::claimed(claim, search.sequel());
+            *waiting = Waiting::claimed(Kept { claim, sequel: search.sequel(), overlap: None });
         }
     }
 
@@ -132,7 +138,10 @@ impl Consumer {
             }
             Waiting::Claimed { kept, answer: answer @ (None | Some(Ok(()))), have } => {
                 hit.clone_into(have);
-                let tokens = kept.claim.ticket().tokens().saturating_sub(first);
+                let tokens = match kept.overlap {
+                    Some(overlap) => overlap.gain(shared, request, first),
+                    None => kept.claim.ticket().tokens().saturating_sub(first),
+                };
                 (answer.is_some() || tokens == 0).then(|| Supply::new(tokens))
             }
             _ => {
@@ -197,7 +206,7 @@ impl Consumer {
 
     pub fn reset(&mut self, shared: &Shared) {
         for waiting in self.waiting.values_mut() {
-            if !matches!(waiting, Waiting::Unclaimed { .. }) {
+            if !matches!(waiting, Waiting::Unclaimed { .. } | Waiting::Declined) {
                 waiting.let_go(shared);
                 let cause = "the cache was reset after the ticket was claimed";
                 let error = Error::new(ErrorKind::Cancelled, cause);
@@ -226,7 +235,7 @@ impl Waiting {
     /// `digest` is the request's, of as many tokens as the ticket has.
     fn on(shared: &Shared, request: &dyn Request, ticket: Ticket, digest: Option<Digest>) -> Self {
         match claim(shared, request, &ticket, digest) {
-            Ok(claim) => Self::claimed(claim, None),
+            Ok(claim) => Self::claimed(Kept { claim, sequel: None, overlap: None }),
             Err(error) => Self::Unclaimed { ticket: Some(ticket), error },
         }
     }
@@ -248,8 +257,33 @@ impl Waiting {
         Self::Unclaimed { ticket: None, error }
     }
 
-    fn claimed(claim: Claim, sequel: Option<Sequel>) -> Self {
-        Self::Claimed { kept: Kept { claim, sequel }, answer: None, have: Vec::new() }
+    /// A proxy gives a decode's ticket to one turn only, so one that is of no use is let go.
+    fn back(shared: &Shared, request: &dyn Request, way_back: WayBack) -> Self {
+        let (ticket, digest) = (&way_back.ticket, way_back.trail.digest());
+        let claim = match shared.engine.claim_with(request.id(), ticket, digest, request.facets()) {
+            Ok(claim) => claim,
+            Err(error) => return Self::Unclaimed { ticket: Some(way_back.ticket), error },
+        };
+        let overlap = match shared.bidirectional.enabled {
+            true => way_back.overlap(&shared.instance, request),
+            false => Err(Error::config("this instance needs `bidirectional_kv_xfer` too")),
+        };
+        match overlap {
+            Ok(overlap) if overlap.gain(shared, request, 0) > 0 => {
+                Self::claimed(Kept { claim, sequel: None, overlap: Some(overlap) })
+            }
+            useless => {
+                shared.engine.release(&claim);
+                useless.map_or_else(
+                    |error| Self::Unclaimed { ticket: None, error },
+                    |_| Self::Declined,
+                )
+            }
+        }
+    }
+
+    fn claimed(kept: Kept) -> Self {
+        Self::Claimed { kept: Box::new(kept), answer: None, have: Vec::new() }
     }
 
     /// Does what had to wait for the request to be at hand.
@@ -263,6 +297,7 @@ impl Waiting {
         }
         // The host may have cut the prompt since the claim, to hand it on.
         if let Self::Claimed { kept, answer, .. } = self
+            && kept.overlap.is_none()
             && let Err(error) = check_loadable(shared, request, kept.claim.ticket())
         {
             *answer = Some(Err(error));
@@ -274,6 +309,7 @@ impl Waiting {
             Self::Searching { search, .. } => search.failure(),
             Self::Claimed { answer, .. } => answer.as_ref()?.as_ref().err(),
             Self::Unclaimed { error, .. } => Some(error),
+            Self::Declined => None,
         }
     }
 
@@ -281,7 +317,7 @@ impl Waiting {
         match self {
             Self::Searching { search, .. } => search.abandon(shared),
             Self::Claimed { kept, .. } => kept.release(shared, self.failure()),
-            Self::Unclaimed { .. } => {}
+            Self::Unclaimed { .. } | Self::Declined => {}
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod batches;
 mod consumer;
+mod keeper;
 mod keys;
 mod params;
 mod pins;
@@ -10,6 +11,7 @@ mod push;
 mod resolver;
 mod scheduler;
 mod search;
+mod trail;
 mod worker;
 
 use std::net::SocketAddr;
@@ -20,7 +22,7 @@ use kvferry_engine::{Claim, Engine, EngineConfig, Error, Role, Ticket};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::{Connector, Instance, RequestId, SchedulerSide, WorkerSide};
+use crate::{Bidirectional, Connector, Instance, RequestId, SchedulerSide, WorkerSide};
 use scheduler::TransferScheduler;
 use worker::TransferWorker;
 
@@ -67,12 +69,14 @@ pub enum TransferRole {
 /// A request with [`REMOTE_DECODE_KEY`] set is offered when it completes, and returns a ticket
 /// under [`TICKET_KEY`]. A request that arrives with one claims it, and pulls what the host lacks.
 /// In [push mode](TransferMode::Push), decode needs no ticket, and loads while prefill computes.
+/// If it is [bidirectional](Self::bidirectional), the next turn's prefill loads what decode computed.
 pub struct TransferConnector {
     name: String,
     config: EngineConfig,
     transports: TransportRegistry,
     role: TransferRole,
     mode: TransferMode,
+    bidirectional: Bidirectional,
     /// Where the scheduler side that was last started from here listens.
     scheduler: Mutex<Option<SocketAddr>>,
 }
@@ -83,14 +87,20 @@ impl TransferConnector {
     /// A producer's ranks must find their scheduler: give it a fixed port, or start the scheduler
     /// side first and the ranks from the same connector.
     pub fn new(config: EngineConfig, transports: TransportRegistry, role: TransferRole) -> Self {
-        let (mode, scheduler) = Default::default();
-        Self { name: "transfer".into(), config, transports, role, mode, scheduler }
+        let (mode, bidirectional, scheduler) = Default::default();
+        Self { name: "transfer".into(), config, transports, role, mode, bidirectional, scheduler }
     }
 
     /// The same in another mode.
     #[must_use]
     pub fn mode(self, mode: TransferMode) -> Self {
         Self { mode, ..self }
+    }
+
+    /// The same with these settings of the way back from decode.
+    #[must_use]
+    pub fn bidirectional(self, bidirectional: Bidirectional) -> Self {
+        Self { bidirectional, ..self }
     }
 
     /// The same under another name.
@@ -103,6 +113,10 @@ impl TransferConnector {
         Engine::builder(config).role(role).transports(self.transports.clone()).start()
     }
 
+    fn ever_offers(&self) -> bool {
+        self.role != TransferRole::Consumer || self.bidirectional.enabled
+    }
+
     fn rank_config(&self) -> Result<EngineConfig, Error> {
         let mut config = self.config.clone();
         if !config.scheduler.as_ref().unwrap_or(&config.listen).ends_with(":0") {
@@ -110,10 +124,10 @@ impl TransferConnector {
         }
         let advice = "the ranks cannot find a scheduler on a free port; give `listen` a fixed one";
         match (*self.scheduler.lock(), self.role) {
-            (_, TransferRole::Consumer) => {}
+            _ if !self.ever_offers() => {}
             (Some(address), _) => config.scheduler = Some(address.to_string()),
             (None, TransferRole::Producer) => return Err(Error::config(advice)),
-            (None, TransferRole::Both) => tracing::warn!("this instance can only pull: {advice}"),
+            (None, _) => tracing::warn!("this instance can only pull: {advice}"),
         }
         Ok(config)
     }
@@ -136,14 +150,14 @@ impl Connector for TransferConnector {
         instance.check()?;
         let engine = self.start(self.config.clone(), Role::Scheduler { ranks: instance.ranks })?;
         *self.scheduler.lock() = Some(engine.address());
-        let (name, instance) = (&self.name, instance.clone());
-        Ok(Box::new(TransferScheduler::new(name, engine, instance, self.role, self.mode)))
+        Ok(Box::new(TransferScheduler::new(self, engine, instance.clone())))
     }
 
     fn worker(&self, instance: &Instance, rank: u32) -> Result<Box<dyn WorkerSide>, Error> {
         instance.check_rank(rank)?;
         let engine = self.start(self.rank_config()?, Role::Rank { rank, ranks: instance.ranks })?;
-        Ok(Box::new(TransferWorker::new(&self.name, engine, instance.clone(), rank, self.role)))
+        let (name, instance) = (&self.name, instance.clone());
+        Ok(Box::new(TransferWorker::new(name, engine, instance, rank, self.ever_offers())))
     }
 }
 
@@ -155,9 +169,11 @@ struct Step {
     /// Requests whose hold has ended. Only the scheduler's engine is sure to learn of that, as a
     /// rank may have missed the offer, so it is what makes every rank report once.
     released: Vec<RequestId>,
-    /// Requests that will be offered, and whose KV is whole once this step has run.
+    /// Requests that will be offered, and whose KV may be whole once this step has run.
     prefilled: Vec<RequestId>,
     chunks: Vec<Chunk>,
+    /// Requests whose KV an earlier step completes, which ranks may not have run when they finished.
+    fences: Vec<RequestId>,
 }
 
 /// How far a step takes a growing offer.
@@ -169,8 +185,13 @@ struct Chunk {
     blocks: Vec<Vec<BlockId>>,
 }
 
-/// A rank's number and layout, when it has registered a cache.
-type Report = Option<(u32, Layout)>;
+#[derive(Default, Serialize, Deserialize)]
+struct Report {
+    /// A rank's number and layout, when it has registered a cache.
+    layout: Option<(u32, Layout)>,
+    /// The [fences](Step::fences) that it has reached.
+    fences: Vec<RequestId>,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Load {

@@ -5,20 +5,27 @@ use std::net::SocketAddr;
 use kvferry_engine::{Error, ErrorKind, Ticket};
 use serde_json::Value;
 
+use super::trail::WayBack;
 use super::{REMOTE_DECODE_KEY, REMOTE_PREFILL_KEY, TICKET_KEY, TRANSFER_MODE_KEY};
 use crate::Params;
 
 const HOST: &str = "remote_host";
 const PORT: &str = "remote_port";
 const REQUEST_ID: &str = "remote_request_id";
-/// Only a prefill that runs NixlConnector returns these, with the address of its own side channel.
+/// A prefill returns these only if it runs NixlConnector, with the address of its own side channel.
 const NIXLS_BLOCKS: &str = "remote_block_ids";
+/// Only a decode returns this, whichever connector it runs.
+const DECODES_TOKENS: &str = "remote_num_tokens";
+const ENGINE_ID: &str = "remote_engine_id";
+const TP_SIZE: &str = "tp_size";
 const TRANSFER_ID: &str = "transfer_id";
 /// llm-d's tables for vLLM's offloading connector, and the name that it puts in both.
 const DECODER: &str = "remote_decoder";
 const PREFILLER: &str = "remote_prefiller";
 const SHARED_ID: &str = "kv_request_id";
 
+/// How a ticket begins.
+const TICKET_PREFIX: &str = "kvf1.";
 /// The longest name that DNS has.
 const HOST_BYTES: usize = 253;
 
@@ -40,7 +47,7 @@ impl<'a> Order<'a> {
     }
 }
 
-/// How decode can find a prompt's KV.
+/// How an instance can find a prompt's KV.
 pub(super) enum Lead<'a> {
     /// With the room in which its prefill keeps each sequence, if a router has named one.
     Ticket(Ticket, Option<&'a str>),
@@ -49,6 +56,8 @@ pub(super) enum Lead<'a> {
         port: u16,
         room: Option<&'a str>,
     },
+    /// The last turn's decode holds a sequence with which the prompt may begin.
+    Back(WayBack),
 }
 
 impl<'a> Lead<'a> {
@@ -72,7 +81,7 @@ impl<'a> Lead<'a> {
             };
             Self::address(prefiller, Some(room))
         } else if !is_set(params, REMOTE_PREFILL_KEY) {
-            Ok(None)
+            Self::back(params)
         } else if has(params, HOST) && !has(params, NIXLS_BLOCKS) {
             Self::address(params, text(params, TRANSFER_ID).or(text(params, REQUEST_ID)))
         } else {
@@ -81,6 +90,21 @@ impl<'a> Lead<'a> {
                  kvferry; pass on all of prefill's transfer params"
             ))
         }
+    }
+
+    fn back(params: &Params) -> Result<Option<Self>, Error> {
+        let name = text(params, REQUEST_ID).unwrap_or_default();
+        let is_from_decode = has(params, DECODES_TOKENS) || name.starts_with(TICKET_PREFIX);
+        if !is_from_decode || Order::read(params).is_none() {
+            return Ok(None);
+        }
+        let way_back = name.parse().map_err(|error: Error| {
+            Error::new(
+                error.kind(),
+                format!("`{REQUEST_ID}` must be as decode returned it: {error}"),
+            )
+        })?;
+        Ok(Some(Self::Back(way_back)))
     }
 
     fn address(params: &'a Params, room: Option<&'a str>) -> Result<Option<Self>, Error> {
@@ -108,15 +132,33 @@ pub(super) fn invitation(address: SocketAddr, ranks: u32, room: &str, is_named: 
     let pairs: [(&str, Value); 6] = [
         (TRANSFER_MODE_KEY, "push".into()),
         // The same after a restart: llm-d takes a new one as a reason to send to decode again.
-        ("remote_engine_id", address.to_string().into()),
+        (ENGINE_ID, address.to_string().into()),
         (HOST, address.ip().to_string().into()),
         (PORT, address.port().into()),
         // Routers insist on it, and decode does not read it.
-        ("tp_size", ranks.into()),
+        (TP_SIZE, ranks.into()),
         (REQUEST_ID, room.into()),
     ];
     let named = is_named.then(|| (TRANSFER_ID, room.into()));
     pairs.into_iter().chain(named).map(|(key, value)| (key.into(), value)).collect()
+}
+
+/// What decode answers when it keeps its KV. Proxies pass on only NixlConnector's keys, and some
+/// insist on all of them. Prefill needs only the request's id.
+pub(super) fn way_back(way_back: &WayBack, ranks: u32) -> Params {
+    let address = way_back.ticket.address();
+    let pairs: [(&str, Value); 9] = [
+        (REMOTE_PREFILL_KEY, false.into()),
+        (REMOTE_DECODE_KEY, true.into()),
+        (REQUEST_ID, way_back.to_string().into()),
+        (DECODES_TOKENS, way_back.ticket.tokens().into()),
+        (NIXLS_BLOCKS, vec![vec![0]].into()),
+        (ENGINE_ID, address.to_string().into()),
+        (HOST, address.ip().to_string().into()),
+        (PORT, address.port().into()),
+        (TP_SIZE, ranks.into()),
+    ];
+    pairs.into_iter().map(|(key, value)| (key.into(), value)).collect()
 }
 
 fn has(params: &Params, key: &str) -> bool {

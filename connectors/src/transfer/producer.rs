@@ -41,11 +41,25 @@ enum Stage {
 
 /// What a request's blocks hold.
 #[derive(Clone, Copy, PartialEq)]
-enum Kv {
+pub(super) enum Kv {
     Nothing,
     Current,
     /// Some of it is from before a reset.
     Outdated,
+}
+
+impl Kv {
+    pub fn begin(&mut self) {
+        if *self == Self::Nothing {
+            *self = Self::Current;
+        }
+    }
+
+    pub fn outdate(&mut self) {
+        if *self == Self::Current {
+            *self = Self::Outdated;
+        }
+    }
 }
 
 impl Producer {
@@ -67,10 +81,8 @@ impl Producer {
     }
 
     pub fn allocated(&mut self, request: &str) {
-        if let Some(Handoff { stage: Stage::Prefilling(kv @ Kv::Nothing), .. }) =
-            self.requests.get_mut(request)
-        {
-            *kv = Kv::Current;
+        if let Some(Handoff { stage: Stage::Prefilling(kv), .. }) = self.requests.get_mut(request) {
+            kv.begin();
         }
     }
 
@@ -207,8 +219,8 @@ impl Producer {
         for handoff in self.requests.values_mut() {
             handoff.recall(shared, Duration::ZERO);
             handoff.push.iter_mut().for_each(|push| push.interrupt(shared));
-            if let Stage::Prefilling(kv @ Kv::Current) = &mut handoff.stage {
-                *kv = Kv::Outdated;
+            if let Stage::Prefilling(kv) = &mut handoff.stage {
+                kv.outdate();
             }
         }
     }
@@ -341,7 +353,11 @@ impl Handoff {
     }
 }
 
-fn tables_up_to(shared: &Shared, tables: &[Vec<BlockId>], tokens: u32) -> Vec<Vec<BlockId>> {
+pub(super) fn tables_up_to(
+    shared: &Shared,
+    tables: &[Vec<BlockId>],
+    tokens: u32,
+) -> Vec<Vec<BlockId>> {
     let groups = shared.instance.groups.iter().enumerate();
     groups.map(|(index, group)| group.table_up_to(tables.get(index), tokens)).collect()
 }

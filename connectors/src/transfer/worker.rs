@@ -8,7 +8,7 @@ use kvferry_engine::layout::GroupKind;
 use kvferry_engine::memory::{Cache, DeviceEvent};
 use kvferry_engine::{Advance, Engine, Error, ErrorKind, Event, Pull, PullId};
 
-use super::{Chunk, Load, Report, Step, TransferRole};
+use super::{Chunk, Load, Report, Step};
 use crate::stats::{Meter, metric};
 use crate::{Completion, Instance, Message, Outcome, Output, RequestId, Stat, WorkerSide};
 
@@ -16,7 +16,7 @@ pub(super) struct TransferWorker {
     engine: Engine,
     instance: Instance,
     rank: u32,
-    role: TransferRole,
+    ever_offers: bool,
     meter: Meter,
     registered: bool,
     unstarted: Vec<Load>,
@@ -28,6 +28,7 @@ pub(super) struct TransferWorker {
     streamed_layers: HashSet<String>,
     pulls: HashMap<RequestId, PullId>,
     completions: Vec<Completion>,
+    fences: Vec<RequestId>,
 }
 
 impl TransferWorker {
@@ -36,16 +37,16 @@ impl TransferWorker {
         engine: Engine,
         instance: Instance,
         rank: u32,
-        role: TransferRole,
+        ever_offers: bool,
     ) -> Self {
         let (registered, unstarted, prefilled, pulls, completions) = Default::default();
-        let (chunks, streamed_layers) = Default::default();
+        let (chunks, streamed_layers, fences) = Default::default();
         let meter = Meter::new(name);
         Self {
             engine,
             instance,
             rank,
-            role,
+            ever_offers,
             meter,
             registered,
             unstarted,
@@ -54,6 +55,7 @@ impl TransferWorker {
             streamed_layers,
             pulls,
             completions,
+            fences,
         }
     }
 
@@ -102,13 +104,13 @@ impl TransferWorker {
 impl WorkerSide for TransferWorker {
     fn register(&mut self, cache: Cache) -> Result<Message, Error> {
         self.instance.check_layout(cache.layout())?;
-        let report: Report = Some((self.rank, (**cache.layout()).clone()));
+        let layout = Some((self.rank, (**cache.layout()).clone()));
         let full = cache.layout().groups.iter().filter(|group| group.kind == GroupKind::Full);
         let layers = full.flat_map(|group| &group.parts).map(|part| part.name.clone()).collect();
         self.engine.register(cache)?;
         self.streamed_layers = layers;
         self.registered = true;
-        Message::encode(&report)
+        Message::encode(&Report { layout, ..Report::default() })
     }
 
     fn deregister(&mut self) -> Result<(), Error> {
@@ -120,7 +122,8 @@ impl WorkerSide for TransferWorker {
     }
 
     fn begin_step(&mut self, metadata: &Message) -> Result<(), Error> {
-        let Step { loads, cancels, released, prefilled, chunks } = metadata.decode()?;
+        let Step { loads, cancels, released, prefilled, chunks, fences } = metadata.decode()?;
+        self.fences.extend(fences);
         self.chunks.extend(chunks);
         if !prefilled.is_empty() {
             self.prefilled.get_or_insert_default().extend(prefilled);
@@ -152,7 +155,7 @@ impl WorkerSide for TransferWorker {
         self.advance(None, after.as_ref());
         self.chunks.clear();
         let prefilled = self.prefilled.as_mut().map(mem::take);
-        let Some(event) = after.filter(|_| self.role != TransferRole::Consumer) else { return };
+        let Some(event) = after.filter(|_| self.ever_offers) else { return };
         if prefilled.as_ref().is_none_or(|requests| !requests.is_empty()) {
             self.engine.step_completes(prefilled.unwrap_or_default(), event);
         }
@@ -173,12 +176,12 @@ impl WorkerSide for TransferWorker {
                 _ => {}
             }
         }
-        match self.engine.failure() {
-            Some(error) => Err(error),
-            None => {
-                Ok(Output { completions: mem::take(&mut self.completions), ..Output::default() })
-            }
+        if let Some(error) = self.engine.failure() {
+            return Err(error);
         }
+        let report =
+            Message::encode(&Report { layout: None, fences: mem::take(&mut self.fences) })?;
+        Ok(Output { completions: mem::take(&mut self.completions), report })
     }
 
     fn stats(&self) -> Vec<Stat> {

@@ -1,5 +1,6 @@
 //! The connectors, driven as a host drives them.
 
+mod back;
 mod batches;
 mod config;
 mod conformance;

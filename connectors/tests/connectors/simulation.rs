@@ -6,20 +6,26 @@ use std::time::Duration;
 use fastrand::Rng;
 use kvferry_connectors::testing::simulate;
 use kvferry_connectors::{
-    Connector, MultiConnector, TransferConnector, TransferMode, TransferRole,
+    Bidirectional, Connector, MultiConnector, TransferConnector, TransferMode, TransferRole,
 };
 use kvferry_engine::transport::TransportError;
 use kvferry_mock::{Mock, Script};
 
-use crate::support::{engine_config, offload, transfer, transports};
+use crate::support::{engine_config, offload, transfer, transfer_as, transports};
 
 /// A side that is aborted or reset just as the other is preempted tells that nothing, so some
 /// waits here end only by a timeout.
-fn pushing(mock: &Mock) -> Box<dyn Connector> {
+fn pushing(mock: &Mock) -> TransferConnector {
     let mut config = engine_config();
     (config.lease, config.key_timeout) = (Duration::from_millis(500), Duration::from_millis(500));
     let connector = TransferConnector::new(config, transports(mock), TransferRole::Both);
-    Box::new(connector.mode(TransferMode::Push))
+    connector.mode(TransferMode::Push)
+}
+
+fn both_ways(connector: TransferConnector) -> Box<dyn Connector> {
+    let mut bidirectional = Bidirectional::on();
+    bidirectional.recompute_threshold = 8;
+    Box::new(connector.bidirectional(bidirectional))
 }
 
 /// One transfer and up to two stores, some of them tiny, in any order and nesting.
@@ -50,19 +56,30 @@ fn faulty(random: &mut Rng) -> Mock {
 
 #[test]
 fn random_stacks_keep_bytes_right_complete_once_and_hold_nothing() {
-    run_seeds(transfer, false);
+    run_seeds(transfer, false, false);
 }
 
 #[test]
 fn random_stacks_that_push_do_so_too() {
-    run_seeds(pushing, true);
+    run_seeds(|mock| Box::new(pushing(mock)), true, false);
 }
 
-fn run_seeds(transfer: fn(&Mock) -> Box<dyn Connector>, pushes: bool) {
-    const USUAL: &str = "0..12";
-    let seeds = std::env::var("KVFERRY_SEEDS").unwrap_or(USUAL.into());
+#[test]
+fn random_stacks_that_load_back_from_decode_do_so_too() {
+    run_seeds(|mock| both_ways(transfer_as(TransferRole::Both, mock)), false, true);
+}
+
+#[test]
+fn random_stacks_that_push_and_load_back_do_so_too() {
+    run_seeds(|mock| both_ways(pushing(mock)), true, true);
+}
+
+fn run_seeds(transfer: fn(&Mock) -> Box<dyn Connector>, pushes: bool, returns: bool) {
+    let usual = if returns { "0..6" } else { "0..12" };
+    let seeds = std::env::var("KVFERRY_SEEDS").unwrap_or(usual.into());
     let (first, end) = seeds.split_once("..").expect("KVFERRY_SEEDS is FIRST..END");
     let (mut loaded, mut failed, mut concurrent) = (BTreeMap::<_, u32>::new(), 0, 0);
+    let mut returned = 0;
     for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
         let mut random = Rng::with_seed(!seed);
         let mock = faulty(&mut random);
@@ -74,8 +91,12 @@ fn run_seeds(transfer: fn(&Mock) -> Box<dyn Connector>, pushes: bool) {
             .for_each(|(name, n)| *loaded.entry(name).or_default() += n);
         failed += summary.failed_loads;
         concurrent += summary.concurrent_tokens;
+        returned += summary.returned_tokens;
     }
-    println!("loaded {loaded:?}, {concurrent} concurrently, and {failed} loads failed");
+    println!(
+        "loaded {loaded:?}, {concurrent} concurrently, {returned} back, and {failed} loads failed"
+    );
     // A single seed that is replayed need not exercise everything.
-    assert!(seeds != USUAL || (loaded.len() == 2 && failed > 0 && (concurrent > 0) == pushes));
+    assert!(seeds != usual || (loaded.len() == 2 && failed > 0 && (concurrent > 0) == pushes));
+    assert!(seeds != usual || (returned > 0) == returns);
 }

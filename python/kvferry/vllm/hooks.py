@@ -80,6 +80,19 @@ def listen(manager: Any, listener: Listener) -> None:
     manager.kvferry_listeners = [*getattr(manager, "kvferry_listeners", ()), listener]
 
 
+def watch_shortages(manager: Any, make_room: Callable[[Any], None]) -> None:
+    """Tells of each request for which `manager` lacks blocks. Its own hook skips any with a hit."""
+    allocate = manager.allocate_slots
+
+    @functools.wraps(allocate)
+    def allocate_or_tell(request: Any, *args: Any, **kwargs: Any) -> Any:
+        if (blocks := allocate(request, *args, **kwargs)) is None:
+            make_room(request)
+        return blocks
+
+    manager.allocate_slots = allocate_or_tell
+
+
 @contextmanager
 def _collective_rpc(
     listener: Listener, core: Any, method: Any, args: Any, kwargs: Any
@@ -180,6 +193,7 @@ def check() -> None:
     _expect(_CORE, "compute_weight_checksums")
     _expect(_CORE, "reset_encoder_cache")
     _expect(_SCHEDULER, "reset_connector_cache")
+    _expect(_MANAGER, "allocate_slots", "request")
     _expect(_MANAGER, "evict_blocks", "block_ids")
     _expect(_WORKER, "reload_weights", "weights_iterator", "weights_path")
     for name in _UPDATE_CALLS:

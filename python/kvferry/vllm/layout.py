@@ -113,6 +113,13 @@ class Instance:
         self.stops_short = any(group.recurrent or group.window is not None for group in self.groups)
         # A drafter that looks further ahead rewrites the KV of the last few tokens.
         self.withhold_tokens: int = max(int(self.stops_short), config.num_reprefillable_tokens)
+        # After decoding, a state may lie in the block of an accepted draft, or lag behind a ring of
+        # inputs. A window cannot be offered without the tokens that a drafter will rewrite.
+        moves_state = config.speculative_config is not None or config.cache_config.use_replayssm
+        self.can_offer_decoded = not (
+            (moves_state and any(group.recurrent for group in self.groups))
+            or (self.stops_short and config.num_reprefillable_tokens)
+        )
 
 
 def preferred(config: VllmConfig) -> str | None:

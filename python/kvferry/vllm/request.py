@@ -1,6 +1,7 @@
 """A vLLM request, as a connector asks about it."""
 
 import hashlib
+import itertools
 import json
 import math
 import re
@@ -112,6 +113,25 @@ class Prompt:
         if embeddings is not None:
             digest.update(embeddings[:tokens].cpu().contiguous().view(torch.uint8).numpy())
         return digest.digest()
+
+    def prefix_digests(self, ends: list[int]) -> list[bytes]:
+        """Covers what `digest` does, and generated tokens too. Every release must agree on it."""
+        request, all_media = self._request, self._media()
+        lora, embeddings = request.lora_request, request.prompt_embeds
+        is_token = request.prompt_is_token_ids
+        context = (self._clients_salt, lora and (lora.lora_name, lora.lora_path))
+        running, digests = hashlib.sha256(ascii(context).encode()), []
+        for start, end in itertools.pairwise([0, *(end for end in ends if end <= self.tokens)]):
+            media = [medium for medium in all_media if start <= medium[1] < end]
+            rows = range(start, 0 if embeddings is None else min(end, len(embeddings)))
+            embedded = [row for row in rows if not (is_token and is_token[row])]
+            running.update(ascii((end, media, embedded, embedded and embeddings.dtype)).encode())
+            with memoryview(request._all_token_ids) as ids:
+                running.update(ids[start:end])
+            if embedded:
+                running.update(embeddings[embedded].cpu().view(torch.uint8).numpy())
+            digests.append(running.digest())
+        return digests
 
     def facets(self) -> dict[str, str] | None:
         adapter = self._request.lora_request

@@ -59,7 +59,7 @@ def params_of(request: Request) -> dict[str, Any]:
     name = _without_suffix(request.request_id)
     if params.get(_FIRST_TURN, name) != name:
         return {}  # It follows a tool's call, and no prefill has seen it.
-    if not _FROM_HEADER.fullmatch(_without_sample(name)[0]):
+    if not _FROM_HEADER.fullmatch(_without_sample(name)[0]) and not leads_to_decode(params):
         params.pop("remote_request_id", None)  # It repeats a header that prefill has ignored too.
     call = place_of(request.request_id).call
     # vllm-router's id is its own name for the handoff, and it sends decode no ticket.
@@ -70,6 +70,11 @@ def params_of(request: Request) -> dict[str, Any]:
 
 def asks_for_offer(params: dict[str, Any]) -> bool:
     return bool(params.get("do_remote_decode") or params.get("remote_decoder"))
+
+
+def leads_to_decode(params: dict[str, Any]) -> bool:
+    """Whether they are what the last turn's decode returned."""
+    return asks_for_offer(params) and str(params.get("remote_request_id")).startswith("kvf1.")
 
 
 def leads_to_kv(params: dict[str, Any]) -> bool:

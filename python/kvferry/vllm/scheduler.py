@@ -1,9 +1,11 @@
 """Translates the calls of vLLM's scheduler onto a stack's scheduler side."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.utils import MROPE_POSITION_DELTA_KEY
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     SupportsHMA,
@@ -34,6 +36,8 @@ class _Live:
     prompt: Prompt
     offered: bool
     """Whether a router asked for its KV."""
+    may_be_kept: bool
+    """Whether the next turn's prefill may ask for it."""
     is_doomed: bool = False
     preemptions: int = 0
     local_tokens: int = 0
@@ -50,7 +54,7 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         self._offloaders = set(stack.offloaders)
         self._scheduler = stack.scheduler(self._instance)
         self._live: dict[str, _Live] = {}
-        self._has_kv = self._is_paused = False
+        self._has_kv = self._is_paused = self._is_making_room = False
         self.reset_connectors: Callable[[], bool] = lambda: True
         """Reaches the other children of vLLM's MultiConnector too, once a step has run."""
         self.doomed: set[str] = set()
@@ -63,6 +67,19 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         self._pins = Pins(self._scheduler, kv_cache_manager.block_pool)
         hooks.listen(kv_cache_manager, self)
+        if self._settings.is_bidirectional:
+            hooks.watch_shortages(kv_cache_manager, self._make_room)
+
+    def _make_room(self, request: Request) -> None:
+        """vLLM does not say how many blocks it lacks. If this is too few, it fails again."""
+        live = self._live[request.request_id]
+        tokens = request.num_tokens - (request.num_computed_tokens or live.local_tokens)
+        needed = 0
+        for group in self._instance.groups:
+            kept = 1 if group.recurrent else min(tokens, group.window or tokens)
+            needed += math.ceil(kept / group.tokens_per_block)
+        free = self._kv_cache_manager.block_pool.get_num_free_blocks()
+        self._is_making_room = self._scheduler.reclaim(max(1, needed - free))
 
     def _forget_kv(self) -> None:
         """`reset_prefix_cache` would fail for as long as any request runs."""
@@ -89,7 +106,12 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
             self.identity.resolve()
         if request.lora_request:
             self.identity.adapter_requested(request.lora_request)
-        live = _Live(request, Prompt(request, self.identity), offered)
+        if routing.leads_to_decode(params):
+            # vLLM adds it to decode's reply, and would take it for this prompt's.
+            request.kv_transfer_params.pop(MROPE_POSITION_DELTA_KEY, None)
+        may_be_kept = self._settings.is_bidirectional and bool(params) and not offered
+        live = _Live(request, Prompt(request, self.identity), offered, may_be_kept)
+        live.prompt.is_offerable = not may_be_kept or self._instance.can_offer_decoded
         self._live[request.request_id] = live
         if live.prompt.absent_until and request.skip_reading_external_kv:
             self._doom(live)
@@ -109,7 +131,8 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
 
     def may_load_async(self, request: Request) -> bool:
         params = request.kv_transfer_params or {}
-        return bool(params.get("do_remote_prefill") or params.get("remote_prefiller"))
+        expects = params.get("do_remote_prefill") or params.get("remote_prefiller")
+        return bool(expects) or routing.leads_to_decode(params)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
@@ -194,8 +217,9 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
                 live.prompt.isolate()
                 tables = self._kv_cache_manager.get_block_ids(request_id)
                 self._kv_cache_manager.evict_blocks({block for table in tables for block in table})
-            elif (live.offered or self._offloaders) and not live.is_doomed:
+            elif (live.offered or live.may_be_kept or self._offloaders) and not live.is_doomed:
                 self._scheduler.computed(live.prompt, start, start + tokens, self._tables)
+        self._is_making_room = False
         step = Step(self._scheduler.build_step())
         self._pins.update()
         return step
@@ -206,7 +230,7 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
     def has_pending_block_frees(self) -> bool:
         # A preemption frees no pinned block, so vLLM would go on to preempt every other request.
         streaming = filter(None, map(self._live.get, self._pins.requests))
-        return bool(self._pins.aborted) or any(
+        return bool(self._is_making_room or self._pins.aborted) or any(
             live.request.status == RequestStatus.PREEMPTED for live in streaming
         )
 

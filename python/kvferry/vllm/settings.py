@@ -42,6 +42,7 @@ class Settings:
         self.elastic: bool = settings["elastic"]
         self.stream_layers: bool = settings["stream_layers"]
         self.unpinned: bool = settings["unpinned"]
+        self.is_bidirectional: bool = settings["is_bidirectional"]
         self._cache_access: list[str] = settings["cache_access"]
 
     def cache_access(self) -> KVCacheAccess:

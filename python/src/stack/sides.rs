@@ -113,6 +113,14 @@ impl connectors::Request for Request<'_> {
         })
     }
 
+    fn prefix_digests(&self, ends: &[u32]) -> Vec<Digest> {
+        self.ask(|object| {
+            let digests: Vec<PyBackedBytes> =
+                object.call_method1("prefix_digests", (ends,))?.extract()?;
+            digests.iter().map(|bytes| to_digest(bytes)).collect()
+        })
+    }
+
     fn block_hashes(&self, first: usize) -> Vec<Digest> {
         self.ask(|object| {
             let hashes: Vec<PyBackedBytes> =
@@ -234,6 +242,10 @@ impl SchedulerSide {
             PinChange::Unpin { request, blocks } => (request.to_string(), false, blocks.concat()),
         };
         Ok(self.side.get()?.take_pins().into_iter().map(flat).collect())
+    }
+
+    fn reclaim(&mut self, blocks: u32) -> PyResult<bool> {
+        self.side.get().map(|side| side.reclaim(blocks))
     }
 
     fn absorb(&mut self, report: &[u8]) -> PyResult<()> {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Server;
-use crate::connectors::{ConnectorConfig, TransferRole};
+use crate::connectors::{Bidirectional, ConnectorConfig, TransferRole};
 use crate::{Config, Error};
 
 const HOST_VARIABLE: &str = "VLLM_NIXL_SIDE_CHANNEL_HOST";
@@ -42,6 +42,17 @@ pub(super) struct Head {
     addresses: Addresses,
 }
 
+/// Nobody dials a consumer, unless it keeps its KV for the next turn.
+fn is_dialled(config: &Config) -> bool {
+    fn turns_it_on(connector: &ConnectorConfig) -> bool {
+        let stated = Bidirectional::default().with_taken(&mut connector.options.clone());
+        stated.is_ok_and(|it| it.enabled) || connector.connectors.iter().any(turns_it_on)
+    }
+    config.role != TransferRole::Consumer
+        || config.bidirectional.enabled
+        || config.connectors.iter().any(turns_it_on)
+}
+
 /// `listen` for a config that states none.
 pub(super) fn default_listen(config: &Config, server: &Server) -> Result<String, Error> {
     let host = server.side_channel_host.clone().or_else(|| env::var(HOST_VARIABLE).ok());
@@ -54,8 +65,7 @@ pub(super) fn default_listen(config: &Config, server: &Server) -> Result<String,
         config.engine.advertise.iter().any(|it| HostPort::parse("advertise", it).is_some());
     let port = match stated {
         Some(port) => port,
-        // Nobody dials a consumer.
-        None if config.role == TransferRole::Consumer && !is_forwarded => 0,
+        None if !is_dialled(config) && !is_forwarded => 0,
         None => ports.map_or(DEFAULT_PORT, |ports| *ports.start()),
     };
     Ok(HostPort::new(host.as_deref().unwrap_or("127.0.0.1"), port).to_string())
@@ -63,6 +73,7 @@ pub(super) fn default_listen(config: &Config, server: &Server) -> Result<String,
 
 /// Each data-parallel engine is an instance of its own, on the ports after the one before it.
 pub(super) fn offset(config: &mut Config, server: &Server) -> Result<(), Error> {
+    let is_dialled = is_dialled(config);
     let (engine, index) = (&mut config.engine, u64::from(server.data_parallel_index));
     // These stay where they are on a host that has one engine, as scrapers and firewalls expect.
     let on_host = u64::from(server.data_parallel_index_on_host);
@@ -70,7 +81,7 @@ pub(super) fn offset(config: &mut Config, server: &Server) -> Result<(), Error> 
         [("listen", Some(&engine.listen)), ("scheduler", engine.scheduler.as_ref())]
     {
         let Some(address) = address else { continue };
-        if HostPort::of(key, address)?.port == 0 && config.role != TransferRole::Consumer {
+        if HostPort::of(key, address)?.port == 0 && is_dialled {
             let advice = "needs a port other than 0, for the ranks to find it";
             return Err(Error::config(format!("`{key}` {advice}")));
         }
@@ -119,7 +130,7 @@ pub(super) fn follow(config: &mut Config, head: &Head) -> Result<(), Error> {
     let is_elsewhere = !is_own(host);
     if config.engine.scheduler.is_none() {
         if is_elsewhere && bound.is_loopback() {
-            return stay_apart(config.role, &front, node);
+            return stay_apart(config, &front, node);
         }
         let dialled = if bound.is_unspecified() { node } else { bound };
         config.engine.scheduler = Some(SocketAddr::new(dialled, front.port).to_string());
@@ -154,14 +165,14 @@ fn is_own(host: IpAddr) -> bool {
 }
 
 /// A rank that cannot reach its scheduler can still pull.
-fn stay_apart(role: TransferRole, front: &HostPort, node: IpAddr) -> Result<(), Error> {
+fn stay_apart(config: &Config, front: &HostPort, node: IpAddr) -> Result<(), Error> {
     let cause = format!(
         "the scheduler listens on {front} of {node}, which a rank on another host cannot reach; \
          set `listen` or {HOST_VARIABLE} there to an address that it can"
     );
-    match role {
+    match config.role {
         TransferRole::Producer => return Err(Error::config(cause)),
-        TransferRole::Both => tracing::warn!("this instance can only pull: {cause}"),
+        _ if is_dialled(config) => tracing::warn!("this instance can only pull: {cause}"),
         _ => {}
     }
     Ok(())
@@ -249,6 +260,12 @@ mod tests {
         for (role, options, expected) in [
             ("kv_both", json!({}), "127.0.0.1:5602 - - -"),
             ("kv_consumer", json!({"metrics_listen": "a:9400"}), "127.0.0.1:0 - - a:9405"),
+            ("kv_consumer", json!({"bidirectional_kv_xfer": true}), "127.0.0.1:5602 - - -"),
+            (
+                "kv_consumer",
+                json!({"connectors": [{"kind": "transfer", "bidirectional_kv_xfer": 1}]}),
+                "127.0.0.1:5602 - - -",
+            ),
             ("kv_both", json!({"ports": [70, 90]}), "127.0.0.1:72 - - -"),
             ("kv_consumer", json!({"ports": [70, 90]}), "127.0.0.1:0 - - -"),
             (

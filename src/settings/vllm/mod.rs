@@ -59,6 +59,7 @@ pub struct Settings {
     #[serde(flatten)]
     options: Options,
     unpinned: bool,
+    is_bidirectional: bool,
     /// The names of the flags of vLLM's `KVCacheAccess`.
     cache_access: &'static [&'static str],
     /// The names of the stack's offload connectors.
@@ -120,6 +121,7 @@ impl Adapter {
         let settings = Settings {
             options: self.options.clone(),
             unpinned: self.unpinned,
+            is_bidirectional: members.is_bidirectional,
             cache_access: self.cache_access(pinned, members.transfers.iter().any(may_map))?,
             offloaders: members.stores.into_iter().map(|(name, _)| name).collect(),
             addresses: Addresses::of(&self.config),

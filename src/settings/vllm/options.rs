@@ -53,11 +53,7 @@ impl Options {
 
 /// NixlConnector's options that kvferry lacks are accepted only where they ask for nothing.
 fn take_nixls(keys: &mut Params) -> Result<(), Error> {
-    const ONE_WAY: &str = "has no bidirectional transfer yet";
     for (name, harmless, advice) in [
-        ("bidirectional_kv_xfer", json!(false), ONE_WAY),
-        ("decoder_kv_blocks_ttl", Value::Null, ONE_WAY),
-        ("kv_recompute_threshold", Value::Null, ONE_WAY),
         ("mamba_checkpoint_backoff", json!(false), "hands a state over one token early"),
         ("enforce_handshake_compat", json!(true), "always checks; see `model_name`"),
         ("backends", json!(["UCX"]), "chooses by `transports`"),
