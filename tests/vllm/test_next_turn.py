@@ -112,9 +112,15 @@ def test_a_stop_token_that_is_found_while_the_next_step_runs(connect, layers, lo
         assert chat.loaded_back(history + new_prompt(9), reply) == loaded
 
 
-def test_a_state_is_not_kept_under_speculation(connect):
-    chat = connect(MODELS[4])
-    chat.decode.scheduler.connector._instance.can_offer_decoded = False
+def test_only_a_state_is_not_kept_under_speculation(connect):
+    ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
+    chat = connect(MODELS[2], decode={"speculative_config": dict(ngram)})
+    history, reply = chat.begin(new_prompt(70), 5)
+    request = chat.prefill.add(history + new_prompt(9), reply, max_tokens=1)
+    run([chat.prefill], request.is_finished)
+    assert chat.prefill.stat(LOADED) == 74
+
+    chat = connect(MODELS[4], decode={"speculative_config": dict(ngram)})
     assert chat.begin(new_prompt(70), 5)[1] is None
     drain(chat.decode)
     assert chat.decode.stat("kvferry_connector_refused_offers_total") == 1
