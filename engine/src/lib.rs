@@ -72,6 +72,8 @@ pub use api::{Engine, EngineBuilder};
 pub use config::EngineConfig;
 pub use error::{Error, ErrorKind, Remedy};
 pub use ids::{ClaimId, Digest, HoldId, PullId};
+#[doc(hidden)]
+pub use peer::calls::{Call, Desk, Line};
 pub use ticket::Ticket;
 pub use types::{
     Advance, Claim, Event, Fingerprint, HoldStatus, Inspection, Meeting, Offer, PeerStatus, Pull,

@@ -87,7 +87,10 @@ impl Message {
     pub fn own_bytes(&self) -> usize {
         let beside = match self {
             Self::Query { query: Query::Transport { request: bytes, .. }, .. }
-            | Self::Reply { reply: Reply::Transport(Ok(bytes)), .. } => bytes.len(),
+            | Self::Query { query: Query::Call(bytes), .. }
+            | Self::Reply { reply: Reply::Transport(Ok(bytes)) | Reply::Call(bytes), .. } => {
+                bytes.len()
+            }
             Self::Reply { reply: Reply::Ranks { addresses, .. }, .. } => {
                 size_of_val(&addresses[..])
             }
@@ -312,6 +315,8 @@ pub(crate) enum Query {
     Withdraw {
         request: Arc<str>,
     },
+    /// For the host's desk.
+    Call(Vec<u8>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -328,6 +333,7 @@ pub(crate) enum Reply {
     Withdrawn {
         holds: usize,
     },
+    Call(Vec<u8>),
 }
 
 /// A rank's registered cache.

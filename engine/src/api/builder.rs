@@ -9,6 +9,7 @@ use crate::error::Error;
 use crate::ids::Incarnation;
 use crate::link::network::{Network, Tcp};
 use crate::link::trust::Trust;
+use crate::peer::calls::Desk;
 use crate::runtime::{self, Addresses, Setup};
 use crate::shared::health::Health;
 use crate::shared::transports::{self, Transports};
@@ -22,13 +23,15 @@ pub struct EngineBuilder {
     config: EngineConfig,
     role: Role,
     transports: TransportRegistry,
+    desk: Desk,
+    is_beside: bool,
     pub(crate) network: Arc<dyn Network>,
 }
 
 impl EngineBuilder {
     pub(super) fn new(config: EngineConfig) -> Self {
-        let (role, transports) = Default::default();
-        Self { config, role, transports, network: Arc::new(Tcp) }
+        let (role, transports, desk, is_beside) = Default::default();
+        Self { config, role, transports, desk, is_beside, network: Arc::new(Tcp) }
     }
 
     /// Sets its part in its instance. The default is [`Role::Solo`].
@@ -39,6 +42,18 @@ impl EngineBuilder {
     /// Sets the transports that its config can choose from.
     pub fn transports(self, transports: TransportRegistry) -> Self {
         Self { transports, ..self }
+    }
+
+    /// Sets where the calls go that peers make to this engine.
+    #[doc(hidden)]
+    pub fn desk(self, desk: Desk) -> Self {
+        Self { desk, ..self }
+    }
+
+    /// Leaves `listen` to another engine of the instance, and takes a free port as a rank does.
+    #[doc(hidden)]
+    pub fn beside(self) -> Self {
+        Self { is_beside: true, ..self }
     }
 
     /// Checks the config as [`start`](Self::start) would, without listening or starting anything.
@@ -55,7 +70,7 @@ impl EngineBuilder {
     /// A setting is wrong, the address is taken, or no transport works here.
     pub fn start(self) -> Result<Engine, Error> {
         let (trust, addresses) = self.resolve()?;
-        let Self { config, role, transports, network } = self;
+        let Self { config, role, transports, desk, network, .. } = self;
         let random = getrandom::u64()
             .map_err(|error| Error::config(format!("the system has no random numbers: {error}")))?;
         let telemetry = Arc::new(Telemetry::default());
@@ -78,6 +93,7 @@ impl EngineBuilder {
             transports,
             telemetry,
             health,
+            desk,
         };
         let (runtime, thread) = runtime::start(setup)?;
         Ok(Engine::new(runtime, thread))
@@ -95,7 +111,10 @@ impl EngineBuilder {
         }
 
         let trust = Trust::new(config)?;
-        let addresses = Addresses::new(config, *role, &trust)?;
+        let mut addresses = Addresses::new(config, *role, &trust)?;
+        if self.is_beside {
+            addresses.listen.set_port(0);
+        }
         Ok((trust, addresses))
     }
 }

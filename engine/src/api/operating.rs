@@ -1,9 +1,12 @@
 //! What concerns an instance as a whole: what it is, how it is doing, and taking it out of service.
 
+use std::net::SocketAddr;
+
 use crate::api::Engine;
 use crate::error::Error;
 use crate::layout::Layout;
 use crate::peer::Respondent;
+use crate::peer::calls::Line;
 use crate::runtime::resolve;
 use crate::types::{Fingerprint, Inspection, Role, Status};
 
@@ -79,5 +82,19 @@ impl Engine {
         let (runtime, address) = (self.runtime.clone(), resolve("the address", address)?);
         let request = request.into();
         self.block_on(async move { runtime.planner.withdraw(address, request).await })
+    }
+}
+
+/// Calls between hosts, by which the offload connector reaches its ranks and its peers.
+#[doc(hidden)]
+impl Engine {
+    /// A line to the desk of the engine at `address`.
+    pub fn line(&self, address: SocketAddr) -> Line {
+        Line::new(self.runtime.planner.peers.clone(), address)
+    }
+
+    /// Where the instance's own processes reach this engine, which is never through a forwarder.
+    pub fn inner_address(&self) -> SocketAddr {
+        self.runtime.inner_address
     }
 }

@@ -1,6 +1,7 @@
 //! How one rank's cache lies in memory, stated in logical coordinates.
 
 mod check;
+mod dense;
 mod grid;
 mod overlap;
 mod tables;

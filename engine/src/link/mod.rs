@@ -129,9 +129,13 @@ impl Link {
 
     pub async fn closed(&self) {
         let closing = self.0.closing.notified();
-        if self.0.state.lock().closed.is_none() {
+        if !self.is_closed() {
             closing.await;
         }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.state.lock().closed.is_some()
     }
 
     pub fn was_closed_here(&self) -> bool {

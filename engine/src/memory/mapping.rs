@@ -19,11 +19,20 @@ pub(super) struct Mapping {
 impl Mapping {
     /// Maps `file`, or private memory if there is none.
     pub fn new(len: u64, file: Option<&File>) -> io::Result<Self> {
+        match file {
+            Some(file) => Self::map(len, libc::MAP_SHARED, Some(file)),
+            None => Self::map(len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, None),
+        }
+    }
+
+    /// Private memory that may be larger than the machine's.
+    pub fn sparse(len: u64) -> io::Result<Self> {
+        Self::map(len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, None)
+    }
+
+    fn map(len: u64, flags: libc::c_int, file: Option<&File>) -> io::Result<Self> {
         let len = usize::try_from(len.max(1)).map_err(io::Error::other)?;
-        let (flags, fd) = match file {
-            Some(file) => (libc::MAP_SHARED, file.as_raw_fd()),
-            None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1),
-        };
+        let fd = file.map_or(-1, File::as_raw_fd);
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the address is only a hint, so no existing mapping is replaced.
         let start = unsafe { libc::mmap(huge_page_boundary(len), len, access, flags, fd, 0) };

@@ -70,6 +70,18 @@ impl Region {
             .map_err(|cause| MemoryError::Allocation { bytes, cause })
     }
 
+    /// Takes address space, and host memory only as that is written. The region is
+    /// [elastic](Self::elastic), since pinning it would take all.
+    ///
+    /// # Errors
+    /// The system refused.
+    pub fn allocate_sparse(bytes: u64) -> Result<Self, MemoryError> {
+        let mapping =
+            Mapping::sparse(bytes).map_err(|cause| MemoryError::Allocation { bytes, cause })?;
+        // SAFETY: the mapping is that long, and owns its bytes.
+        Ok(unsafe { Self::from_host(mapping.address, bytes, mapping) }.elastic())
+    }
+
     fn map(len: u64, file: Option<File>) -> std::io::Result<Self> {
         let mapping = Mapping::new(len, file.as_ref())?;
         // SAFETY: the mapping is `len` bytes long and owns them.
@@ -157,10 +169,18 @@ impl Region {
     /// # Errors
     /// The range is out of bounds, or the device failed.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), MemoryError> {
+        self.scatter(&one_run(0, offset, bytes.len() as u64), bytes)
+    }
+
+    /// Carries out `transfer` from `bytes` to this region, each of which is region 0 at its end.
+    ///
+    /// # Errors
+    /// The transfer is out of bounds, or the device failed.
+    pub fn scatter(&self, transfer: &Transfer, bytes: &[u8]) -> Result<(), MemoryError> {
         let len = bytes.len() as u64;
         // SAFETY: the slice is borrowed until `copy` has returned, and is only read.
         let buffer = unsafe { Self::from_host(bytes.as_ptr().expose_provenance() as u64, len, ()) };
-        copy(&one_run(0, offset, len), &[buffer], std::slice::from_ref(self))
+        copy(transfer, &[buffer], std::slice::from_ref(self))
     }
 }
 

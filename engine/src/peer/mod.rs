@@ -1,5 +1,6 @@
 //! The tasks that talk to other engines. They report through callbacks, and know no actor.
 
+pub(crate) mod calls;
 mod dial;
 mod inspect;
 mod plan;

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Peers;
+use super::calls::Desk;
 use super::services::Services;
 use crate::config::limits::SERVICES_PER_LINK;
 use crate::error::{Error, ErrorKind};
@@ -61,6 +62,7 @@ pub(crate) struct Reception {
     pub cache: Arc<CacheSlot>,
     pub grants: Arc<GrantTable>,
     pub engine: Arc<dyn Respondent>,
+    pub desk: Desk,
 }
 
 impl Reception {
@@ -193,6 +195,13 @@ impl Guest {
             Query::Withdraw { request } => self.reply(link, id, async move {
                 Ok(Reply::Withdrawn { holds: reception.engine.withdraw(request).await? })
             }),
+            Query::Call(question) => {
+                self.reply(
+                    link,
+                    id,
+                    async move { reception.desk.ask(question).await.map(Reply::Call) },
+                )
+            }
             Query::Transport { service, name, request } => {
                 let answer = self.services.call(&reception, link.id(), service, &name, request);
                 self.reply(link, id, async move { Ok(Reply::Transport(answer.await)) });

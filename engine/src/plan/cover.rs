@@ -30,10 +30,10 @@ pub(super) struct Piece<'a> {
 }
 
 impl<'a> Piece<'a> {
-    /// All of `view`, from itself to itself.
-    pub fn identity(view: View<'a>) -> Self {
-        let Part { shard, cell, .. } = view.part;
-        Self { source: view, target: view, heads: shard.range(), bytes: cell.range() }
+    /// All of two views that hold the same.
+    pub fn whole(source: View<'a>, target: View<'a>) -> Self {
+        let Part { shard, cell, .. } = source.part;
+        Self { source, target, heads: shard.range(), bytes: cell.range() }
     }
 }
 

@@ -6,15 +6,14 @@ use super::cover::{Piece, View};
 use super::fuse::fuse;
 use crate::error::Error;
 use crate::layout::{BlockId, Group, Layout, repeated};
-use crate::transfer::{Axis, Batch, Ends, Location, Run, Shape, Transfer};
+use crate::transfer::{Batch, Ends, Run, Transfer};
 
 /// Copies whole blocks of one group to and from slots that hold their payload and no padding.
 ///
 /// Slots lie in one region, which is region 0 at their end of a transfer. The order of the bytes
-/// in a slot follows the layout, so only the same layout can load them.
+/// in a slot follows the layout, and [`slots`](Self::slots) states it.
 #[derive(Clone, Debug)]
 pub struct Packing {
-    /// The group, without its parts.
     group: Group,
     /// From block 0 to a slot at offset 0, each batch with the bytes between its blocks.
     first_block: Vec<(Batch, u64)>,
@@ -34,17 +33,12 @@ impl Packing {
     }
 
     pub(super) fn of_checked(group: &Group) -> Self {
-        let mut bundles = Bundles::default();
-        for part in &group.parts {
-            bundles.add(&Piece::identity(View {
-                rank: 0,
-                group_index: 0,
-                part_index: 0,
-                group,
-                part,
-            }));
+        let ((dense, slot_bytes), mut bundles) = (group.dense(), Bundles::default());
+        for (part, packed) in group.parts.iter().zip(&dense.parts) {
+            let source = View { rank: 0, group_index: 0, part_index: 0, group, part };
+            bundles.add(&Piece::whole(source, View { group: &dense, part: packed, ..source }));
         }
-        let (mut first_block, mut slot_bytes) = (Vec::new(), 0);
+        let mut first_block = Vec::new();
         for bundle in bundles.finish() {
             let mut batches = Vec::new();
             for share in bundle.shares(&(0..group.tokens_per_block), &Increment::default()) {
@@ -52,13 +46,14 @@ impl Packing {
                     .batches(&share, Ends { source: &[0], target: &[0] })
                     .for_each(|batch| fuse(batch, &mut batches));
             }
-            for mut batch in batches {
-                pack(&mut batch, slot_bytes);
-                slot_bytes = slot_bytes.saturating_add(batch.bytes());
-                first_block.push((batch, bundle.source_block_stride()));
-            }
+            first_block.extend(batches.into_iter().map(|it| (it, bundle.source_block_stride())));
         }
-        Self { group: Group { parts: Vec::new(), ..*group }, first_block, slot_bytes }
+        Self { group: dense, first_block, slot_bytes }
+    }
+
+    /// The group as it lies in slots that follow each other from byte 0 on.
+    pub fn slots(&self) -> &Group {
+        &self.group
     }
 
     /// Payload bytes in one block; 0 if the group has no parts on this rank.
@@ -127,24 +122,6 @@ impl Packing {
             fuse(Batch { bases: batch.bases.clone(), pages, shape: batch.shape }, &mut batches);
         }
         Transfer { batches }
-    }
-}
-
-/// Makes the batch write its runs one after another, from byte `start` of region 0.
-fn pack(batch: &mut Batch, start: u64) {
-    let Shape { outer, inner, run_bytes } = &mut batch.shape;
-    let row_bytes = inner.count * *run_bytes;
-    for (axis, stride) in [(inner, *run_bytes), (outer, row_bytes)] {
-        if *axis != Axis::ONCE {
-            axis.stride.target = stride;
-        }
-    }
-    let page_bytes = batch.shape.bytes();
-    (0..).zip(&mut batch.pages).for_each(|(index, page)| page.target = index * page_bytes);
-    let base_bytes = page_bytes * batch.pages.len() as u64;
-    for (index, base) in (0..).zip(&mut batch.bases) {
-        let offset = start.saturating_add(base_bytes.saturating_mul(index));
-        base.target = Location { region: 0, offset };
     }
 }
 

@@ -16,6 +16,8 @@ pub(crate) struct Addresses {
     pub listen: SocketAddr,
     pub ports: Ports,
     advertise: IpAddr,
+    /// What a forwarder adds to every port, if there is one.
+    shift: Option<u16>,
     pub scheduler: Option<SocketAddr>,
 }
 
@@ -34,6 +36,7 @@ impl Addresses {
         }
         let front = SocketAddr::new(advertise, forwarded_port.unwrap_or(listen.port()));
         let ports = Ports::new(config.ports, listen.port(), front.port()).map_err(Error::config)?;
+        let shift = forwarded_port.map(|port| port.wrapping_sub(listen.port()));
 
         let mut scheduler = None;
         if let Role::Rank { .. } = role {
@@ -47,7 +50,14 @@ impl Addresses {
             scheduler = (address.port() != 0).then_some(address);
             listen.set_port(0);
         }
-        Ok(Self { listen, ports, advertise, scheduler })
+        Ok(Self { listen, ports, advertise, shift, scheduler })
+    }
+
+    /// Where the instance's own processes reach a listener that peers know as `advertised`.
+    pub fn inner(&self, advertised: SocketAddr) -> SocketAddr {
+        let behind =
+            |shift| SocketAddr::new(self.listen.ip(), advertised.port().wrapping_sub(shift));
+        self.shift.map_or(advertised, |shift| from_this_host(behind(shift)))
     }
 
     /// Returns the address at which peers reach the listener.

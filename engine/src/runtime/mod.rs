@@ -21,6 +21,7 @@ use crate::ids::Incarnation;
 use crate::link::network::Network;
 use crate::link::rotation::SecretWatch;
 use crate::link::trust::Trust;
+use crate::peer::calls::Desk;
 use crate::peer::{Peers, Planner, Reads, Reception};
 use crate::process;
 use crate::shared::Basics;
@@ -46,6 +47,7 @@ pub(crate) struct Setup {
     pub transports: Transports,
     pub telemetry: Arc<Telemetry>,
     pub health: Arc<Health>,
+    pub desk: Desk,
 }
 
 /// A running engine's parts. Only the host's handle and the steps that stop it see them all.
@@ -54,6 +56,7 @@ pub(crate) struct Runtime {
     pub role: Role,
     pub incarnation: Incarnation,
     pub address: SocketAddr,
+    pub inner_address: SocketAddr,
     pub trust: Trust,
     pub transports: Transports,
     pub cache: Arc<CacheSlot>,
@@ -159,9 +162,13 @@ fn open(setup: Setup) -> Result<Runtime, Error> {
         ranks,
     });
 
-    let engine = enquiries.clone();
-    let reception =
-        Reception { peers: peers.clone(), cache: cache.clone(), grants: grants.clone(), engine };
+    let reception = Reception {
+        peers: peers.clone(),
+        cache: cache.clone(),
+        grants: grants.clone(),
+        engine: enquiries.clone(),
+        desk: setup.desk,
+    };
     basics.spawn(Arc::new(reception).accept(listener));
     if let Some(scheduler) = setup.addresses.scheduler {
         basics.spawn(peers.clone().stay_joined(scheduler, enquiries.clone()));
@@ -171,6 +178,7 @@ fn open(setup: Setup) -> Result<Runtime, Error> {
         role,
         incarnation,
         address,
+        inner_address: setup.addresses.inner(address),
         trust,
         transports,
         cache,

@@ -90,7 +90,7 @@ pub fn sample_ticket() -> Ticket {
 /// A valid input for [`wire`], to start from: one message of each kind.
 pub fn sample_stream() -> Vec<u8> {
     let mut stream = Vec::new();
-    for message in [streaming_messages(), appended_messages()].concat() {
+    for message in [streaming_messages(), appended_messages(), call_messages()].concat() {
         encode(Version::V2, &message, &mut stream);
     }
     [sample_stream_in(Version::V2), stream].concat()
@@ -262,6 +262,12 @@ pub(crate) fn streaming_messages() -> Vec<Message> {
         .chain(answers.map(Message::Answer))
         .chain([Message::Seek(sample_seek())])
         .collect()
+}
+
+/// Those that version 2 gained with calls between hosts.
+pub(crate) fn call_messages() -> Vec<Message> {
+    let (query, reply) = (Query::Call(b"ask".into()), Reply::Call(b"answer".into()));
+    vec![Message::Query { id: 1, query }, Message::Reply { id: 1, reply }]
 }
 
 /// A rank, a scheduler and a consumer, each in the middle of a handoff.

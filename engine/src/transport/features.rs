@@ -14,10 +14,13 @@ impl Features {
     pub const COMMANDS: Self = Self(4);
     /// It can be asked for the ticket of a key.
     pub const KEYS: Self = Self(8);
+    /// It passes questions on to its host.
+    pub const CALLS: Self = Self(16);
 
     /// Those of this release.
-    pub const ALL: Self =
-        Self(Self::PACKING.0 | Self::FINGERPRINTS.0 | Self::COMMANDS.0 | Self::KEYS.0);
+    pub const ALL: Self = Self(
+        Self::PACKING.0 | Self::FINGERPRINTS.0 | Self::COMMANDS.0 | Self::KEYS.0 | Self::CALLS.0,
+    );
 
     /// Whether it has all of `others`.
     pub fn contains(self, others: Self) -> bool {

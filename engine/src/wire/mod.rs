@@ -54,7 +54,9 @@ mod tests {
 
     use super::*;
     use crate::message::{Answer, Ask, Offering, Order, Request};
-    use crate::testing::fuzz::{appended_messages, sample_claim, sample_terms, streaming_messages};
+    use crate::testing::fuzz::{
+        appended_messages, call_messages, sample_claim, sample_terms, streaming_messages,
+    };
     use crate::types::ReleaseCause;
 
     fn encoded(version: Version, message: &Message) -> Vec<u8> {
@@ -68,9 +70,10 @@ mod tests {
         let recorded = [
             include_str!("../../tests/wire-v2/appended.txt"),
             include_str!("../../tests/wire-v2/streaming.txt"),
+            include_str!("../../tests/wire-v2/calls.txt"),
         ];
         let recorded = Vec::from_iter(recorded.into_iter().flat_map(str::lines));
-        let messages = [appended_messages(), streaming_messages()].concat();
+        let messages = [appended_messages(), streaming_messages(), call_messages()].concat();
         let lines = messages.iter().map(|it| STANDARD.encode(encoded(Version::V2, it)));
         assert_eq!(Vec::from_iter(lines), recorded);
         for message in messages {

@@ -101,6 +101,7 @@ variants! {
         3: Transport { service, name, request },
         4: SetDraining(draining),
         5: Withdraw { request },
+        6: Call(question),
     }
     Reply {
         0: Refused(error),
@@ -109,6 +110,7 @@ variants! {
         3: Status(status),
         4: Transport(answer),
         5: Withdrawn { holds },
+        6: Call(answer),
     }
     TransportError {
         0: Config(cause),

@@ -1,8 +1,9 @@
 //! Whole blocks to and from dense slots.
 
 use kvferry_engine::ErrorKind::InvalidRequest;
-use kvferry_engine::memory::{self, Region};
-use kvferry_engine::plan::Packing;
+use kvferry_engine::layout::{Group, GroupKind, Layout, Wanted};
+use kvferry_engine::memory::{self, Cache, Region};
+use kvferry_engine::plan::{Packing, Plan};
 
 use crate::fixture::{SIX_ORDERS, Side, Tensor};
 use crate::oracle::{Image, POISON, assert_holds, assert_refused, block_bytes, cache, poisoned};
@@ -45,6 +46,39 @@ fn a_stored_block_loads_into_any_other_with_its_payload_and_nothing_else() {
             }
         }
         assert_holds(&target, &expected);
+    });
+}
+
+#[test]
+fn slots_are_a_cache_that_a_plan_fills_as_the_packing_does() {
+    for_each_seed(0..200, |rng| {
+        let side = Side { pool: 5, null_block: None, ..handoff(rng).producer };
+        let (rank, group) = (side.rank(0), rng.usize(..side.tables.len()));
+        let mut noise = |&len: &u64| (0..len).map(|_| rng.u8(..)).collect();
+        let source = cache(&rank, &rank.region_lens.iter().map(&mut noise).collect());
+        let packing = Packing::new(&rank.layout, group).unwrap();
+        let (mut slots, size) = (packing.slots().clone(), packing.slot_bytes());
+        let tokens = slots.tokens_per_block;
+        let whole = |group: &mut Group| {
+            if let GroupKind::Window { .. } = group.kind {
+                group.kind = GroupKind::Full;
+            }
+        };
+        let mut theirs = Layout::new("", vec![rank.layout.groups[group].clone()]);
+        [&mut slots, &mut theirs.groups[0]].into_iter().for_each(whole);
+
+        let [packed, planned] = [(); 2].map(|()| Region::allocate(5 * size).unwrap());
+        let ours = Cache::new(Layout::new("", vec![slots]), vec![planned.clone()]).unwrap();
+        let plan = Plan::new(ours.layout(), 0, 1, &[theirs]).unwrap();
+        let pull = plan.transfer(0, tokens, &[vec![3]], &[Wanted::new(0..tokens, vec![1])]);
+        memory::copy(&pull.unwrap(), source.regions(), ours.regions()).unwrap();
+        let store = packing.store(&[(3, size)]).unwrap();
+        memory::copy(&store, source.regions(), std::slice::from_ref(&packed)).unwrap();
+        let [packed, planned] = [packed, planned].map(|region| {
+            let mut bytes = vec![0; 5 * size as usize];
+            region.read(0, &mut bytes).map(|()| bytes).unwrap()
+        });
+        assert_eq!(packed, planned);
     });
 }
 
