@@ -53,6 +53,9 @@ pub struct Instance {
     pub groups: Vec<GroupShape>,
     /// Tokens under one block hash. By default those of the smallest block.
     pub hash_tokens: u32,
+    /// Names the settings by which the host computes block hashes, such as their function and seed.
+    /// Stores share blocks only where this is equal, and otherwise log both.
+    pub hashing: String,
     /// Tokens at a prompt's end whose KV is never handed over or loaded. A host reruns the last
     /// token to sample the next, which it cannot do on a recurrent state that has absorbed it, so
     /// this is 1 by default if a group is recurrent, and otherwise 0.
@@ -74,6 +77,7 @@ impl Instance {
             ranks,
             groups,
             hash_tokens,
+            hashing: String::new(),
             withhold_tokens,
             elastic: false,
             zeroes_before_step: false,

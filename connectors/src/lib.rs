@@ -7,6 +7,7 @@
 
 mod config;
 mod connector;
+mod door;
 mod instance;
 mod multi;
 mod offload;
@@ -17,13 +18,17 @@ mod stats;
 mod step;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod tier;
 mod transfer;
 
 pub use config::{Bidirectional, ConnectorConfig, StackConfig};
 pub use connector::{Connector, SchedulerSide, WorkerSide};
 pub use instance::{GroupShape, Instance};
 pub use multi::MultiConnector;
-pub use offload::OffloadConnector;
+#[doc(hidden)]
+pub use offload::disk::{Access, Script};
+pub use offload::disk::{Contents, Damage, StoreFolder, StoredModel};
+pub use offload::{DiskConfig, OffloadConnector};
 pub use registry::{BuildContext, ConnectorRegistry};
 pub use request::{
     Allocation, Arrival, Blocks, Finish, Finished, Params, PinChange, Place, Progress, Request,
@@ -32,6 +37,7 @@ pub use request::{
 pub use single_group::{SingleGroup, SingleGroupConnector, SingleGroupScheduler};
 pub use stats::{Stat, StatKind, metric};
 pub use step::{Completion, Message, Outcome, Output, Tally};
+pub use tier::Tier;
 pub use transfer::{
     REMOTE_DECODE_KEY, REMOTE_PREFILL_KEY, TICKET_KEY, TransferConnector, TransferMode,
     TransferRole,

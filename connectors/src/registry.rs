@@ -2,7 +2,9 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use kvferry_engine::config::{self, ByteSize};
 use kvferry_engine::transport::TransportRegistry;
@@ -11,9 +13,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::config::{canonical, engine_with, take_mode};
+use crate::door::Door;
 use crate::{
-    Bidirectional, Connector, ConnectorConfig, MultiConnector, OffloadConnector, StackConfig,
-    TransferConnector, TransferMode, TransferRole,
+    Bidirectional, Connector, ConnectorConfig, DiskConfig, MultiConnector, OffloadConnector,
+    StackConfig, TransferConnector, TransferMode, TransferRole,
 };
 
 type Built = Result<Box<dyn Connector>, Error>;
@@ -59,6 +62,12 @@ pub struct Members {
     pub is_bidirectional: bool,
     /// The name and size of each offload store.
     pub stores: Vec<(String, ByteSize)>,
+    /// The disk of each store that has one.
+    pub disks: Vec<DiskConfig>,
+    /// Whether any store lists peers.
+    pub has_peers: bool,
+    /// By `listen` address, with whether a store is behind it.
+    doors: BTreeMap<String, (Arc<Door>, bool)>,
 }
 
 impl Members {
@@ -199,10 +208,12 @@ fn transfer(context: &BuildContext<'_>) -> Built {
     let (engine, mode, bidirectional) = context.transfer_settings()?;
     engine.transports.iter().try_for_each(|name| context.transports.get(name).map(drop))?;
     let mut members = context.members.borrow_mut();
+    let listen = engine.listen.trim().to_owned();
     members.transfers.push(engine.clone());
     members.pushes |= mode == TransferMode::Push;
     members.is_bidirectional |= bidirectional.enabled;
     let connector = TransferConnector::new(engine, context.transports.clone(), context.role);
+    let connector = connector.at(&members.doors.entry(listen).or_default().0);
     Ok(Box::new(connector.mode(mode).bidirectional(bidirectional).named(&context.name)))
 }
 
@@ -212,11 +223,34 @@ fn offload(context: &BuildContext<'_>) -> Built {
     struct Options {
         #[serde(alias = "cpu_bytes_to_use")]
         size: ByteSize,
+        disk: Option<DiskConfig>,
+        peers: Option<Vec<String>>,
+        peer_quota: Option<ByteSize>,
+        #[serde(default, with = "humantime_serde")]
+        ask_timeout: Option<Duration>,
+        #[serde(default, with = "humantime_serde")]
+        load_timeout: Option<Duration>,
     }
-    let Options { size } = context.parse_options()?;
-    context.members.borrow_mut().stores.push((context.name.clone(), size));
-    let connector = OffloadConnector::new(size).allow_fallback(context.engine.allow_fallback);
-    Ok(Box::new(connector.named(&context.name)))
+    let Options { size, disk, peers, peer_quota, ask_timeout, load_timeout } =
+        context.parse_options()?;
+    let (engine, peers, mut members) =
+        (context.engine, peers.unwrap_or_default(), context.members.borrow_mut());
+    members.stores.push((context.name.clone(), size));
+    members.disks.extend(disk.clone());
+    members.has_peers |= !peers.is_empty();
+    let (door, has_store) = members.doors.entry(engine.listen.trim().into()).or_default();
+    let mut store = OffloadConnector::new(size)
+        .named(&context.name)
+        .allow_fallback(engine.allow_fallback)
+        .engine(engine.clone(), context.transports.clone())
+        .behind((!mem::replace(has_store, true)).then(|| door.clone()))
+        .peers(peers);
+    store = disk.into_iter().fold(store, OffloadConnector::disk);
+    store = peer_quota.into_iter().fold(store, OffloadConnector::peer_quota);
+    store = ask_timeout.into_iter().fold(store, OffloadConnector::ask_timeout);
+    store = load_timeout.into_iter().fold(store, OffloadConnector::load_timeout);
+    store.check()?;
+    Ok(Box::new(store))
 }
 
 fn multi(context: &BuildContext<'_>) -> Built {

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use kvferry_engine::layout::BlockId;
 use kvferry_engine::{Digest, Error, Fingerprint};
 
+use crate::Tier;
+
 /// Names a request from its arrival until its blocks are freed.
 pub type RequestId = Arc<str>;
 
@@ -143,12 +145,22 @@ pub struct Source {
     pub connector: String,
     /// How many tokens it loads.
     pub tokens: u32,
+    /// Where an offload store had them. It gives a share for each tier.
+    pub tier: Option<Tier>,
 }
 
 impl Source {
     /// The shares of a load that one connector supplies alone: none if it has no tokens.
     pub fn sole(connector: &str, tokens: u32) -> Vec<Self> {
-        Vec::from_iter((tokens > 0).then(|| Self { connector: connector.into(), tokens }))
+        Vec::from_iter((tokens > 0).then(|| Self {
+            connector: connector.into(),
+            tokens,
+            tier: None,
+        }))
+    }
+
+    pub(crate) fn from_tier(connector: &str, tier: Tier, tokens: u32) -> Self {
+        Self { connector: connector.into(), tokens, tier: Some(tier) }
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvferry_engine::Engine;
 use kvferry_engine::telemetry::{Bucket, PULLS, Sample};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{Outcome, Source};
@@ -78,46 +79,71 @@ pub mod metric {
     pub const PINNED_BLOCKS: &str = "kvferry_connector_pinned_blocks";
     /// Blocks that were offered chunk by chunk, and that the host keeps until their offers end.
     pub const STREAMED_BLOCKS: &str = "kvferry_connector_streamed_blocks";
+    /// Those of an offload's loaded tokens that came from below host memory, by `tier`.
+    pub const FETCHED_TOKENS: &str = "kvferry_connector_fetched_tokens_total";
+    /// Blocks written to the disk.
+    pub const DISK_SAVED_BLOCKS: &str = "kvferry_connector_disk_saved_blocks_total";
+    /// Blocks that were not, because the drive was too slow or refused them.
+    pub const DISK_SKIPPED_BLOCKS: &str = "kvferry_connector_disk_skipped_blocks_total";
+    /// Blocks that wait for the drive, or are being written.
+    pub const DISK_UNSAVED_BLOCKS: &str = "kvferry_connector_disk_unsaved_blocks";
+    /// Blocks that the disk no longer has, by `reason`.
+    pub const DISK_LOST_BLOCKS: &str = "kvferry_connector_disk_lost_blocks_total";
+    /// Things that the drive refused or was too slow for, by `reason`.
+    pub const DISK_ERRORS: &str = "kvferry_connector_disk_errors_total";
+    /// Bytes of the store's files in the folder, whoever wrote them.
+    pub const DISK_BYTES: &str = "kvferry_connector_disk_bytes";
+    /// Questions to a peer and loads from one that failed, by `reason`.
+    pub const PEER_FAILURES: &str = "kvferry_connector_peer_failures_total";
+    /// Peers that a request would ask now.
+    pub const USABLE_PEERS: &str = "kvferry_connector_usable_peers";
+    /// Blocks that peers have read from this store.
+    pub const SHARED_BLOCKS: &str = "kvferry_connector_shared_blocks_total";
 }
 
 /// A label's name and value.
 type Label = (&'static str, &'static str);
+type Values = BTreeMap<(&'static str, Option<Label>), (StatKind, u64)>;
 
 /// One side's numbers, kept here and passed on to the `metrics` crate.
 #[derive(Debug)]
 pub(crate) struct Meter {
     connector: String,
-    values: BTreeMap<(&'static str, Option<Label>), (StatKind, u64)>,
+    values: Mutex<Values>,
     /// The engine's count of pulls when its histograms were last listed.
     listed_pulls: AtomicU64,
 }
 
 impl Meter {
     pub fn new(connector: &str) -> Self {
-        Self { connector: connector.into(), values: BTreeMap::new(), listed_pulls: 0.into() }
+        Self { connector: connector.into(), values: Mutex::default(), listed_pulls: 0.into() }
     }
 
-    pub fn add(&mut self, name: &'static str, amount: u64) {
+    pub fn add(&self, name: &'static str, amount: u64) {
+        self.increase(name, None, amount);
+    }
+
+    pub fn count(&self, name: &'static str, label: Label) {
+        self.increase(name, Some(label), 1);
+    }
+
+    pub fn increase(&self, name: &'static str, label: Option<Label>, amount: u64) {
         if amount > 0 {
-            self.values.entry((name, None)).or_insert((StatKind::Counter, 0)).1 += amount;
-            metrics::counter!(name, "connector" => self.connector.clone()).increment(amount);
+            self.values.lock().entry((name, label)).or_insert((StatKind::Counter, 0)).1 += amount;
+            let mut labels = vec![metrics::Label::new("connector", self.connector.clone())];
+            labels.extend(label.as_ref().map(metrics::Label::from));
+            metrics::counter!(name, labels).increment(amount);
         }
     }
 
-    pub fn count(&mut self, name: &'static str, label: Label) {
-        self.values.entry((name, Some(label))).or_insert((StatKind::Counter, 0)).1 += 1;
-        metrics::counter!(name, "connector" => self.connector.clone(), label.0 => label.1)
-            .increment(1);
-    }
-
-    pub fn set(&mut self, name: &'static str, value: u64) {
+    pub fn set(&self, name: &'static str, value: u64) {
         let gauge = (StatKind::Gauge, value);
-        if self.values.insert((name, None), gauge) != Some(gauge) {
+        if self.values.lock().insert((name, None), gauge) != Some(gauge) {
             metrics::gauge!(name, "connector" => self.connector.clone()).set(value as f64);
         }
     }
 
-    pub fn count_load(&mut self, tokens: u32, outcome: &Outcome) {
+    pub fn count_load(&self, tokens: u32, outcome: &Outcome) {
         match outcome {
             Outcome::Loaded => self.add(metric::LOADED_TOKENS, tokens.into()),
             Outcome::LoadFailed(error) => {
@@ -137,7 +163,8 @@ impl Meter {
     }
 
     pub fn stats(&self) -> Vec<Stat> {
-        let stats = self.values.iter().map(|(&(name, label), &(kind, value))| Stat {
+        let values = self.values.lock();
+        let stats = values.iter().map(|(&(name, label), &(kind, value))| Stat {
             labels: Vec::from_iter(label.map(|(key, value)| (key.into(), value.into()))),
             ..self.stat(name, kind, value)
         });

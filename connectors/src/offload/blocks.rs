@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use kvferry_engine::Digest;
-use kvferry_engine::layout::GroupKind;
+use kvferry_engine::layout::{GroupKind, Wanted};
 
 use super::saves::Stay;
 use super::store::Recency;
 use crate::instance::{common_multiple, hit, round_down};
-use crate::{Instance, Supply};
+use crate::{Allocation, GroupShape, Instance, Supply};
 
 /// Names a block's contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,6 +48,25 @@ impl<'a> Chain<'a> {
         Self { instance, hashes, hit_tokens: common_multiple(blocks.chain([instance.hash_tokens])) }
     }
 
+    /// The same, with hits that end at multiples of `tokens` too.
+    pub fn in_steps_of(self, tokens: u32) -> Self {
+        Self { hit_tokens: common_multiple([self.hit_tokens, tokens.max(1)]), ..self }
+    }
+
+    pub fn hit_tokens(&self) -> u32 {
+        self.hit_tokens
+    }
+
+    /// Where the longest hit within the first `limit` tokens would end.
+    pub fn furthest_end(&self, limit: u32) -> u32 {
+        round_down(self.hashed(limit), self.hit_tokens)
+    }
+
+    /// The hash that covers the first `tokens`, of which there must be some.
+    pub fn hash_at(&self, tokens: u32) -> Option<Digest> {
+        self.hashes.get((tokens.checked_sub(1)? / self.instance.hash_tokens) as usize).copied()
+    }
+
     /// How many of the first `tokens` lie under a hash.
     pub fn hashed(&self, tokens: u32) -> u32 {
         let hashes = (tokens / self.instance.hash_tokens).min(self.hashes.len() as u32);
@@ -58,17 +77,58 @@ impl<'a> Chain<'a> {
         Recency::new(used_at, self.end_token(key.group, key.position))
     }
 
-    fn end_token(&self, group: usize, position: u32) -> u32 {
+    pub fn end_token(&self, group: usize, position: u32) -> u32 {
         (position + 1).saturating_mul(self.instance.groups[group].tokens_per_block)
     }
 
     pub fn key(&self, group: usize, position: u32) -> Option<Key> {
-        let index = (self.end_token(group, position) - 1) / self.instance.hash_tokens;
-        Some(Key { hash: *self.hashes.get(index as usize)?, group, position })
+        Some(Key { hash: self.hash_at(self.end_token(group, position))?, group, position })
+    }
+
+    /// Every block that lies under a hash.
+    pub fn all_keys(self) -> impl Iterator<Item = Key> {
+        let of_group = move |group| (0..).map_while(move |position| self.key(group, position));
+        (0..self.instance.groups.len()).flat_map(of_group)
+    }
+
+    /// The blocks that restore each group's `tokens`, or `None` if whole blocks cannot.
+    pub fn keys(&self, tokens: impl IntoIterator<Item = Range<u32>>) -> Option<Vec<Key>> {
+        let mut keys = Vec::new();
+        for (group, tokens) in tokens.into_iter().enumerate() {
+            for position in self.needed(group, tokens)? {
+                keys.push(self.key(group, position)?);
+            }
+        }
+        Some(keys)
+    }
+
+    /// The blocks of a peer's offer, earliest tokens first: the full-attention groups' `tokens`,
+    /// and in the last offer the windows and states at their end.
+    pub fn offered(&self, tokens: Range<u32>, is_last: bool) -> Option<Vec<Key>> {
+        let of_group = |shape: &GroupShape| match (shape.is_full(), is_last) {
+            (true, _) => tokens.clone(),
+            (false, true) => 0..tokens.end,
+            (false, false) => 0..0,
+        };
+        let mut keys = self.keys(self.instance.groups.iter().map(of_group))?;
+        keys.sort_by_key(|key| self.end_token(key.group, key.position));
+        Some(keys)
+    }
+
+    /// Every block that a load of `supply` may read, whether or not it ends the host's load.
+    pub fn promised(&self, have: &[u32], supply: Supply) -> Vec<Key> {
+        let whole = Allocation::new(&[], supply.tokens);
+        let prefix = Allocation { tokens: supply.prefix_tokens, ends_load: false, ..whole };
+        let [whole, prefix] = [whole, prefix].map(|it| self.instance.wanted(have, it));
+        let of_group = |((shape, whole), prefix): ((&GroupShape, Wanted), Wanted)| {
+            if shape.is_full() || supply.tokens == 0 { prefix.tokens } else { whole.tokens }
+        };
+        self.keys(self.instance.groups.iter().zip(whole).zip(prefix).map(of_group))
+            .unwrap_or_default()
     }
 
     /// The blocks that restore `tokens` of a group, or `None` if whole blocks cannot.
-    pub fn needed(&self, group: usize, tokens: Range<u32>) -> Option<Range<u32>> {
+    fn needed(&self, group: usize, tokens: Range<u32>) -> Option<Range<u32>> {
         let shape = self.instance.groups[group];
         let start = match shape.kind {
             _ if tokens.is_empty() => return Some(0..0),
@@ -82,10 +142,9 @@ impl<'a> Chain<'a> {
         Some(start / shape.tokens_per_block..tokens.end.div_ceil(shape.tokens_per_block))
     }
 
-    /// The longest hit on a request of `tokens`, beyond what the host has.
-    pub fn longest_hit(&self, tokens: u32, have: &[u32], stored: impl Fn(&Key) -> bool) -> Supply {
+    /// The longest hit within the first `limit` tokens, beyond what the host has.
+    pub fn longest_hit(&self, limit: u32, have: &[u32], stored: impl Fn(&Key) -> bool) -> Supply {
         let start = self.instance.first_token(have);
-        let limit = self.instance.loadable(tokens);
         let is_missing = |group, position| !self.key(group, position).is_some_and(|k| stored(&k));
         let groups = self.instance.groups.iter().enumerate();
 
@@ -151,5 +210,17 @@ impl<'a> Chain<'a> {
             }
             _ => Stay::OneStep,
         }
+    }
+}
+
+/// Takes each side's tokens under a hash and its [`Instance::hashing`]. Unless they are equal, no
+/// hash of one is a hash of the other.
+pub(super) fn check_hashing(ours: (u32, String), theirs: (u32, String)) -> Result<(), String> {
+    if ours.0 != theirs.0 {
+        Err(format!("a block hash covers {} tokens here, but {} there", ours.0, theirs.0))
+    } else if ours.1 != theirs.1 {
+        Err(format!("blocks are hashed with `{:.200}` here, but `{:.200}` there", ours.1, theirs.1))
+    } else {
+        Ok(())
     }
 }

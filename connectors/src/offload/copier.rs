@@ -1,4 +1,4 @@
-//! The threads that copy between a rank's cache and its slabs.
+//! The threads that copy between a rank's cache and its arena.
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,15 +11,15 @@ use kvferry_engine::plan::Packing;
 use kvferry_engine::transfer::Transfer;
 use kvferry_engine::{Error, ErrorKind};
 
-use super::slabs::Slabs;
-use super::{Move, SaveId};
+use super::arena::Arena;
+use super::step::{Move, SaveId};
 use crate::RequestId;
 
 /// A registered cache, how each of its groups' blocks pack into slots, and where those are.
 pub(super) struct Packed {
     pub cache: Cache,
     pub packings: Vec<Packing>,
-    pub slabs: Arc<Slabs>,
+    pub arena: Arc<Arena>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -42,7 +42,6 @@ pub(super) struct Job {
     pub task: Task,
     pub packed: Arc<Packed>,
     pub moves: Vec<Move>,
-    pub slab_bytes: u64,
     pub after: Option<Arc<dyn DeviceEvent>>,
 }
 
@@ -102,42 +101,30 @@ impl Job {
         (self.task, result)
     }
 
-    /// One copy for each region of the store, and so one in all if that is pinned.
     fn copy(&self) -> Result<u64, Error> {
-        let (Packed { cache, packings, slabs }, mut bytes) = (&*self.packed, 0);
+        let (Packed { cache, packings, arena }, mut bytes) = (&*self.packed, 0);
         let mut pairs = BTreeMap::<_, Vec<_>>::new();
         for &Move { group, block, slot } in &self.moves {
-            let (region, offset) = slabs.locate(slot, self.slab_bytes);
-            pairs.entry((region, group)).or_default().push((block, offset));
+            pairs.entry(group).or_default().push((block, slot.0));
         }
-        let mut transfers = BTreeMap::<_, Transfer>::new();
-        for ((region, group), pairs) in pairs {
+        let mut transfer = Transfer::default();
+        for (group, pairs) in pairs {
             let packing = packings.get(group).ok_or_else(crate::step::foreign_message)?;
-            if packing.slot_bytes() == 0 {
-                continue;
-            }
             let Transfer { batches } = match self.task {
                 Task::Load(_) => packing.load(&pairs),
                 Task::Saves(_) => packing.store(&pairs),
             }?;
-            transfers.entry(region).or_default().batches.extend(batches);
+            transfer.batches.extend(batches);
             bytes += packing.slot_bytes() * pairs.len() as u64;
         }
 
         if let Some(event) = &self.after {
             event.wait()?;
         }
-        for (region, transfer) in transfers {
-            match self.task {
-                Task::Load(_) => {
-                    let source = slabs.source(region, self.slab_bytes)?;
-                    memory::copy(&transfer, &[source], cache.regions())?;
-                }
-                Task::Saves(_) => {
-                    let target = slabs.target(region, self.slab_bytes)?;
-                    memory::copy(&transfer, cache.regions(), &[target])?;
-                }
-            }
+        match self.task {
+            _ if bytes == 0 => {}
+            Task::Load(_) => memory::copy(&transfer, &[arena.source()?.clone()], cache.regions())?,
+            Task::Saves(_) => memory::copy(&transfer, cache.regions(), &[arena.target().clone()])?,
         }
         Ok(bytes)
     }

@@ -1,23 +1,38 @@
-//! A prefix cache in host memory.
+//! A prefix cache in host memory, with a disk and peers below it.
 //!
 //! The scheduler side owns the one index and decides where each block lies. The ranks copy as
-//! they are told into equal slabs, so they cannot disagree about hashes or eviction.
+//! they are told into equal arenas, so they cannot disagree about hashes or eviction. A request
+//! only ever loads from host memory: the lower [`tiers`] fill that first.
 
+mod arena;
 mod blocks;
 mod copier;
+pub(crate) mod disk;
+mod memory;
+mod peers;
 mod saves;
 mod scheduler;
+mod settings;
 mod slabs;
+mod step;
 mod store;
+mod tiers;
+mod tracked;
 mod worker;
 
-use kvferry_engine::Error;
-use kvferry_engine::config::ByteSize;
-use kvferry_engine::layout::BlockId;
-use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use std::time::Duration;
 
-use crate::{Connector, Instance, RequestId, SchedulerSide, WorkerSide};
+use kvferry_engine::config::ByteSize;
+use kvferry_engine::transport::TransportRegistry;
+use kvferry_engine::{EngineConfig, Error};
+
+use crate::door::Door;
+use crate::{Connector, Instance, SchedulerSide, WorkerSide};
 use scheduler::OffloadScheduler;
+pub use settings::DiskConfig;
+use settings::Settings;
+use slabs::MAX_BUDGET_BYTES;
 use worker::OffloadWorker;
 
 /// Keeps computed blocks in host memory by their hash, and loads them for later requests.
@@ -25,39 +40,97 @@ use worker::OffloadWorker;
 /// For a cache on a device, a rank pins its whole share when it registers. Otherwise memory is
 /// taken as the store fills. Once it is full, the least recently used prefixes are evicted from
 /// their ends, and never a block that is being copied or is promised to a request.
+///
+/// The [disk](Self::disk) and [peers](Self::peers) know KV by what computed it, so they take part
+/// only once the host has given its [fingerprint](SchedulerSide::identify).
 pub struct OffloadConnector {
-    name: String,
     size: ByteSize,
-    allow_fallback: bool,
+    settings: Settings,
 }
 
 impl OffloadConnector {
     /// A store of at most `size`, which the instance's ranks share evenly.
     pub fn new(size: ByteSize) -> Self {
-        Self { name: "offload".into(), size, allow_fallback: true }
+        Self { size, settings: Settings::default() }
     }
 
     /// The same under another name.
     #[must_use]
-    pub fn named(self, name: impl Into<String>) -> Self {
-        Self { name: name.into(), ..self }
+    pub fn named(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = name.into();
+        self
     }
 
-    /// Whether a rank may go on with slower copies if its device's copy kernel does not work or the
-    /// store cannot be pinned, as it does by default. Otherwise its registration fails.
+    /// Whether it may go on more slowly if a device's copy kernel does not work, the store cannot
+    /// be pinned or the disk has no direct I/O, as it does by default.
     #[must_use]
-    pub fn allow_fallback(self, allow_fallback: bool) -> Self {
-        Self { allow_fallback, ..self }
+    pub fn allow_fallback(mut self, allow_fallback: bool) -> Self {
+        self.settings.allow_fallback = allow_fallback;
+        self
+    }
+
+    /// Writes every block through to a folder, and finds it there later.
+    #[must_use]
+    pub fn disk(mut self, disk: DiskConfig) -> Self {
+        self.settings.disk = Some(disk);
+        self
+    }
+
+    /// Sets how it reaches peers and its own ranks. If `listen` has a port other than 0, it shares
+    /// its blocks with the peers that ask there.
+    #[must_use]
+    pub fn engine(mut self, config: EngineConfig, transports: TransportRegistry) -> Self {
+        (self.settings.engine, self.settings.transports) = (config, transports);
+        self
+    }
+
+    /// Shares `listen` with a stack's other connectors. With no door, another store has it.
+    pub(crate) fn behind(mut self, door: Option<Arc<Door>>) -> Self {
+        self.settings.door = door;
+        self
+    }
+
+    /// Loads from the instances at these `HOST:PORT`s. A name stands for all its addresses.
+    #[must_use]
+    pub fn peers(mut self, peers: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.settings.peers = peers.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// How much of the store one peer may keep pinned. The default is a quarter.
+    #[must_use]
+    pub fn peer_quota(mut self, quota: ByteSize) -> Self {
+        self.settings.peer_quota = Some(quota);
+        self
+    }
+
+    /// How long a request waits for a peer to say what it has. The default is 250 ms.
+    #[must_use]
+    pub fn ask_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.ask_timeout = timeout;
+        self
+    }
+
+    /// How long a request waits for the next blocks from the disk or a peer. The default is 2 s.
+    #[must_use]
+    pub fn load_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.load_timeout = timeout;
+        self
+    }
+
+    /// Names the setting that is wrong.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.settings.check()
     }
 
     fn bytes_per_rank(&self, instance: &Instance) -> u64 {
-        self.size.0 / u64::from(instance.ranks)
+        (self.size.0 / u64::from(instance.ranks)).min(MAX_BUDGET_BYTES)
     }
 }
 
 impl Connector for OffloadConnector {
     fn name(&self) -> &str {
-        &self.name
+        &self.settings.name
     }
 
     /// It pins memory of its own, but reaches the cache by plain copies.
@@ -66,60 +139,20 @@ impl Connector for OffloadConnector {
     }
 
     fn scheduler(&self, instance: &Instance) -> Result<Box<dyn SchedulerSide>, Error> {
-        instance.check()?;
-        let budget_bytes = self.bytes_per_rank(instance);
-        Ok(Box::new(OffloadScheduler::new(&self.name, instance.clone(), budget_bytes)))
+        instance.check().and_then(|()| self.check())?;
+        let (settings, budget_bytes) = (self.settings.clone(), self.bytes_per_rank(instance));
+        Ok(Box::new(OffloadScheduler::start(settings, instance.clone(), budget_bytes)?))
     }
 
     fn worker(&self, instance: &Instance, rank: u32) -> Result<Box<dyn WorkerSide>, Error> {
-        instance.check_rank(rank)?;
+        instance.check_rank(rank).and_then(|()| self.check())?;
         Ok(Box::new(OffloadWorker::start(self, instance.clone(), rank)?))
     }
 }
 
-/// Where a stored block lies, on every rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-struct Slot {
-    slab: u32,
-    offset: u64,
-}
-
-/// One block to copy to or from the store.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct Move {
-    group: usize,
-    block: BlockId,
-    slot: Slot,
-}
-
-type SaveId = u64;
-
-#[derive(Default, Serialize, Deserialize)]
-struct Step {
-    /// Set if the step has saves.
-    slab_bytes: u64,
-    loads: Vec<(RequestId, Result<Vec<Move>, Error>)>,
-    saves: Vec<Save>,
-    /// Earlier saves out of blocks that this step may overwrite.
-    barriers: Vec<SaveId>,
-    /// Requests whose blocks are held until their saves have ended.
-    finished: Vec<RequestId>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Save {
-    id: SaveId,
-    request: RequestId,
-    moves: Vec<Move>,
-    /// Whether the blocks go while the request runs, so that a barrier may soon wait for them.
-    fleeting: bool,
-}
-
-#[derive(Default, Serialize, Deserialize)]
-struct Report {
-    rank: u32,
-    /// The bytes of each group's block, in the report of a registration.
-    block_bytes: Option<Vec<u64>>,
-    /// Saves that have ended, and whether they succeeded.
-    saves: Vec<(SaveId, bool)>,
+fn random() -> Result<u128, Error> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)
+        .map(|()| u128::from_le_bytes(bytes))
+        .map_err(|error| Error::config(format!("the system has no random numbers: {error}")))
 }

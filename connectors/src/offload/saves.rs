@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::mem;
 
+use super::blocks::Key;
+use super::slabs::Slot;
+use super::step::{Move, Save, SaveId, Step};
 use super::store::Store;
-use super::{Move, Save, SaveId, Slot, Step};
 use crate::stats::{Meter, metric};
 use crate::{Instance, RequestId};
 
@@ -102,21 +104,29 @@ impl Saves {
             }
         }
         step.saves = mem::take(&mut self.unsent);
-        if !step.saves.is_empty() {
-            step.slab_bytes = store.slab_bytes();
-        }
     }
 
     /// One rank has ended a save. With the last, its blocks become hits or are dropped.
-    pub fn reported(&mut self, id: SaveId, written: bool, store: &mut Store, meter: &mut Meter) {
-        let Some(mut save) = self.pending.remove(&id) else { return };
+    /// Returns the new hits.
+    pub fn reported(
+        &mut self,
+        id: SaveId,
+        written: bool,
+        store: &mut Store,
+        meter: &Meter,
+    ) -> Vec<Key> {
+        let mut hits = Vec::new();
+        let Some(mut save) = self.pending.remove(&id) else { return hits };
         save.written &= written;
         save.ranks_left -= 1;
         if save.ranks_left > 0 {
             self.pending.insert(id, save);
-            return;
+            return hits;
         }
-        save.slots.iter().for_each(|&slot| store.commit(slot, save.written));
+        for &slot in &save.slots {
+            hits.extend(store.settle(slot, save.written));
+            store.unpin(slot);
+        }
         if save.written {
             meter.add(metric::SAVED_BLOCKS, save.slots.len() as u64);
         } else {
@@ -128,5 +138,6 @@ impl Saves {
                 self.by_request.remove(&save.request);
             }
         }
+        hits
     }
 }

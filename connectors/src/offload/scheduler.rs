@@ -3,20 +3,25 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::mem;
-use std::ops::Range;
+use std::sync::Arc;
 
-use kvferry_engine::layout::{BlockId, Wanted};
-use kvferry_engine::{Digest, Error};
+use kvferry_engine::layout::BlockId;
+use kvferry_engine::{Error, Fingerprint};
 
 use super::blocks::{Chain, Computed, Key};
+use super::memory::Memory;
 use super::saves::{Saves, Stay};
-use super::store::Store;
-use super::{Move, Report, Slot, Step};
+use super::settings::Settings;
+use super::slabs::Slabs;
+use super::step::{Move, Registration, Report, Step};
+use super::store::State;
+use super::tiers::{Front, Tiers};
+use super::tracked::Tracked;
 use crate::stats::{Meter, metric};
 use crate::step::foreign_message;
 use crate::{
     Allocation, Arrival, Blocks, Completion, Finish, Finished, Instance, Message, Outcome, Params,
-    Progress, Request, RequestId, SchedulerSide, Source, Stat, Supply,
+    Progress, Request, RequestId, SchedulerSide, Source, Stat, Supply, Tier,
 };
 
 /// Failed loads after which a request is offered nothing more. The first may have been the fault
@@ -24,47 +29,41 @@ use crate::{
 const MAX_FAILED_LOADS: u32 = 2;
 
 pub(super) struct OffloadScheduler {
+    settings: Settings,
     instance: Instance,
     budget_bytes: u64,
-    /// Each rank's bytes per block, by group. The store has no room until all are known.
-    block_bytes: Vec<Option<Vec<u64>>>,
-    store: Store,
+    /// By rank. The store has no room until all are known.
+    registrations: Vec<Option<Registration>>,
+    has_budget: bool,
+    memory: Arc<Memory>,
     requests: HashMap<RequestId, Tracked>,
     saves: Saves,
-    /// Numbers the uses of blocks.
-    clock: u64,
     step: Step,
-    meter: Meter,
-}
-
-#[derive(Default)]
-struct Tracked {
-    hashes: Vec<Digest>,
-    /// When its blocks count as last used.
-    used_at: u64,
-    /// The last lookup's question and answer.
-    have: Vec<u32>,
-    supply: Supply,
-    /// What that answer promised, or what the load under way reads.
-    pinned: Vec<Slot>,
-    loading_tokens: Option<u32>,
-    failed_loads: u32,
-    /// From the first token that it computed to the last, since it got its blocks.
-    computed: Option<Range<u32>>,
-    /// Tokens whose blocks have been considered for saving.
-    considered: u32,
-    has_blocks: bool,
-    /// Its blocks hold KV from before a reset, which must not be stored again.
-    outdated: bool,
-    finished: bool,
+    meter: Arc<Meter>,
+    fingerprint: Option<Fingerprint>,
+    /// Until the ranks have registered, and it becomes part of `tiers`.
+    front: Option<Front>,
+    tiers: Option<Tiers>,
 }
 
 impl OffloadScheduler {
-    pub fn new(name: &str, instance: Instance, budget_bytes: u64) -> Self {
-        let (block_bytes, meter) = (vec![None; instance.ranks as usize], Meter::new(name));
-        let saves = Saves::new(&instance);
-        let (store, requests, clock, step) = Default::default();
-        Self { instance, budget_bytes, block_bytes, store, requests, saves, clock, step, meter }
+    pub fn start(settings: Settings, instance: Instance, budget_bytes: u64) -> Result<Self, Error> {
+        let (has_budget, memory, requests, step, fingerprint, tiers) = Default::default();
+        Ok(Self {
+            front: settings.start(|| Front::start(&settings, instance.ranks))?,
+            registrations: vec![None; instance.ranks as usize],
+            meter: Arc::new(Meter::new(&settings.name)),
+            saves: Saves::new(&instance),
+            settings,
+            instance,
+            budget_bytes,
+            has_budget,
+            memory,
+            requests,
+            step,
+            fingerprint,
+            tiers,
+        })
     }
 
     /// Works on a known request's state beside the rest of `self`.
@@ -79,80 +78,59 @@ impl OffloadScheduler {
         Some(result)
     }
 
-    fn tick(&mut self) -> u64 {
-        self.clock += 1;
-        self.clock
+    /// Returns whether the lower tiers have brought what they have, and starts them if need be.
+    fn has_fetched(&self, tracked: &mut Tracked, limit: u32, have: &[u32]) -> bool {
+        let Some(tiers) = &self.tiers else { return true };
+        let first = self.instance.first_token(have);
+        tracked.fetching.poll(first, || {
+            let is_idle = !self.requests.values().any(Tracked::is_running);
+            tiers.fetch(&tracked.hashes, have, limit, is_idle)
+        })
     }
 
-    fn repin(&mut self, tracked: &mut Tracked, slots: Vec<Slot>) {
-        slots.iter().for_each(|&slot| self.store.pin(slot));
-        mem::replace(&mut tracked.pinned, slots)
-            .into_iter()
-            .for_each(|slot| self.store.unpin(slot));
-    }
-
-    /// The stored blocks for `wanted`, each marked as used; `None` if one is missing.
-    fn locate(&mut self, tracked: &Tracked, wanted: &[Wanted]) -> Option<Vec<(Key, Slot)>> {
-        let chain = Chain::new(&self.instance, &tracked.hashes);
-        let mut found = Vec::new();
-        for (group, wanted) in wanted.iter().enumerate() {
-            for position in chain.needed(group, wanted.tokens.clone())? {
-                let key = chain.key(group, position)?;
-                found.push((key, self.store.find(&key)?));
-                self.store.touch(&key, chain.recency(&key, tracked.used_at));
-            }
+    /// Pins the longest hit in host memory.
+    fn promise(&self, tracked: &mut Tracked, limit: u32, have: &[u32]) {
+        let (chain, mut store) = (Chain::new(&self.instance, &tracked.hashes), self.memory.lock());
+        tracked.supply = chain.longest_hit(limit, have, |key| store.find(key).is_some());
+        (tracked.have, tracked.used_at) = (have.into(), store.tick());
+        let mut slots = Vec::new();
+        for key in chain.promised(have, tracked.supply) {
+            slots.extend(store.find(&key));
+            store.touch(&key, chain.recency(&key, tracked.used_at));
         }
-        Some(found)
+        tracked.repin(&mut store, slots);
+        drop(store);
+        tracked.fetching.unpin();
     }
 
-    fn touch_all(&mut self, tracked: &Tracked) {
-        let chain = Chain::new(&self.instance, &tracked.hashes);
-        for group in 0..self.instance.groups.len() {
-            for key in (0..).map_while(|position| chain.key(group, position)) {
-                self.store.touch(&key, chain.recency(&key, tracked.used_at));
-            }
-        }
-    }
-
-    /// Every slot that a load of `supply` may read, whether or not it ends the host's load.
-    fn promise(&mut self, tracked: &Tracked) -> Vec<Slot> {
-        let Supply { tokens, prefix_tokens } = tracked.supply;
-        let whole = Allocation::new(&[], tokens);
-        let prefix = Allocation { tokens: prefix_tokens, ends_load: false, ..whole };
-        let mut wanted = self.instance.wanted(&tracked.have, prefix);
-        let trailing = self.instance.wanted(&tracked.have, whole).into_iter().enumerate();
-        for (group, trailing) in trailing.filter(|_| tokens > 0) {
-            if !self.instance.groups[group].is_full() {
-                wanted[group] = trailing;
-            }
-        }
-        self.locate(tracked, &wanted).into_iter().flatten().map(|(_, slot)| slot).collect()
-    }
-
+    /// Pins what it reads, and returns the copies with each one's block.
     fn plan_load(
-        &mut self,
-        tracked: &Tracked,
+        &self,
+        tracked: &mut Tracked,
         allocation: Allocation<'_>,
-    ) -> Result<Vec<Move>, Error> {
+    ) -> Result<Vec<(Key, Move)>, Error> {
         let wanted = self.instance.wanted(&tracked.have, allocation);
-        let found = self.locate(tracked, &wanted).ok_or_else(|| {
+        let (chain, mut store) = (Chain::new(&self.instance, &tracked.hashes), self.memory.lock());
+        let missing = || {
             Error::invalid(format!(
                 "{} tokens were asked for and are not stored",
                 allocation.tokens
             ))
-        })?;
-        let mut moves = Vec::with_capacity(found.len());
-        for (Key { group, position, .. }, slot) in found {
+        };
+        let mut moves = Vec::new();
+        for key in chain.keys(wanted.iter().map(|it| it.tokens.clone())).ok_or_else(missing)? {
+            let (Key { group, position, .. }, slot) = (key, store.find(&key).ok_or_else(missing)?);
             let shape = self.instance.groups[group];
             let block = *wanted[group].blocks.get(position as usize).ok_or_else(|| {
                 Error::invalid(format!("the table of group {group} has no block {position}"))
             })?;
             // A host whose window is a token shorter leaves its first block out.
             let left_out = shape.is_window() && Some(block) == shape.null_block;
-            if !left_out || moves.last().is_some_and(|last: &Move| last.group == group) {
-                moves.push(Move { group, block, slot });
+            if !left_out || moves.last().is_some_and(|(last, _): &(Key, _)| last.group == group) {
+                moves.push((key, Move { group, block, slot }));
             }
         }
+        tracked.repin(&mut store, moves.iter().map(|(_, moved)| moved.slot).collect());
         Ok(moves)
     }
 
@@ -167,7 +145,7 @@ impl OffloadScheduler {
         if tracked.outdated {
             return;
         }
-        let chain = Chain::new(&self.instance, &tracked.hashes);
+        let (chain, mut store) = (Chain::new(&self.instance, &tracked.hashes), self.memory.lock());
         let mut missing = Vec::new();
         for (group, shape) in self.instance.groups.iter().enumerate() {
             for position in chain.savable(group, tracked.considered, computed) {
@@ -178,8 +156,7 @@ impl OffloadScheduler {
                 // Such a host takes these back before any rank can say that it has them.
                 let doomed = self.instance.zeroes_before_step
                     && matches!(stay, Stay::UntilToken(token) if token <= computed.end);
-                if !self.store.touch(&key, recency) && !doomed && block.copied() != shape.null_block
-                {
+                if !store.touch(&key, recency) && !doomed && block.copied() != shape.null_block {
                     missing.extend(block.map(|&block| (Reverse(recency), key, block, stay)));
                 }
             }
@@ -189,64 +166,98 @@ impl OffloadScheduler {
         // Early tokens first, so that what fits of a prefix has no gap.
         missing.sort_by_key(|&(recency, ..)| recency);
         let reserved = missing.into_iter().map_while(|(Reverse(recency), key, block, stay)| {
-            Some((stay, Move { group: key.group, block, slot: self.store.reserve(key, recency)? }))
+            let slot = store.reserve(key, recency, State::Saving)?;
+            Some((stay, Move { group: key.group, block, slot }))
         });
         self.saves.issue(id, reserved.collect());
     }
 
-    fn rank_registered(&mut self, rank: u32, block_bytes: Vec<u64>) -> Result<(), Error> {
-        let groups = self.instance.groups.len();
-        let known = self.block_bytes.get_mut(rank as usize).filter(|_| block_bytes.len() == groups);
-        *known.ok_or_else(foreign_message)? = Some(block_bytes);
-        if !self.store.has_budget() && self.block_bytes.iter().all(Option::is_some) {
-            let ranks = self.block_bytes.iter().flatten();
-            let largest = |group: usize| ranks.clone().map(|rank| rank[group]).max().unwrap_or(0);
-            self.store = Store::new(self.budget_bytes, (0..groups).map(largest));
+    /// The whole request counts as just used.
+    fn touch_all(&self, tracked: &mut Tracked) {
+        let (chain, mut store) = (Chain::new(&self.instance, &tracked.hashes), self.memory.lock());
+        tracked.used_at = store.tick();
+        chain
+            .all_keys()
+            .for_each(|key| _ = store.touch(&key, chain.recency(&key, tracked.used_at)));
+        drop(store);
+        self.tiers.as_ref().inspect(|tiers| tiers.keep(chain.all_keys()));
+    }
+
+    fn rank_registered(&mut self, registration: Registration) -> Result<(), Error> {
+        let (groups, password) = (self.instance.groups.len(), registration.password);
+        let fits =
+            registration.block_bytes.len() == groups && registration.slots.groups.len() == groups;
+        let known = self.registrations.get_mut(registration.rank as usize).filter(|_| fits);
+        let former = known.ok_or_else(foreign_message)?.replace(registration);
+        if self.has_budget && former.is_some_and(|former| former.password != password) {
+            tracing::warn!("a rank has started anew: offload is empty, and uses no disk or peer");
+            self.reset();
+            self.tiers.as_mut().map(Tiers::retire);
+        }
+        let all: Option<Vec<_>> = self.registrations.iter().cloned().collect();
+        let Some(ranks) = all.filter(|_| !self.has_budget) else { return Ok(()) };
+        let largest =
+            |group: usize| ranks.iter().map(|rank| rank.block_bytes[group]).max().unwrap_or(0);
+        self.memory
+            .lock()
+            .open(Slabs::new(self.budget_bytes, &Vec::from_iter((0..groups).map(largest))));
+        self.has_budget = true;
+        if let Some(front) = self.front.take() {
+            let Self { settings, instance, memory, meter, .. } = &*self;
+            self.tiers = settings
+                .start(|| Tiers::start(front, (settings, instance), ranks, memory, meter))?;
+            self.identify_tiers();
         }
         Ok(())
     }
 
-    fn update_gauges(&mut self) {
-        let stored_bytes = self.store.stored_bytes() * u64::from(self.instance.ranks);
-        self.meter.add(metric::EVICTED_BLOCKS, self.store.take_evicted());
-        self.meter.set(metric::STORED_BYTES, stored_bytes);
-        self.meter.set(metric::PINNED_BLOCKS, self.store.pinned_blocks());
-        self.meter.set(metric::REQUESTS, self.requests.len() as u64);
+    fn identify_tiers(&mut self) {
+        if let (Some(tiers), Some(fingerprint)) = (&mut self.tiers, &self.fingerprint) {
+            tiers.identify(fingerprint);
+            self.take_back_promises();
+        }
     }
-}
 
-impl Tracked {
-    fn fetch_hashes(&mut self, request: &dyn Request) {
-        self.hashes.extend(request.block_hashes(self.hashes.len()));
+    /// The store has been emptied, so the next lookup starts afresh.
+    fn take_back_promises(&mut self) {
+        for tracked in self.requests.values_mut().filter(|it| it.loading.is_none()) {
+            tracked.let_go(&self.memory);
+        }
+    }
+
+    fn update_gauges(&self) {
+        let mut store = self.memory.lock();
+        let stored_bytes = store.slabs().stored_bytes() * u64::from(self.instance.ranks);
+        self.meter.add(metric::EVICTED_BLOCKS, store.take_evicted());
+        self.meter.set(metric::STORED_BYTES, stored_bytes);
+        self.meter.set(metric::PINNED_BLOCKS, store.pinned_blocks());
+        self.meter.set(metric::REQUESTS, self.requests.len() as u64);
+        drop(store);
+        self.tiers.as_ref().inspect(|tiers| tiers.update_gauges());
     }
 }
 
 impl SchedulerSide for OffloadScheduler {
     fn arrived(&mut self, request: &dyn Request, _: &Params) -> Arrival {
-        let used_at = self.tick();
-        self.requests.entry(request.id().into()).or_default().used_at = used_at;
+        self.requests.entry(request.id().into()).or_default().used_at = self.memory.lock().tick();
         Arrival::default()
     }
 
     fn lookup(&mut self, request: &dyn Request, have: &[u32]) -> Option<Supply> {
         let supply = self.with_request(request.id(), |this, _, tracked| {
-            if tracked.loading_tokens.is_some() || tracked.failed_loads >= MAX_FAILED_LOADS {
-                return Supply::default();
+            if tracked.loading.is_some() || tracked.failed_loads >= MAX_FAILED_LOADS {
+                return Some(Supply::default());
             }
             // A request that waits for blocks is asked about at every step.
-            if tracked.pinned.is_empty() || tracked.have != have {
+            if tracked.pinned.is_empty() || tracked.have != have || tracked.fetching.is_running() {
                 tracked.fetch_hashes(request);
-                let chain = Chain::new(&this.instance, &tracked.hashes);
-                let stored = |key: &Key| this.store.find(key).is_some();
-                tracked.supply = chain.longest_hit(request.tokens(), have, stored);
-                tracked.have = have.into();
-                tracked.used_at = this.tick();
-                let promised = this.promise(tracked);
-                this.repin(tracked, promised);
+                let limit = this.instance.loadable(request.tokens());
+                this.has_fetched(tracked, limit, have)
+                    .then(|| this.promise(tracked, limit, have))?;
             }
-            tracked.supply
+            Some(tracked.supply)
         });
-        Some(supply.unwrap_or_default())
+        supply.unwrap_or(Some(Supply::default()))
     }
 
     fn allocated(&mut self, request: &dyn Request, allocation: Allocation<'_>) -> Vec<Source> {
@@ -254,18 +265,23 @@ impl SchedulerSide for OffloadScheduler {
             // Even a request that never arrived is owed its failure.
             self.requests.entry(request.id().into()).or_default();
         }
-        self.with_request(request.id(), |this, id, tracked| {
+        let sources = self.with_request(request.id(), |this, id, tracked| {
             tracked.has_blocks = true;
-            if allocation.tokens > 0 {
-                let moves = this.plan_load(tracked, allocation);
-                this.repin(tracked, moves.iter().flatten().map(|moved| moved.slot).collect());
-                this.step.loads.push((id.clone(), moves));
-                tracked.loading_tokens = Some(allocation.tokens);
-            } else if tracked.loading_tokens.is_none() {
-                this.repin(tracked, Vec::new());
+            if allocation.tokens == 0 {
+                if tracked.loading.is_none() {
+                    tracked.let_go(&this.memory);
+                }
+                return Vec::new();
             }
+            let moves = this.plan_load(tracked, allocation);
+            let keys = moves.iter().flatten().map(|(key, _)| key);
+            let shares = tracked.fetching.shares(allocation.tokens, keys);
+            let moves = moves.map(|moves| moves.into_iter().map(|(_, moved)| moved).collect());
+            this.step.loads.push((id.clone(), moves));
+            let source = |&(tier, tokens)| Source::from_tier(&this.settings.name, tier, tokens);
+            tracked.loading.insert(shares).iter().map(source).collect()
         });
-        self.meter.sources(allocation.tokens)
+        sources.unwrap_or_default()
     }
 
     fn preempted(&mut self, request: &str) {
@@ -281,7 +297,7 @@ impl SchedulerSide for OffloadScheduler {
         self.with_request(request.id(), |this, id, tracked| {
             let first = tracked.computed.as_ref().map_or(step_start, |tokens| tokens.start);
             tracked.computed = Some(first..end);
-            let may_save = !tracked.finished && !this.instance.elastic && this.store.has_budget();
+            let may_save = !tracked.finished && !this.instance.elastic && this.has_budget;
             if may_save && end.saturating_sub(tracked.considered) >= this.instance.hash_tokens {
                 tracked.fetch_hashes(request);
                 if Chain::new(&this.instance, &tracked.hashes).hashed(end) > tracked.considered {
@@ -296,15 +312,15 @@ impl SchedulerSide for OffloadScheduler {
     fn finished(&mut self, request: &dyn Request, finish: Finish<'_>) -> Finished {
         let blocks = self.with_request(request.id(), |this, id, tracked| {
             let repeated = mem::replace(&mut tracked.finished, true);
-            if tracked.loading_tokens.is_some() {
+            if tracked.loading.is_some() {
                 return Blocks::AfterLoad;
             } else if repeated {
                 return Blocks::AfterSave;
             }
-            this.repin(tracked, Vec::new());
-            if !finish.aborted && this.store.has_budget() {
-                // The whole request counts as just used, and gets back what was evicted as it ran.
-                (tracked.used_at, tracked.considered) = (this.tick(), 0);
+            tracked.let_go(&this.memory);
+            if !finish.aborted && this.has_budget {
+                // It gets back what was evicted as it ran.
+                tracked.considered = 0;
                 tracked.fetch_hashes(request);
                 this.touch_all(tracked);
                 let end = finish.settled_tokens;
@@ -334,18 +350,20 @@ impl SchedulerSide for OffloadScheduler {
 
     fn build_step(&mut self) -> Result<Message, Error> {
         let mut step = mem::take(&mut self.step);
-        self.saves.fill_step(&mut step, &mut self.store);
+        self.saves.fill_step(&mut step, &mut self.memory.lock());
+        self.tiers.as_ref().filter(|_| !self.requests.is_empty()).inspect(|tiers| tiers.stepped());
         self.update_gauges();
         Message::encode(&step)
     }
 
     fn absorb(&mut self, report: &Message) -> Result<(), Error> {
-        let Report { rank, block_bytes, saves } = report.decode()?;
+        let Report { registration, saves } = report.decode()?;
         for (id, written) in saves {
-            self.saves.reported(id, written, &mut self.store, &mut self.meter);
+            let hits = self.saves.reported(id, written, &mut self.memory.lock(), &self.meter);
+            self.tiers.as_ref().filter(|_| !hits.is_empty()).inspect(|tiers| tiers.keep(hits));
         }
         self.update_gauges();
-        block_bytes.map_or(Ok(()), |bytes| self.rank_registered(rank, bytes))
+        registration.map_or(Ok(()), |registration| self.rank_registered(registration))
     }
 
     fn completed(&mut self, completion: &Completion) {
@@ -353,13 +371,23 @@ impl SchedulerSide for OffloadScheduler {
             return;
         };
         let is_load = completion.outcome != Outcome::Saved;
-        let awaited = if is_load { tracked.loading_tokens.is_some() } else { tracked.finished };
-        if let Some(tokens) = tracked.loading_tokens.take_if(|_| is_load) {
-            self.repin(&mut tracked, Vec::new());
-            self.meter.count_load(tokens, &completion.outcome);
+        let awaited = if is_load { tracked.loading.is_some() } else { tracked.finished };
+        if let Some(shares) = tracked.loading.take_if(|_| is_load) {
+            tracked.let_go(&self.memory);
+            self.meter
+                .count_load(shares.iter().map(|(_, tokens)| tokens).sum(), &completion.outcome);
+            for (tier, tokens) in shares {
+                if completion.outcome == Outcome::Loaded && tier != Tier::Memory {
+                    self.meter.increase(
+                        metric::FETCHED_TOKENS,
+                        Some(("tier", tier.name())),
+                        tokens.into(),
+                    );
+                }
+            }
             tracked.failed_loads += u32::from(completion.outcome != Outcome::Loaded);
         }
-        if !(awaited && tracked.finished) || tracked.loading_tokens.is_some() {
+        if !(awaited && tracked.finished) || tracked.loading.is_some() {
             self.requests.insert(id, tracked);
         }
         self.update_gauges();
@@ -367,14 +395,21 @@ impl SchedulerSide for OffloadScheduler {
 
     fn reset(&mut self) {
         self.requests.values_mut().for_each(|tracked| tracked.outdated = tracked.has_blocks);
-        for tracked in self.requests.values_mut().filter(|t| t.loading_tokens.is_none()) {
-            tracked.pinned.drain(..).for_each(|slot| self.store.unpin(slot));
-        }
-        self.store.clear();
+        self.take_back_promises();
+        self.memory.lock().clear();
         self.update_gauges();
     }
 
+    fn identify(&mut self, fingerprint: &Fingerprint) {
+        if self.fingerprint.replace(fingerprint.clone()).as_ref() != Some(fingerprint) {
+            self.identify_tiers();
+        }
+    }
+
     fn stats(&self) -> Vec<Stat> {
-        self.meter.stats()
+        let Some(tiers) = &self.tiers else { return self.meter.stats() };
+        // The tiers work between steps too.
+        self.update_gauges();
+        self.meter.stats_with(tiers.engine())
     }
 }

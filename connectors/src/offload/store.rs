@@ -3,13 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 
-use super::Slot;
 use super::blocks::Key;
-
-/// Emptying a larger slab for another group would evict too much at once.
-const MAX_SLAB_BYTES: u64 = 64 << 20;
-/// Groups take memory from each other in whole slabs, so a small budget is cut finer.
-const MIN_SLABS: u64 = 64;
+use super::slabs::{Slabs, Slot};
 
 /// Orders entries for eviction, least first. The blocks of one use go from the last token
 /// backwards, since a prefix is of use without its tail but not without its head.
@@ -29,57 +24,50 @@ struct Entry {
     key: Key,
     recency: Recency,
     pins: u32,
-    /// Whether every rank has written it.
-    ready: bool,
+    state: State,
 }
 
-/// Equal slots of one group, handed out in order and then as they come back.
-#[derive(Default)]
-struct Slab {
-    used: u64,
-    returned: Vec<u64>,
+/// How far a block has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// A step copies it out of the cache.
+    Saving,
+    /// It is on its way from the disk or a peer, which needs no step.
+    Arriving,
+    /// Every rank has written it.
+    Ready,
 }
 
 /// One rank's memory as the scheduler accounts for it. Every rank's is alike.
 #[derive(Default)]
 pub(super) struct Store {
-    slot_bytes: Vec<u64>,
-    slab_bytes: u64,
-    max_slabs: u64,
-    slabs: Vec<Slab>,
-    empty_slabs: Vec<u32>,
-    /// For each group, its slabs that have room.
-    open_slabs: Vec<BTreeSet<u32>>,
+    slabs: Slabs,
     /// An entry that is missing from here has been forgotten, and goes with its last pin.
     index: HashMap<Key, Slot>,
     entries: HashMap<Slot, Entry>,
     unpinned: BTreeSet<(Recency, Slot)>,
-    stored_bytes: u64,
+    /// Numbers the uses of blocks.
+    clock: u64,
     evicted: u64,
 }
 
 impl Store {
-    /// A store of `budget_bytes` for groups whose blocks take `slot_bytes`. The default has none.
-    pub fn new(budget_bytes: u64, slot_bytes: impl Iterator<Item = u64>) -> Self {
-        let slot_bytes: Vec<_> = slot_bytes.map(|bytes| bytes.max(1)).collect();
-        let largest = slot_bytes.iter().copied().max().unwrap_or(1);
-        let slab_bytes =
-            ((budget_bytes / MIN_SLABS).min(MAX_SLAB_BYTES) / largest).max(1) * largest;
-        let max_slabs = (budget_bytes / slab_bytes).min(u32::MAX.into());
-        let open_slabs = vec![BTreeSet::new(); slot_bytes.len()];
-        Self { slot_bytes, slab_bytes, max_slabs, open_slabs, ..Self::default() }
+    /// Until then it has no room.
+    pub fn open(&mut self, slabs: Slabs) {
+        self.slabs = slabs;
     }
 
-    pub fn has_budget(&self) -> bool {
-        self.max_slabs > 0
+    pub fn slabs(&self) -> &Slabs {
+        &self.slabs
     }
 
-    pub fn slab_bytes(&self) -> u64 {
-        self.slab_bytes
+    pub fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
     }
 
-    pub fn stored_bytes(&self) -> u64 {
-        self.stored_bytes
+    pub fn blocks(&self) -> usize {
+        self.entries.len()
     }
 
     pub fn pinned_blocks(&self) -> u64 {
@@ -93,7 +81,11 @@ impl Store {
 
     /// Where a block can be loaded from.
     pub fn find(&self, key: &Key) -> Option<Slot> {
-        self.index.get(key).copied().filter(|slot| self.entries[slot].ready)
+        self.index.get(key).copied().filter(|slot| self.entries[slot].state == State::Ready)
+    }
+
+    pub fn state(&self, key: &Key) -> Option<State> {
+        self.index.get(key).map(|slot| self.entries[slot].state)
     }
 
     /// Notes a use of the block, and says whether it is stored or on its way.
@@ -109,27 +101,28 @@ impl Store {
     }
 
     /// A pinned slot for a new block, unless all that could make room is in use or more recent.
-    pub fn reserve(&mut self, key: Key, recency: Recency) -> Option<Slot> {
+    /// For a block that has one already, it is scratch that goes with its last pin.
+    pub fn reserve(&mut self, key: Key, recency: Recency, state: State) -> Option<Slot> {
         let slot = loop {
-            if let Some(slot) = self.take_slot(key.group) {
+            if let Some(slot) = self.slabs.take(key.group) {
                 break slot;
             }
             let &(_, victim) = self.unpinned.first().filter(|(oldest, _)| *oldest < recency)?;
             self.forget(victim);
             self.evicted += 1;
         };
-        self.index.insert(key, slot);
-        self.entries.insert(slot, Entry { key, recency, pins: 1, ready: false });
+        self.index.entry(key).or_insert(slot);
+        self.entries.insert(slot, Entry { key, recency, pins: 1, state });
         Some(slot)
     }
 
-    /// Ends the save into a reserved slot.
-    pub fn commit(&mut self, slot: Slot, written: bool) {
+    /// Ends the writing of a reserved slot, and returns its block if that is a hit now.
+    pub fn settle(&mut self, slot: Slot, written: bool) -> Option<Key> {
         match self.entries.get_mut(&slot) {
-            Some(entry) if written => entry.ready = true,
+            Some(entry) if written => entry.state = State::Ready,
             _ => self.forget(slot),
         }
-        self.unpin(slot);
+        self.entries.get(&slot).map(|entry| entry.key).filter(|key| self.find(key) == Some(slot))
     }
 
     pub fn pin(&mut self, slot: Slot) {
@@ -145,9 +138,10 @@ impl Store {
         if entry.pins > 0 {
             return;
         }
-        if self.index.get(&entry.key) == Some(&slot) {
+        if self.index.get(&entry.key) == Some(&slot) && entry.state == State::Ready {
             self.unpinned.insert((entry.recency, slot));
         } else {
+            self.forget(slot);
             self.free(slot);
         }
     }
@@ -171,42 +165,15 @@ impl Store {
         }
     }
 
-    fn take_slot(&mut self, group: usize) -> Option<Slot> {
-        let index = self.open_slabs[group].first().copied().or_else(|| self.take_slab())?;
-        let (slab, bytes) = (&mut self.slabs[index as usize], self.slot_bytes[group]);
-        let offset = slab.returned.pop().unwrap_or(slab.used * bytes);
-        slab.used += 1;
-        if slab.used < self.slab_bytes / bytes {
-            self.open_slabs[group].insert(index);
-        } else {
-            self.open_slabs[group].remove(&index);
+    pub fn forget_unless_ready(&mut self, slot: Slot) {
+        if self.entries.get(&slot).is_some_and(|entry| entry.state != State::Ready) {
+            self.forget(slot);
         }
-        self.stored_bytes += bytes;
-        Some(Slot { slab: index, offset })
-    }
-
-    fn take_slab(&mut self) -> Option<u32> {
-        self.empty_slabs.pop().or_else(|| {
-            let next = self.slabs.len() as u64;
-            (next < self.max_slabs).then(|| {
-                self.slabs.push(Slab::default());
-                next as u32
-            })
-        })
     }
 
     fn free(&mut self, slot: Slot) {
-        let Some(Entry { key: Key { group, .. }, .. }) = self.entries.remove(&slot) else { return };
-        self.stored_bytes -= self.slot_bytes[group];
-        let slab = &mut self.slabs[slot.slab as usize];
-        slab.used -= 1;
-        if slab.used > 0 {
-            slab.returned.push(slot.offset);
-            self.open_slabs[group].insert(slot.slab);
-        } else {
-            *slab = Slab::default();
-            self.open_slabs[group].remove(&slot.slab);
-            self.empty_slabs.push(slot.slab);
+        if let Some(entry) = self.entries.remove(&slot) {
+            self.slabs.put(entry.key.group, slot);
         }
     }
 }
@@ -221,15 +188,20 @@ mod tests {
         Key { hash: Digest::of(&position.to_le_bytes()), group, position }
     }
 
+    fn store(budget_bytes: u64, block_bytes: &[u64]) -> Store {
+        Store { slabs: Slabs::new(budget_bytes, block_bytes), ..Store::default() }
+    }
+
     fn save(store: &mut Store, key: Key, clock: u64) -> Option<Slot> {
-        let slot = store.reserve(key, Recency::new(clock, key.position))?;
-        store.commit(slot, true);
+        let slot = store.reserve(key, Recency::new(clock, key.position), State::Saving)?;
+        store.settle(slot, true);
+        store.unpin(slot);
         Some(slot)
     }
 
     #[test]
     fn a_prefix_is_evicted_from_its_end_and_never_for_its_own_tail() {
-        let mut store = Store::new(300, [100].into_iter());
+        let mut store = store(300, &[100]);
         let saved: Vec<_> = (0..4).map(|at| save(&mut store, key(0, at), 1).is_some()).collect();
         assert_eq!(saved, [true, true, true, false]);
         save(&mut store, key(0, 9), 2).unwrap();
@@ -239,7 +211,7 @@ mod tests {
 
     #[test]
     fn a_forgotten_block_keeps_its_slot_while_it_is_read() {
-        let mut store = Store::new(100, [100].into_iter());
+        let mut store = store(100, &[100]);
         let slot = save(&mut store, key(0, 0), 1).unwrap();
         store.pin(slot);
         store.clear();
@@ -249,28 +221,44 @@ mod tests {
     }
 
     #[test]
+    fn a_block_that_never_arrives_or_arrives_twice_leaves_no_slot_behind() {
+        let mut store = store(200, &[100]);
+        let first = save(&mut store, key(0, 0), 1);
+        for (position, written) in [(0, true), (1, false)] {
+            let slot =
+                store.reserve(key(0, position), Recency::new(2, 0), State::Arriving).unwrap();
+            if written {
+                assert_eq!(store.settle(slot, true), None);
+            }
+            store.unpin(slot);
+            assert_eq!(store.slabs.stored_bytes(), 100);
+        }
+        assert_eq!((store.find(&key(0, 0)), store.state(&key(0, 1))), (first, None));
+    }
+
+    #[test]
     fn slots_of_unequal_groups_never_overlap_or_pass_the_budget() {
-        let (budget, sizes) = (20_000, [24, 100, 7]);
-        let mut store = Store::new(budget, sizes.into_iter());
+        let (budget, sizes) = (20_000, [24, 100, 7, 170]);
+        let mut store = store(budget, &sizes);
         let mut random = fastrand::Rng::with_seed(5);
         for round in 0..4000 {
             // Demand moves from group to group, so slabs must change hands.
-            let group = if random.u8(..4) > 0 { round as usize / 1400 } else { random.usize(..3) };
+            let group = if random.u8(..4) > 0 { round as usize / 1000 } else { random.usize(..4) };
             save(&mut store, key(group, round), round.into()).expect("nothing is pinned");
             store.touch(&key(group, random.u32(..=round)), Recency::new(round.into(), 0));
             if round % 100 > 0 {
                 continue;
             }
             let entries = store.entries.iter();
-            let spans: BTreeSet<_> = entries.map(|(slot, e)| (*slot, sizes[e.key.group])).collect();
+            let spans: BTreeSet<_> = entries.map(|(slot, e)| (*slot, e.key.group)).collect();
             let mut end = 0;
-            for (slot, bytes) in spans {
-                let start = u64::from(slot.slab) * store.slab_bytes + slot.offset;
-                assert!(start >= end && slot.offset + bytes <= store.slab_bytes);
-                end = start + bytes;
+            for (slot, group) in spans {
+                let stride = store.slabs.strides()[group];
+                assert!(slot.0 >= end && slot.0.is_multiple_of(stride) && stride >= sizes[group]);
+                end = slot.0 + stride;
             }
             assert!(end <= budget);
         }
-        assert!(store.take_evicted() > 0 && store.stored_bytes() > budget / 2);
+        assert!(store.take_evicted() > 0 && store.slabs.stored_bytes() > budget / 2);
     }
 }

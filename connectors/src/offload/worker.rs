@@ -5,13 +5,16 @@ use std::mem;
 use std::sync::Arc;
 
 use kvferry_engine::config::ByteSize;
+use kvferry_engine::layout::Layout;
 use kvferry_engine::memory::{Cache, DeviceEvent, Region};
 use kvferry_engine::plan::Packing;
-use kvferry_engine::{Error, ErrorKind, telemetry};
+use kvferry_engine::{Error, ErrorKind, Role, telemetry};
 
+use super::arena::Arena;
 use super::copier::{Copier, Done, Job, Packed, Queue, Task};
-use super::slabs::Slabs;
-use super::{Move, OffloadConnector, Report, Save, SaveId, Step};
+use super::step::{Move, Registration, Report, Save, SaveId, Step};
+use super::tiers::Porter;
+use super::{OffloadConnector, Settings, random};
 use crate::stats::{Meter, metric};
 use crate::{Completion, Instance, Message, Outcome, Output, RequestId, Stat, WorkerSide};
 
@@ -19,14 +22,15 @@ pub(super) struct OffloadWorker {
     instance: Instance,
     rank: u32,
     budget_bytes: u64,
-    allow_fallback: bool,
+    settings: Settings,
+    password: u128,
     /// The fast paths that it has reported going without.
     fallbacks: Vec<&'static str>,
     packed: Option<Arc<Packed>>,
-    slabs: Option<Arc<Slabs>>,
-    /// The model and bytes per block of the first cache, which is what the slots hold.
-    geometry: Option<(String, Vec<u64>)>,
-    slab_bytes: u64,
+    arena: Option<Arc<Arena>>,
+    porter: Option<Porter>,
+    /// The model and bytes per block of the first cache, and the order of those bytes in a slot.
+    geometry: Option<((String, Vec<u64>), Layout)>,
     copier: Copier,
     running_jobs: usize,
     unstarted_loads: Vec<(RequestId, Result<Vec<Move>, Error>)>,
@@ -52,12 +56,13 @@ impl OffloadWorker {
             budget_bytes: connector.bytes_per_rank(&instance),
             instance,
             rank,
-            allow_fallback: connector.allow_fallback,
+            settings: connector.settings.clone(),
+            password: random()?,
             fallbacks: Vec::new(),
             packed: None,
-            slabs: None,
+            arena: None,
+            porter: None,
             geometry: None,
-            slab_bytes: 0,
             copier: Copier::start()?,
             running_jobs: 0,
             unstarted_loads: Vec::new(),
@@ -67,11 +72,11 @@ impl OffloadWorker {
             held: Vec::new(),
             ended_saves: Vec::new(),
             completions: Vec::new(),
-            meter: Meter::new(&connector.name),
+            meter: Meter::new(&connector.settings.name),
         })
     }
 
-    fn check_geometry(&mut self, model: &str, block_bytes: &[u64]) -> Result<(), Error> {
+    fn check_geometry(&mut self, slots: &Layout, block_bytes: &[u64]) -> Result<(), Error> {
         let largest = block_bytes.iter().copied().max().unwrap_or(0);
         let least_bytes = largest.saturating_mul(block_bytes.len() as u64);
         if self.budget_bytes < least_bytes {
@@ -80,42 +85,49 @@ impl OffloadWorker {
                 ByteSize(least_bytes.saturating_mul(self.instance.ranks.into()))
             )));
         }
-        let geometry = (model.to_owned(), block_bytes.to_vec());
-        let first = self.geometry.get_or_insert_with(|| geometry.clone());
+        let geometry = (slots.model.clone(), block_bytes.to_vec());
+        let (first, order) = self.geometry.get_or_insert_with(|| (geometry.clone(), slots.clone()));
         if *first != geometry {
             return Err(Error::config(format!(
                 "the store holds blocks of {first:?}, so a cache of {geometry:?} needs a new one"
             )));
+        } else if order.groups.iter().zip(&slots.groups).any(|(a, b)| a.parts != b.parts) {
+            let message = "the store holds blocks of another layout, so this cache needs a new one";
+            return Err(Error::config(message));
         }
         Ok(())
     }
 
     /// Does now whatever would make a first copy slow, since a barrier may wait for any save.
-    fn prepare(&mut self, cache: &Cache) -> Result<Arc<Slabs>, Error> {
+    fn prepare(&mut self, cache: &Cache) -> Result<Arc<Arena>, Error> {
         let device = cache.regions().iter().find_map(Region::device);
         if let Some(Err(error)) = device.map(|device| device.prepare()) {
             self.fall_back("copy_kernel", &error.to_string())?;
         }
-        if let Some(slabs) = self.slabs.clone() {
-            if device.is_some() && matches!(*slabs, Slabs::Pageable(_)) {
+        if let Some(arena) = self.arena.clone() {
+            if device.is_some() && !arena.is_pinned() {
                 self.fall_back("pinned_store", "the store was begun for a cache on the host")?;
             }
-            return Ok(slabs);
+            return Ok(arena);
         }
-        let slabs = match device.map(|device| device.allocate_pinned(self.budget_bytes)) {
-            Some(Ok(region)) => Slabs::Pinned(region),
+        let region = match device.map(|device| device.allocate_pinned(self.budget_bytes)) {
+            Some(Ok(region)) => region,
             Some(Err(error)) => {
                 let cause = format!("cannot pin this rank's share of the offload `size`: {error}");
                 self.fall_back("pinned_store", &cause)?;
-                Slabs::pageable()
+                Region::allocate_sparse(self.budget_bytes)?
             }
-            None => Slabs::pageable(),
+            None => Region::allocate_sparse(self.budget_bytes)?,
         };
-        Ok(self.slabs.insert(Arc::new(slabs)).clone())
+        let arena = Arc::new(Arena::new(region));
+        let role = Role::Rank { rank: self.rank, ranks: self.instance.ranks };
+        self.porter =
+            self.settings.start(|| Porter::start(&self.settings, role, &arena, self.password))?;
+        Ok(self.arena.insert(arena).clone())
     }
 
     fn fall_back(&mut self, path: &'static str, cause: &str) -> Result<(), Error> {
-        if !self.allow_fallback {
+        if !self.settings.allow_fallback {
             let message = format!("{cause}; `allow_fallback` would let offload copy more slowly");
             return Err(Error::new(ErrorKind::Device, message));
         }
@@ -139,7 +151,7 @@ impl OffloadWorker {
             return self.ended((task, Err(error)));
         };
         self.running_jobs += 1;
-        self.copier.submit(queue, Job { task, packed, moves, slab_bytes: self.slab_bytes, after });
+        self.copier.submit(queue, Job { task, packed, moves, after });
     }
 
     fn ended(&mut self, (task, result): Done) {
@@ -196,10 +208,15 @@ impl WorkerSide for OffloadWorker {
         let packings = (0..layout.groups.len()).map(|group| Packing::new(layout, group));
         let packings = packings.collect::<Result<Vec<_>, _>>()?;
         let block_bytes: Vec<_> = packings.iter().map(Packing::slot_bytes).collect();
-        self.check_geometry(&layout.model, &block_bytes)?;
-        let slabs = self.prepare(&cache)?;
-        self.packed = Some(Arc::new(Packed { cache, packings, slabs }));
-        Message::encode(&Report { rank: self.rank, block_bytes: Some(block_bytes), saves: vec![] })
+        let slots = packings.iter().map(|packing| packing.slots().clone());
+        let slots = Layout::new(&layout.model, slots.collect());
+        self.check_geometry(&slots, &block_bytes)?;
+        let arena = self.prepare(&cache)?;
+        self.packed = Some(Arc::new(Packed { cache, packings, arena }));
+        let (rank, password, desk) =
+            (self.rank, self.password, self.porter.as_ref().map(Porter::desk));
+        let registration = Some(Registration { rank, slots, block_bytes, password, desk });
+        Message::encode(&Report { registration, saves: Vec::new() })
     }
 
     fn deregister(&mut self) -> Result<(), Error> {
@@ -214,8 +231,7 @@ impl WorkerSide for OffloadWorker {
     }
 
     fn begin_step(&mut self, metadata: &Message) -> Result<(), Error> {
-        let Step { slab_bytes, loads, saves, barriers, finished } = metadata.decode()?;
-        self.slab_bytes = self.slab_bytes.max(slab_bytes);
+        let Step { loads, saves, barriers, finished } = metadata.decode()?;
         for Save { id, request, .. } in &saves {
             self.saves.insert(*id, request.clone());
             *self.save_counts.entry(request.clone()).or_default() += 1;
@@ -254,10 +270,7 @@ impl WorkerSide for OffloadWorker {
         }
         let saved = self.held.extract_if(.., |held| !self.save_counts.contains_key(held));
         self.completions.extend(saved.map(|request| Completion::new(request, Outcome::Saved)));
-        let report = match mem::take(&mut self.ended_saves) {
-            saves if saves.is_empty() => Report::default(),
-            saves => Report { rank: self.rank, block_bytes: None, saves },
-        };
+        let report = Report { registration: None, saves: mem::take(&mut self.ended_saves) };
         Ok(Output {
             completions: mem::take(&mut self.completions),
             report: Message::encode(&report)?,
@@ -265,6 +278,9 @@ impl WorkerSide for OffloadWorker {
     }
 
     fn stats(&self) -> Vec<Stat> {
-        self.meter.stats()
+        match self.porter.as_ref().and_then(Porter::engine) {
+            Some(engine) => self.meter.stats_with(engine),
+            None => self.meter.stats(),
+        }
     }
 }

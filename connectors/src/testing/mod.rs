@@ -12,4 +12,4 @@ mod simulation;
 pub use host::Host;
 pub use prompt::Prompt;
 pub use setup::{Served, Setup, Stage};
-pub use simulation::{Summary, simulate};
+pub use simulation::{Summary, simulate, simulate_sharing};

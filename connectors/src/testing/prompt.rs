@@ -1,6 +1,6 @@
 //! Requests for the test host.
 
-use kvferry_engine::Digest;
+use kvferry_engine::{Digest, Fingerprint};
 
 use crate::{Params, Place, REMOTE_DECODE_KEY, Request};
 
@@ -17,15 +17,26 @@ pub struct Prompt {
     pub(super) hash_tokens: u32,
     family: Option<String>,
     place: Option<Place>,
+    facets: Option<Fingerprint>,
 }
 
 impl Prompt {
     /// A request for these tokens that generates none.
     pub fn new(id: impl Into<String>, tokens: impl IntoIterator<Item = u32>) -> Self {
-        let (chain, params, have, family, place) = Default::default();
+        let (chain, params, have, family, place, facets) = Default::default();
         let (id, generate, load_limit, hash_tokens) = (id.into(), 0, u32::MAX, 1);
-        let mut prompt =
-            Self { id, chain, params, have, generate, load_limit, hash_tokens, family, place };
+        let mut prompt = Self {
+            id,
+            chain,
+            params,
+            have,
+            generate,
+            load_limit,
+            hash_tokens,
+            family,
+            place,
+            facets,
+        };
         tokens.into_iter().for_each(|token| prompt.push(token));
         prompt
     }
@@ -79,6 +90,12 @@ impl Prompt {
         Self { place: Some(place), ..self }
     }
 
+    /// The same with facets of its own, as an adapter gives them.
+    #[must_use]
+    pub fn with_facets(self, facets: Fingerprint) -> Self {
+        Self { facets: Some(facets), ..self }
+    }
+
     pub(super) fn push(&mut self, token: u32) {
         let before = self.chain.last().copied().unwrap_or(1);
         self.chain.push(fastrand::Rng::with_seed(before ^ u64::from(token)).u64(..));
@@ -105,6 +122,10 @@ impl Request for Prompt {
 
     fn family(&self) -> Option<String> {
         self.family.clone()
+    }
+
+    fn facets(&self) -> Option<Fingerprint> {
+        self.facets.clone()
     }
 
     fn place(&self) -> Option<Place> {

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
+use kvferry_engine::Fingerprint;
 use kvferry_engine::layout::GroupKind;
 
 use super::{Host, Prompt, Setup};
-use crate::{Connector, Outcome, Params};
+use crate::{Connector, Outcome, Params, Tier};
 
 const REQUESTS: u32 = 40;
 /// In tokens, so that a next turn fits the smallest cache.
@@ -19,6 +20,8 @@ const LONGEST_HISTORY: usize = 100;
 pub struct Summary {
     /// The tokens that decode loaded, by connector.
     pub loaded_tokens: BTreeMap<String, u32>,
+    /// Those that its offload stores supplied, by tier.
+    pub stored_tokens: BTreeMap<Tier, u32>,
     /// Decode's loads that failed or were cancelled.
     pub failed_loads: u32,
     /// The tokens that decode loaded for requests that it got without waiting for prefill.
@@ -38,12 +41,35 @@ pub struct Summary {
 /// # Panics
 /// A byte was wrong, a completion was not due, or something stayed held.
 pub fn simulate(seed: u64, prefill: &dyn Connector, decode: &dyn Connector) -> Summary {
+    run(seed, [prefill, decode], None)
+}
+
+/// As [`simulate`], on hosts that hash blocks alike and have this fingerprint, so that their offload
+/// stores can use a disk and each other.
+///
+/// # Panics
+/// As for [`simulate`].
+pub fn simulate_sharing(
+    seed: u64,
+    prefill: &dyn Connector,
+    decode: &dyn Connector,
+    fingerprint: &Fingerprint,
+) -> Summary {
+    run(seed, [prefill, decode], Some(fingerprint))
+}
+
+fn run(seed: u64, connectors: [&dyn Connector; 2], fingerprint: Option<&Fingerprint>) -> Summary {
     let mut random = Rng::with_seed(seed);
-    let kinds = kinds(&mut random);
-    let [prefill, decode] = [prefill, decode].map(|connector| {
-        let setup = setup(&mut random, &kinds);
+    let (kinds, mut hash_tokens) = (kinds(&mut random), None);
+    let [prefill, decode] = connectors.map(|connector| {
+        let mut setup = setup(&mut random, &kinds);
+        if fingerprint.is_some() {
+            setup.instance.hash_tokens = *hash_tokens.get_or_insert(setup.instance.hash_tokens);
+        }
         println!("seed {seed}: {setup:?}");
-        Host::start(connector, setup).expect("it starts")
+        let mut host = Host::start(connector, setup).expect("it starts");
+        fingerprint.inspect(|fingerprint| host.identify(fingerprint));
+        host
     });
     let (groups, (prefilling, invitation, concurrent)) = (kinds.len(), Default::default());
     let (decoding, later_turns) = Default::default();
@@ -81,6 +107,9 @@ pub fn simulate(seed: u64, prefill: &dyn Connector, decode: &dyn Connector) -> S
     for served in (0..REQUESTS).map(|index| decode.served(&format!("request{index}"))) {
         for source in &served.sources {
             *summary.loaded_tokens.entry(source.connector.clone()).or_default() += source.tokens;
+            if let Some(tier) = source.tier {
+                *summary.stored_tokens.entry(tier).or_default() += source.tokens;
+            }
         }
         let failures = served.outcomes.iter().filter(|o| matches!(o, Outcome::LoadFailed(_)));
         summary.failed_loads += failures.count() as u32;

@@ -18,10 +18,11 @@ use std::net::SocketAddr;
 
 use kvferry_engine::layout::{BlockId, Layout, Wanted};
 use kvferry_engine::transport::TransportRegistry;
-use kvferry_engine::{Claim, Engine, EngineConfig, Error, Role, Ticket};
+use kvferry_engine::{Claim, Desk, Engine, EngineConfig, Error, Role, Ticket};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::door::Door;
 use crate::{Bidirectional, Connector, Instance, RequestId, SchedulerSide, WorkerSide};
 use scheduler::TransferScheduler;
 use worker::TransferWorker;
@@ -77,6 +78,7 @@ pub struct TransferConnector {
     role: TransferRole,
     mode: TransferMode,
     bidirectional: Bidirectional,
+    desk: Desk,
     /// Where the scheduler side that was last started from here listens.
     scheduler: Mutex<Option<SocketAddr>>,
 }
@@ -87,8 +89,9 @@ impl TransferConnector {
     /// A producer's ranks must find their scheduler: give it a fixed port, or start the scheduler
     /// side first and the ranks from the same connector.
     pub fn new(config: EngineConfig, transports: TransportRegistry, role: TransferRole) -> Self {
-        let (mode, bidirectional, scheduler) = Default::default();
-        Self { name: "transfer".into(), config, transports, role, mode, bidirectional, scheduler }
+        let (name, (mode, bidirectional, desk, scheduler)) =
+            ("transfer".into(), Default::default());
+        Self { name, config, transports, role, mode, bidirectional, desk, scheduler }
     }
 
     /// The same in another mode.
@@ -109,8 +112,15 @@ impl TransferConnector {
         Self { name: name.into(), ..self }
     }
 
+    /// Takes a `listen` address that an offload store may have too.
+    pub(crate) fn at(self, door: &Door) -> Self {
+        door.give_to_transfer();
+        Self { desk: door.desk.clone(), ..self }
+    }
+
     fn start(&self, config: EngineConfig, role: Role) -> Result<Engine, Error> {
-        Engine::builder(config).role(role).transports(self.transports.clone()).start()
+        let builder = Engine::builder(config).role(role).desk(self.desk.clone());
+        builder.transports(self.transports.clone()).start()
     }
 
     fn ever_offers(&self) -> bool {

@@ -148,6 +148,15 @@ fn a_wrong_config_is_refused_with_what_would_be_right() {
         (only(json!({"kind": "offload"})), "connector `offload`: missing field `size`"),
         (only(json!({"kind": "offload", "size": "4 gallons"})), "is not a size"),
         (
+            only(json!({"kind": "offload", "size": 1, "disk": {"path": "a"}})),
+            "missing field `size`",
+        ),
+        (only(json!({"kind": "offload", "size": 1, "disk": {"pth": "a"}})), "did you mean `path`"),
+        (only(json!({"kind": "offload", "size": 1, "peers": "a:1"})), "`peers`"),
+        (only(json!({"kind": "offload", "size": 1, "peers": ["a"]})), "not a HOST:PORT"),
+        (only(json!({"kind": "offload", "size": 1, "peers": ["http://a:1"]})), "not a HOST:PORT"),
+        (only(json!({"kind": "offload", "size": 1, "ask_timeout": "0s"})), "between 1ms and 1h"),
+        (
             only(json!({"kind": "transfer", "connectors": [{"kind": "transfer"}]})),
             "put them in a multi",
         ),

@@ -1,17 +1,25 @@
 //! Random stacks under random traffic. `KVFERRY_SEEDS=100..200` runs other seeds.
 
 use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
-use kvferry_connectors::testing::simulate;
+use kvferry_connectors::testing::{simulate, simulate_sharing};
 use kvferry_connectors::{
-    Bidirectional, Connector, MultiConnector, TransferConnector, TransferMode, TransferRole,
+    Access, Bidirectional, Connector, DiskConfig, MultiConnector, TransferConnector, TransferMode,
+    TransferRole,
 };
+use kvferry_engine::config::ByteSize;
 use kvferry_engine::transport::TransportError;
 use kvferry_mock::{Mock, Script};
 
+use crate::peers::address;
 use crate::support::{engine_config, offload, transfer, transfer_as, transports};
+use crate::tiers;
 
 /// A side that is aborted or reset just as the other is preempted tells that nothing, so some
 /// waits here end only by a timeout.
@@ -74,13 +82,61 @@ fn random_stacks_that_push_and_load_back_do_so_too() {
     run_seeds(|mock| both_ways(pushing(mock)), true, true);
 }
 
-fn run_seeds(transfer: fn(&Mock) -> Box<dyn Connector>, pushes: bool, returns: bool) {
-    let usual = if returns { "0..6" } else { "0..12" };
+#[test]
+fn random_stacks_with_a_faulty_disk_and_each_other_as_peers_do_so_too() {
+    let (seeds, is_usual) = seeds("0..10");
+    let mut stored = BTreeMap::<_, u32>::new();
+    for seed in seeds {
+        let (mut random, folder) = (Rng::with_seed(!seed), tempfile::tempdir().unwrap());
+        let (mock, addresses) = (faulty(&mut random), [(); 2].map(|()| address().to_string()));
+        let [prefill, decode] = [0, 1].map(|side| {
+            let mut config = engine_config();
+            config.listen.clone_from(&addresses[side]);
+            let path =
+                folder.path().join(if seed % 2 == 0 { "both".into() } else { side.to_string() });
+            let store = tiers::store(2048 << random.u8(..6)).disk(flaky_disk(&mut random, path));
+            let store = store.engine(config, transports(&mock)).peers(addresses.clone());
+            MultiConnector::new(vec![Box::new(store), transfer(&mock)])
+        });
+        let summary = simulate_sharing(seed, &prefill, &decode, &tiers::weights("first"));
+        summary
+            .stored_tokens
+            .into_iter()
+            .for_each(|(tier, n)| *stored.entry(tier).or_default() += n);
+    }
+    println!("{stored:?}");
+    assert!(!is_usual || stored.len() == 3);
+}
+
+/// Some reads and writes are slow, some fail, and some do half and report success.
+fn flaky_disk(random: &mut Rng, path: PathBuf) -> DiskConfig {
+    let mut config = DiskConfig::new(path, ByteSize(1 << random.u8(18..23)));
+    let random = Mutex::new(random.fork());
+    config.script = Some(kvferry_connectors::Script(Arc::new(move |access, run| {
+        let (Access::Read(len) | Access::Write(len)) = access;
+        let luck = random.lock().unwrap().u8(..40);
+        match luck {
+            0 => Err(io::Error::other("refused")),
+            1 => run(len / 8192 * 4096),
+            2..6 => run(len).inspect(|()| std::thread::sleep(Duration::from_millis(3))),
+            _ => run(len),
+        }
+    })));
+    config
+}
+
+/// With whether they are the `usual` ones. A single seed that is replayed need not exercise everything.
+fn seeds(usual: &str) -> (Range<u64>, bool) {
     let seeds = std::env::var("KVFERRY_SEEDS").unwrap_or(usual.into());
     let (first, end) = seeds.split_once("..").expect("KVFERRY_SEEDS is FIRST..END");
+    (first.parse().unwrap()..end.parse().unwrap(), seeds == usual)
+}
+
+fn run_seeds(transfer: fn(&Mock) -> Box<dyn Connector>, pushes: bool, returns: bool) {
+    let (seeds, is_usual) = seeds(if returns { "0..6" } else { "0..12" });
     let (mut loaded, mut failed, mut concurrent) = (BTreeMap::<_, u32>::new(), 0, 0);
     let mut returned = 0;
-    for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
+    for seed in seeds {
         let mut random = Rng::with_seed(!seed);
         let mock = faulty(&mut random);
         let [prefill, decode] = [(); 2].map(|()| stack(&mut random, transfer(&mock)));
@@ -96,7 +152,6 @@ fn run_seeds(transfer: fn(&Mock) -> Box<dyn Connector>, pushes: bool, returns: b
     println!(
         "loaded {loaded:?}, {concurrent} concurrently, {returned} back, and {failed} loads failed"
     );
-    // A single seed that is replayed need not exercise everything.
-    assert!(seeds != usual || (loaded.len() == 2 && failed > 0 && (concurrent > 0) == pushes));
-    assert!(seeds != usual || (returned > 0) == returns);
+    assert!(!is_usual || (loaded.len() == 2 && failed > 0 && (concurrent > 0) == pushes));
+    assert!(!is_usual || (returned > 0) == returns);
 }

@@ -188,7 +188,9 @@ impl SchedulerSide {
     ) -> PyResult<HashMap<String, u32>> {
         let (side, allocation) = (self.side.get()?, Allocation::new(&tables, tokens));
         let sources = Request::lend(request, |request| side.allocated(request, allocation))?;
-        Ok(sources.into_iter().map(|source| (source.connector, source.tokens)).collect())
+        let mut shares = HashMap::new();
+        sources.into_iter().for_each(|it| *shares.entry(it.connector).or_default() += it.tokens);
+        Ok(shares)
     }
 
     fn preempted(&mut self, request: &str) -> PyResult<()> {

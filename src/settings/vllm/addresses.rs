@@ -48,9 +48,15 @@ fn is_dialled(config: &Config) -> bool {
         let stated = Bidirectional::default().with_taken(&mut connector.options.clone());
         stated.is_ok_and(|it| it.enabled) || connector.connectors.iter().any(turns_it_on)
     }
-    config.role != TransferRole::Consumer
+    let may_offer = config.role != TransferRole::Consumer
         || config.bidirectional.enabled
-        || config.connectors.iter().any(turns_it_on)
+        || config.connectors.iter().any(turns_it_on);
+    may_offer && has_transfer(&config.connectors)
+}
+
+fn has_transfer(connectors: &[ConnectorConfig]) -> bool {
+    let is_one = |it: &ConnectorConfig| !it.is_kind("offload") && has_transfer(&it.connectors);
+    connectors.is_empty() || connectors.iter().any(is_one)
 }
 
 /// `listen` for a config that states none.
@@ -64,6 +70,8 @@ pub(super) fn default_listen(config: &Config, server: &Server) -> Result<String,
     let is_forwarded =
         config.engine.advertise.iter().any(|it| HostPort::parse("advertise", it).is_some());
     let port = match stated {
+        // Offload alone must not take the port of another connector or server.
+        _ if !has_transfer(&config.connectors) && !is_forwarded => 0,
         Some(port) => port,
         None if !is_dialled(config) && !is_forwarded => 0,
         None => ports.map_or(DEFAULT_PORT, |ports| *ports.start()),
@@ -257,6 +265,7 @@ mod tests {
     fn a_data_parallel_engine_raises_every_port_that_is_stated() {
         let third =
             || json!({"data_parallel_index": 2, "data_parallel_index_on_host": 1, "ranks": 4});
+        let offload = json!({"kind": "offload", "size": "1GiB"});
         for (role, options, expected) in [
             ("kv_both", json!({}), "127.0.0.1:5602 - - -"),
             ("kv_consumer", json!({"metrics_listen": "a:9400"}), "127.0.0.1:0 - - a:9405"),
@@ -266,6 +275,8 @@ mod tests {
                 json!({"connectors": [{"kind": "transfer", "bidirectional_kv_xfer": 1}]}),
                 "127.0.0.1:5602 - - -",
             ),
+            ("kv_both", json!({"connectors": [offload]}), "127.0.0.1:0 - - -"),
+            ("kv_both", json!({"connectors": [offload], "listen": "a:70"}), "a:72 - - -"),
             ("kv_both", json!({"ports": [70, 90]}), "127.0.0.1:72 - - -"),
             ("kv_consumer", json!({"ports": [70, 90]}), "127.0.0.1:0 - - -"),
             (

@@ -1,0 +1,221 @@
+//! The system calls on a store's folder. They are plain reads and writes, which any container allows.
+
+use std::fmt;
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::fs::{FallocateFlags, OFlags};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::format::{Flaw, PAGE_BYTES, SegmentId};
+
+/// What a [`Script`] is asked to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Read so many bytes.
+    Read(usize),
+    /// Write so many bytes.
+    Write(usize),
+}
+
+type Scripted =
+    dyn Fn(Access, &mut dyn FnMut(usize) -> io::Result<()>) -> io::Result<()> + Send + Sync;
+
+/// Is given each read and write, and a function that does as many bytes of it as it is told.
+#[derive(Clone)]
+pub struct Script(pub Arc<Scripted>);
+
+impl fmt::Debug for Script {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Script")
+    }
+}
+
+/// What went wrong with a file, as metrics label it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(in crate::offload) enum Reason {
+    Damaged,
+    Missing,
+    Full,
+    ReadOnly,
+    Slow,
+    Io,
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Damaged => "damaged",
+            Self::Missing => "missing",
+            Self::Full => "full",
+            Self::ReadOnly => "read_only",
+            Self::Slow => "slow",
+            Self::Io => "io",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(in crate::offload) struct Fault {
+    pub reason: Reason,
+    pub cause: String,
+}
+
+impl Fault {
+    pub fn new(reason: Reason, cause: impl ToString) -> Self {
+        Self { reason, cause: cause.to_string() }
+    }
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        let reason = match error.kind() {
+            ErrorKind::UnexpectedEof => return Self::new(Reason::Damaged, "it is cut short"),
+            ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle => Reason::Missing,
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Reason::Full,
+            ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied => Reason::ReadOnly,
+            _ => Reason::Io,
+        };
+        Self::new(reason, error)
+    }
+}
+
+impl From<Flaw> for Fault {
+    fn from(flaw: Flaw) -> Self {
+        Self::new(Reason::Damaged, flaw)
+    }
+}
+
+/// Memory that direct I/O accepts.
+#[derive(Default)]
+pub(super) struct Buffer(Vec<u8>);
+
+impl Buffer {
+    /// What it holds is left from its last use.
+    pub fn first(&mut self, bytes: u64) -> &mut [u8] {
+        let (bytes, page) = (bytes as usize, PAGE_BYTES as usize);
+        if self.0.len() < bytes + page {
+            self.0 = vec![0; bytes + page];
+        }
+        let start = self.0.as_ptr().addr().wrapping_neg() % page;
+        &mut self.0[start..start + bytes]
+    }
+}
+
+pub(super) struct Drive {
+    pub path: PathBuf,
+    script: Option<Script>,
+    allows_buffered: bool,
+    is_buffered: AtomicBool,
+}
+
+impl Drive {
+    pub fn new(path: &Path, script: Option<Script>, allows_buffered: bool) -> Self {
+        Self { path: path.into(), script, allows_buffered, is_buffered: false.into() }
+    }
+
+    /// Whether the file system has turned out to have no direct I/O.
+    pub fn is_buffered(&self) -> bool {
+        self.is_buffered.load(Ordering::Relaxed)
+    }
+
+    pub fn make_folder(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.path)
+    }
+
+    pub fn path_of(&self, id: SegmentId) -> PathBuf {
+        self.path.join(id.to_string())
+    }
+
+    /// The store's own files, in no order.
+    pub fn list(&self) -> io::Result<Vec<SegmentId>> {
+        let mut ids = Vec::new();
+        for entry in fs::read_dir(&self.path)? {
+            let entry = entry?;
+            let id = entry.file_name().to_str().and_then(SegmentId::parse);
+            ids.extend(id.filter(|_| entry.file_type().is_ok_and(|kind| kind.is_file())));
+        }
+        Ok(ids)
+    }
+
+    /// `None` where the file system does not say.
+    pub fn free_bytes(&self) -> Option<u64> {
+        let stats = rustix::fs::statvfs(&self.path).ok().filter(|stats| stats.f_blocks > 0)?;
+        Some(stats.f_bavail.saturating_mul(stats.f_frsize))
+    }
+
+    /// Takes all its space at once, so that its length is what it costs and no write runs out.
+    pub fn create(&self, id: SegmentId, bytes: u64) -> io::Result<File> {
+        let file =
+            OpenOptions::new().write(true).create_new(true).mode(0o600).open(self.path_of(id))?;
+        let sized = match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes) {
+            Err(Errno::OPNOTSUPP) => file.set_len(bytes),
+            result => result.map_err(io::Error::from),
+        };
+        sized.and_then(|()| self.open(id, true)).inspect_err(|_| drop(self.remove(id)))
+    }
+
+    pub fn remove(&self, id: SegmentId) -> io::Result<()> {
+        match fs::remove_file(self.path_of(id)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result,
+        }
+    }
+
+    pub fn open(&self, id: SegmentId, writes: bool) -> io::Result<File> {
+        let open = |flags: OFlags| {
+            // Neither a link nor a pipe that has taken a file's name is followed or waited for.
+            let flags = (flags | OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed();
+            OpenOptions::new().read(true).write(writes).custom_flags(flags).open(self.path_of(id))
+        };
+        match open(OFlags::DIRECT) {
+            Err(error) if error.kind() == ErrorKind::InvalidInput && self.allows_buffered => {
+                open(OFlags::empty()).inspect(|_| self.is_buffered.store(true, Ordering::Relaxed))
+            }
+            Err(error) if error.kind() == ErrorKind::InvalidInput => Err(io::Error::other(
+                "the file system has no direct I/O; `allow_fallback` would use the page cache",
+            )),
+            result => result,
+        }
+    }
+
+    /// Whole pages, of which the file may lack the last: it returns those that it has.
+    pub fn read<'a>(
+        &self,
+        file: &File,
+        offset: u64,
+        bytes: u64,
+        buffer: &'a mut Buffer,
+    ) -> io::Result<&'a [u8]> {
+        let bytes = bytes.min(file.metadata()?.len().saturating_sub(offset));
+        let into = buffer.first(bytes - bytes % PAGE_BYTES);
+        self.scripted(Access::Read(into.len()), &mut |len| {
+            file.read_exact_at(&mut into[..len], offset)
+        })?;
+        Ok(into)
+    }
+
+    /// `bytes` are whole pages of a [`Buffer`].
+    pub fn write(&self, file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.scripted(Access::Write(bytes.len()), &mut |len| {
+            file.write_all_at(&bytes[..len], offset)
+        })
+    }
+
+    fn scripted(
+        &self,
+        access: Access,
+        run: &mut dyn FnMut(usize) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (Access::Read(len) | Access::Write(len)) = access;
+        match &self.script {
+            Some(Script(script)) => script(access, run),
+            None => run(len),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! A thread for work that goes on between steps, and while the host sleeps.
+
+use std::pin::pin;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use kvferry_engine::{Error, ErrorKind, process};
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+
+pub(super) struct Background {
+    pub handle: Handle,
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+impl Background {
+    pub fn start(name: &str) -> Result<Self, Error> {
+        let refused = |cause| {
+            let cause = process::explain(&cause);
+            Error::new(ErrorKind::Overloaded, format!("cannot start a thread: {cause}"))
+        };
+        let (runtime, (stop, stopped)) = (process::runtime().map_err(refused)?, oneshot::channel());
+        let handle = runtime.handle().clone();
+        let work = move || {
+            let _ = runtime.block_on(stopped);
+            // A drive that hangs must not hold the host's exit up.
+            runtime.shutdown_background();
+        };
+        let thread = thread::Builder::new().name(name.into()).spawn(work).map_err(refused)?;
+        Ok(Self { handle, running: Some((stop, thread)) })
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+/// Runs `work` on a thread that may wait for the drive or for a name.
+pub(in crate::offload) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(result) => result,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The whole thread is stopping.
+        Err(_) => std::future::pending().await,
+    }
+}
+
+/// Starts `work`, and gives its result, or `None` after `patience`. Ranks may be writing slots for
+/// it, so it runs to its end whoever waits. What `overdue` returns is kept until then.
+pub(in crate::offload) fn within<T: Send + 'static, Kept: Send>(
+    patience: Duration,
+    work: impl Future<Output = T> + Send + 'static,
+    overdue: impl FnOnce() -> Kept + Send + 'static,
+) -> impl Future<Output = Option<T>> {
+    let (ended, result) = oneshot::channel();
+    tokio::spawn(async move {
+        let mut work = pin!(work);
+        if let Ok(result) = tokio::time::timeout(patience, &mut work).await {
+            return drop(ended.send(result));
+        }
+        let _kept = overdue();
+        drop(ended);
+        work.await;
+    });
+    async { result.await.ok() }
+}

@@ -1,0 +1,114 @@
+//! A rank's part in the tiers: it carries out orders between its arena and the disk or a peer.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+
+use kvferry_engine::layout::Layout;
+use kvferry_engine::memory::Cache;
+use kvferry_engine::{Call, Desk, Engine, Error, ErrorKind, Pull, Role};
+use tokio::sync::{OnceCell, mpsc};
+
+use super::super::arena::Arena;
+use super::super::disk::{Faults, Pieces};
+use super::super::settings::Settings;
+use super::background::{Background, blocking};
+use super::events::{Awaited, Watched};
+use super::orders::{Envelope, Order, Outcome};
+use crate::Message;
+use crate::step::foreign_message;
+
+pub(in crate::offload) struct Porter {
+    /// It only takes calls, so a store that no peer ever asks starts no transport.
+    reception: Engine,
+    hands: Arc<Hands>,
+    _background: Background,
+}
+
+struct Hands {
+    settings: Settings,
+    role: Role,
+    arena: Arc<Arena>,
+    pieces: Option<Arc<Pieces>>,
+    sharing: OnceLock<Arc<Watched>>,
+}
+
+impl Porter {
+    pub fn start(
+        settings: &Settings,
+        role: Role,
+        arena: &Arc<Arena>,
+        password: u128,
+    ) -> Result<Self, Error> {
+        let (desk, background) = (Desk::default(), Background::start("kvferry-porter")?);
+        let calls = desk.attend().expect("the desk is new");
+        let reception =
+            settings.builder(Role::Scheduler { ranks: 1 }).beside().desk(desk).start()?;
+        let pieces = settings.disk.as_ref().map(|disk| Pieces::new(disk, arena.clone()));
+        let (settings, arena, sharing) = (settings.clone(), arena.clone(), OnceLock::new());
+        let hands = Arc::new(Hands { settings, role, arena, pieces, sharing });
+        background.handle.spawn(hands.clone().take_orders(calls, password));
+        Ok(Self { reception, hands, _background: background })
+    }
+
+    pub fn desk(&self) -> SocketAddr {
+        self.reception.inner_address()
+    }
+
+    /// The engine that moves blocks to and from peers, once there is one.
+    pub fn engine(&self) -> Option<&Engine> {
+        self.hands.sharing.get().map(|watched| &watched.engine)
+    }
+}
+
+impl Hands {
+    async fn take_orders(self: Arc<Self>, mut calls: mpsc::UnboundedReceiver<Call>, ours: u128) {
+        let (mut outcomes, mut answered) = (BTreeMap::<u64, Arc<OnceCell<Outcome>>>::new(), 0);
+        while let Some(Call { question, answer }) = calls.recv().await {
+            // A copy from a link that has since broken may come after its slots were reused.
+            let is_valid = |it: &Envelope| it.password == ours && it.number >= answered;
+            let envelope = Message::from(question).decode::<Option<Envelope>>().ok().flatten();
+            let Some(Envelope { number, floor, order, .. }) = envelope.filter(is_valid) else {
+                let refusal =
+                    "this is a rank of an offload store; a peer's address is its `listen`";
+                let _ = answer.send(Err(Error::new(ErrorKind::Untrusted, refusal)));
+                continue;
+            };
+            answered = answered.max(floor);
+            outcomes = outcomes.split_off(&answered);
+            let (hands, outcome) = (self.clone(), outcomes.entry(number).or_default().clone());
+            tokio::spawn(async move {
+                let outcome = outcome.get_or_init(|| hands.carry_out(order)).await;
+                let message = Message::encode(&Some(outcome));
+                let _ = answer.send(message.map(|message| message.as_bytes().into()));
+            });
+        }
+    }
+
+    async fn carry_out(self: Arc<Self>, order: Order) -> Outcome {
+        let pieces = || self.pieces.as_ref().ok_or_else(foreign_message);
+        match order {
+            Order::Write(stretches) => return Ok(pieces()?.write(stretches).await),
+            Order::Read(reads) => return Ok(pieces()?.read(reads).await),
+            Order::Share { scheduler, layout } => {
+                let hands = self.clone();
+                let engine = blocking(move || hands.start_engine(scheduler, layout)).await?;
+                tokio::spawn(self.sharing.get_or_init(|| Watched::new(engine)).clone().watch());
+            }
+            Order::Pull { claim, wanted } => {
+                let watched = self.sharing.get().ok_or_else(foreign_message)?;
+                let pull = watched.engine.pull(Pull::new(&claim, wanted))?;
+                watched.end_of(Awaited::Pull(pull)).await?;
+            }
+        }
+        Ok(Faults::new())
+    }
+
+    fn start_engine(&self, scheduler: SocketAddr, layout: Layout) -> Result<Engine, Error> {
+        let mut settings = self.settings.clone();
+        settings.engine.scheduler = Some(scheduler.to_string());
+        let engine = settings.builder(self.role).start()?;
+        engine.register(Cache::new(layout, vec![self.arena.target().clone()])?)?;
+        Ok(engine)
+    }
+}
