@@ -7,7 +7,7 @@ use kvferry_engine::{Error, Fingerprint};
 
 use crate::{
     Allocation, Arrival, Completion, Finish, Finished, Instance, Message, Output, Params,
-    PinChange, Progress, Request, Source, Stat, Supply,
+    PinChange, Progress, Request, Source, Stat, StoreEvent, Supply,
 };
 
 /// A configured connector that has started nothing yet.
@@ -88,6 +88,14 @@ pub trait SchedulerSide: Send {
     /// blocks are about to be freed, in which case it need preempt nothing.
     fn reclaim(&mut self, _blocks: u32) -> bool {
         false
+    }
+
+    /// What its stores have gained and lost since the last call, in order.
+    ///
+    /// A host that tells routers of this calls it at start-up, which turns the events on, and then
+    /// after each step, while it still knows the requests that have finished.
+    fn take_store_events(&mut self) -> Vec<StoreEvent> {
+        Vec::new()
     }
 
     /// Takes one rank's report, before any completion that came with it.

@@ -37,7 +37,7 @@ pub use request::{
 pub use single_group::{SingleGroup, SingleGroupConnector, SingleGroupScheduler};
 pub use stats::{Stat, StatKind, metric};
 pub use step::{Completion, Message, Outcome, Output, Tally};
-pub use tier::Tier;
+pub use tier::{StoreEvent, Tier};
 pub use transfer::{
     REMOTE_DECODE_KEY, REMOTE_PREFILL_KEY, TICKET_KEY, TransferConnector, TransferMode,
     TransferRole,

@@ -8,7 +8,7 @@ use kvferry_engine::{Error, Fingerprint};
 
 use crate::{
     Allocation, Arrival, Completion, Finish, Finished, Instance, Message, Params, PinChange,
-    Progress, Request, SchedulerSide, Source, Stat, Supply, WorkerSide,
+    Progress, Request, SchedulerSide, Source, Stat, StoreEvent, Supply, WorkerSide,
 };
 
 /// A [`Connector`](crate::Connector) for caches of one full-attention group. It is no connector
@@ -73,6 +73,11 @@ pub trait SingleGroupScheduler: Send {
 
     /// The pins that have begun and ended since the last call, each with one list of blocks.
     fn take_pins(&mut self) -> Vec<PinChange> {
+        Vec::new()
+    }
+
+    /// See [`SchedulerSide::take_store_events`].
+    fn take_store_events(&mut self) -> Vec<StoreEvent> {
         Vec::new()
     }
 
@@ -185,6 +190,10 @@ impl SchedulerSide for Adapter {
 
     fn take_pins(&mut self) -> Vec<PinChange> {
         self.inner.take_pins()
+    }
+
+    fn take_store_events(&mut self) -> Vec<StoreEvent> {
+        self.inner.take_store_events()
     }
 
     fn reclaim(&mut self, blocks: u32) -> bool {

@@ -9,7 +9,8 @@ use super::{Bundle, Children, Step};
 use crate::instance::{common_multiple, hit, round_down};
 use crate::{
     Allocation, Arrival, Blocks, Completion, Finish, Finished, GroupShape, Instance, Message,
-    Outcome, Params, PinChange, Progress, Request, RequestId, SchedulerSide, Source, Stat, Supply,
+    Outcome, Params, PinChange, Progress, Request, RequestId, SchedulerSide, Source, Stat,
+    StoreEvent, Supply,
 };
 
 pub(super) struct MultiScheduler {
@@ -219,6 +220,10 @@ impl SchedulerSide for MultiScheduler {
 
     fn reclaim(&mut self, blocks: u32) -> bool {
         self.children.iter_mut().any(|child| child.reclaim(blocks))
+    }
+
+    fn take_store_events(&mut self) -> Vec<StoreEvent> {
+        self.children.iter_mut().flat_map(|child| child.take_store_events()).collect()
     }
 
     fn absorb(&mut self, report: &Message) -> Result<(), Error> {

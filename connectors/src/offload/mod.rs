@@ -8,6 +8,7 @@ mod arena;
 mod blocks;
 mod copier;
 pub(crate) mod disk;
+mod journal;
 mod memory;
 mod peers;
 mod saves;

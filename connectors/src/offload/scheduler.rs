@@ -9,6 +9,7 @@ use kvferry_engine::layout::BlockId;
 use kvferry_engine::{Error, Fingerprint};
 
 use super::blocks::{Chain, Computed, Key};
+use super::journal::{Journal, Presence};
 use super::memory::Memory;
 use super::saves::{Saves, Stay};
 use super::settings::Settings;
@@ -21,7 +22,7 @@ use crate::stats::{Meter, metric};
 use crate::step::foreign_message;
 use crate::{
     Allocation, Arrival, Blocks, Completion, Finish, Finished, Instance, Message, Outcome, Params,
-    Progress, Request, RequestId, SchedulerSide, Source, Stat, Supply, Tier,
+    Progress, Request, RequestId, SchedulerSide, Source, Stat, StoreEvent, Supply, Tier,
 };
 
 /// Failed loads after which a request is offered nothing more. The first may have been the fault
@@ -44,11 +45,13 @@ pub(super) struct OffloadScheduler {
     /// Until the ranks have registered, and it becomes part of `tiers`.
     front: Option<Front>,
     tiers: Option<Tiers>,
+    /// Once the host has asked for events.
+    journal: Option<Arc<Journal>>,
 }
 
 impl OffloadScheduler {
     pub fn start(settings: Settings, instance: Instance, budget_bytes: u64) -> Result<Self, Error> {
-        let (has_budget, memory, requests, step, fingerprint, tiers) = Default::default();
+        let (has_budget, memory, requests, step, fingerprint, tiers, journal) = Default::default();
         Ok(Self {
             front: settings.start(|| Front::start(&settings, instance.ranks))?,
             registrations: vec![None; instance.ranks as usize],
@@ -63,6 +66,7 @@ impl OffloadScheduler {
             step,
             fingerprint,
             tiers,
+            journal,
         })
     }
 
@@ -183,6 +187,22 @@ impl OffloadScheduler {
         self.tiers.as_ref().inspect(|tiers| tiers.keep(chain.all_keys()));
     }
 
+    fn presence(&self, key: &Key) -> Presence {
+        let state = self.memory.lock().state(key).filter(|state| *state != State::Arriving);
+        [state.is_some(), self.tiers.as_ref().is_some_and(|it| it.disk_has_or_awaits(key, state))]
+    }
+
+    fn announce(&self, request: &dyn Request, id: &RequestId, tracked: &mut Tracked) {
+        let Some(journal) = self.journal.as_ref().filter(|_| !tracked.outdated) else { return };
+        tracked.fetch_hashes(request);
+        let hosts_hashes = request.block_hashes(0);
+        let [chain, hosts] =
+            [&tracked.hashes, &hosts_hashes].map(|it| Chain::new(&self.instance, it));
+        let block =
+            |key: Key| Some((key, hosts.key(key.group, key.position)?.hash, self.presence(&key)));
+        journal.announce(id, &Vec::from_iter(chain.all_keys().filter_map(block)));
+    }
+
     fn rank_registered(&mut self, registration: Registration) -> Result<(), Error> {
         let (groups, password) = (self.instance.groups.len(), registration.password);
         let fits =
@@ -220,6 +240,7 @@ impl OffloadScheduler {
 
     /// The store has been emptied, so the next lookup starts afresh.
     fn take_back_promises(&mut self) {
+        self.journal.as_ref().inspect(|journal| journal.retract_all());
         for tracked in self.requests.values_mut().filter(|it| it.loading.is_none()) {
             tracked.let_go(&self.memory);
         }
@@ -334,6 +355,9 @@ impl SchedulerSide for OffloadScheduler {
                 };
                 this.save(id, tracked, computed, finish.blocks);
             }
+            if tracked.has_blocks {
+                this.announce(request, id, tracked);
+            }
             if !this.saves.reads_from(id) {
                 return Blocks::Free;
             }
@@ -354,6 +378,13 @@ impl SchedulerSide for OffloadScheduler {
         self.tiers.as_ref().filter(|_| !self.requests.is_empty()).inspect(|tiers| tiers.stepped());
         self.update_gauges();
         Message::encode(&step)
+    }
+
+    fn take_store_events(&mut self) -> Vec<StoreEvent> {
+        let journal =
+            self.journal.get_or_insert_with(|| self.memory.lock().journal.clone()).clone();
+        journal.review(|key| self.presence(key));
+        journal.take_events()
     }
 
     fn absorb(&mut self, report: &Message) -> Result<(), Error> {

@@ -2,8 +2,10 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use super::blocks::Key;
+use super::journal::Journal;
 use super::slabs::{Slabs, Slot};
 
 /// Orders entries for eviction, least first. The blocks of one use go from the last token
@@ -49,6 +51,7 @@ pub(super) struct Store {
     /// Numbers the uses of blocks.
     clock: u64,
     evicted: u64,
+    pub journal: Arc<Journal>,
 }
 
 impl Store {
@@ -159,6 +162,7 @@ impl Store {
         let Some(entry) = self.entries.get(&slot) else { return };
         if self.index.get(&entry.key) == Some(&slot) {
             self.index.remove(&entry.key);
+            self.journal.doubt(entry.key.short_name());
         }
         if self.unpinned.remove(&(entry.recency, slot)) {
             self.free(slot);

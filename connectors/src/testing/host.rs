@@ -11,7 +11,7 @@ use super::{Prompt, Served, Setup, Stage};
 use crate::instance::hit;
 use crate::{
     Allocation, Blocks, Completion, Connector, Finish, Outcome, Progress, Request, SchedulerSide,
-    Source, Stat, Tally, WorkerSide, metric,
+    Source, Stat, StoreEvent, Tally, WorkerSide, metric,
 };
 
 /// Long enough for a very busy machine.
@@ -222,6 +222,11 @@ impl Host {
     /// The total of one connector's metric.
     pub fn stat(&self, connector: &str, name: &str) -> u64 {
         Stat::sum(&self.stats(), connector, name)
+    }
+
+    /// What the connector's stores have gained and lost. The first call turns that on.
+    pub fn take_store_events(&mut self) -> Vec<StoreEvent> {
+        self.scheduler.take_store_events()
     }
 
     /// Makes the connector forget what it has stored.

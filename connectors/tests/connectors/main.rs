@@ -17,6 +17,7 @@ mod scripted;
 mod simulation;
 mod single_group;
 mod stats;
+mod store_events;
 mod support;
 mod tiers;
 mod transfer;

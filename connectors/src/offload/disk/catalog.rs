@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::super::blocks::Key;
+use super::super::journal::Journal;
 use super::edition::{Edition, Recipe};
 use super::format::{Geometry, Name, SegmentId};
 
@@ -29,6 +30,7 @@ pub(in crate::offload) struct Catalog {
     places: BTreeMap<u64, Place>,
     /// Segments before this one are the next to be evicted.
     pub(super) aging_before: SegmentId,
+    journal: Arc<Journal>,
 }
 
 /// A block as an edition has it: a record for each group of its recipe.
@@ -41,9 +43,18 @@ impl Key {
     pub(super) fn name(&self) -> Name {
         Name { hash: self.hash, position: self.position }
     }
+
+    /// 64 bits of its hash and position.
+    pub(in crate::offload) fn short_name(&self) -> u64 {
+        self.name().short()
+    }
 }
 
 impl Catalog {
+    pub(super) fn new(journal: Arc<Journal>) -> Self {
+        Self { journal, ..Self::default() }
+    }
+
     pub(super) fn add_edition(&mut self, edition: Arc<Edition>) {
         self.editions.push(edition);
     }
@@ -66,7 +77,7 @@ impl Catalog {
     ) {
         let Some(Listed { seed, keys, .. }) = self.segments.get_mut(&segment) else { return };
         for (record, name) in records {
-            let (key, place) = (name.short(*seed), Place { segment, record });
+            let (key, place) = (name.short() ^ *seed, Place { segment, record });
             self.places.entry(key).and_modify(|known| *known = place.max(*known)).or_insert(place);
             keys.push(key);
         }
@@ -79,10 +90,12 @@ impl Catalog {
 
     /// Returns how many blocks have gone with it.
     pub(super) fn remove_segment(&mut self, id: SegmentId) -> u64 {
+        let Some(Listed { seed, keys, .. }) = self.segments.remove(&id) else { return 0 };
         let before = self.places.len();
-        for key in self.segments.remove(&id).into_iter().flat_map(|listed| listed.keys) {
+        for key in keys {
             if self.places.get(&key).is_some_and(|place| place.segment == id) {
                 self.places.remove(&key);
+                self.journal.doubt(key ^ seed);
             }
         }
         (before - self.places.len()) as u64
@@ -92,11 +105,12 @@ impl Catalog {
     pub(super) fn forget(&mut self, key: &Key, found: &Found) -> bool {
         let before = self.places.len();
         for (group, place, _) in &found.records {
-            let key = key.name().short(found.edition.seed(*group));
+            let key = key.short_name() ^ found.edition.seed(*group);
             if self.places.get(&key) == Some(place) {
                 self.places.remove(&key);
             }
         }
+        self.journal.doubt(key.short_name());
         self.places.len() < before
     }
 
@@ -131,6 +145,6 @@ impl Catalog {
     }
 
     fn place(&self, edition: &Edition, group: u32, key: &Key) -> Option<Place> {
-        self.places.get(&key.name().short(edition.seed(group))).copied()
+        self.places.get(&(key.short_name() ^ edition.seed(group))).copied()
     }
 }

@@ -279,14 +279,14 @@ impl Name {
         bytes
     }
 
-    pub fn short(&self, seed: u64) -> u64 {
-        XxHash3_64::oneshot_with_seed(seed, &self.encode())
+    pub fn short(&self) -> u64 {
+        XxHash3_64::oneshot(&self.encode())
     }
 
     pub fn entry(&self) -> [u8; ENTRY_BYTES] {
         let mut entry = [0; ENTRY_BYTES];
         entry[..36].copy_from_slice(&self.encode());
-        entry[36..].copy_from_slice(&(self.short(0) as u32).to_le_bytes());
+        entry[36..].copy_from_slice(&(self.short() as u32).to_le_bytes());
         entry
     }
 

@@ -34,6 +34,7 @@ use self::format::SegmentId;
 pub(super) use self::pieces::{Faults, Pieces, Reads, Stretch};
 use self::writer::Backlog;
 use super::DiskConfig;
+use super::journal::Journal;
 use super::settings::Settings;
 use super::tiers::{blocking, within};
 use crate::Instance;
@@ -52,6 +53,7 @@ struct Site {
     shape: Shape,
     budget_bytes: u64,
     meter: Arc<Meter>,
+    journal: Arc<Journal>,
     logged: Mutex<Logged>,
 }
 
@@ -188,6 +190,7 @@ impl Disk {
         instance: &Instance,
         slots: &[Layout],
         meter: &Arc<Meter>,
+        journal: Arc<Journal>,
     ) -> Result<Option<Arc<Self>>, Error> {
         let Some(DiskConfig { path, size, script }) = &settings.disk else { return Ok(None) };
         let shape = Shape::new(instance, slots);
@@ -199,7 +202,7 @@ impl Disk {
         }
         let drive = Drive::new(path, script.clone(), settings.allow_fallback);
         let (meter, logged) = (meter.clone(), Mutex::default());
-        let site = Arc::new(Site { drive, shape, budget_bytes: size.0, meter, logged });
+        let site = Arc::new(Site { drive, shape, budget_bytes: size.0, meter, journal, logged });
         let (library, backlog, overdue) = Default::default();
         Ok(Some(Arc::new(Self {
             site,
@@ -217,7 +220,8 @@ impl Disk {
             return library.clone();
         }
         let (site, fingerprint) = (self.site.clone(), fingerprint.clone());
-        let (catalog, folder, looked_at) = Default::default();
+        let catalog = Arc::new(Mutex::new(Catalog::new(site.journal.clone())));
+        let (folder, looked_at) = Default::default();
         let next_look = Mutex::new(Some(Instant::now()));
         current
             .insert(Arc::new(Library { site, fingerprint, catalog, folder, looked_at, next_look }))

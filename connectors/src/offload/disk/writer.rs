@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 use super::super::blocks::Key;
 use super::super::memory::{Memory, Pins};
 use super::super::slabs::Slot;
+use super::super::store::State;
 use super::super::tiers::{Core, Order, blocking, order_all};
 use super::drive::{Buffer, Fault, Reason};
 use super::format::{ENTRY_BYTES, Geometry, Name, PAGE_BYTES, SegmentId, pages};
@@ -69,6 +70,20 @@ impl Disk {
         }
     }
 
+    /// Whether the disk has a block, or will be given it. `state` is that of host memory.
+    pub fn has_or_awaits(
+        &self,
+        fingerprint: &Fingerprint,
+        key: &Key,
+        state: Option<State>,
+    ) -> bool {
+        // In this order, since a block is listed before it leaves the queue.
+        let is_queued = state.is_some() && self.backlog.queue.lock().unsaved.contains(key);
+        is_queued
+            || state == Some(State::Saving)
+            || self.library(fingerprint).catalog.lock().has(key)
+    }
+
     pub fn unsaved_blocks(&self) -> u64 {
         self.backlog.queue.lock().unsaved.len() as u64
     }
@@ -92,7 +107,10 @@ impl Disk {
             }
             drop(pins);
             let mut queue = self.backlog.queue.lock();
-            batch.iter().for_each(|(key, _)| _ = queue.unsaved.remove(key));
+            for (key, _) in batch {
+                queue.unsaved.remove(&key);
+                self.site.journal.doubt(key.short_name());
+            }
         }
     }
 

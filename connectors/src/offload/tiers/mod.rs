@@ -30,6 +30,7 @@ use super::peers::{self, Directory};
 use super::settings::Settings;
 use super::slabs::NULL_BLOCK;
 use super::step::Registration;
+use super::store::State;
 use crate::Instance;
 use crate::stats::{Meter, metric};
 
@@ -99,8 +100,8 @@ impl Tiers {
         let store = memory.lock();
         let (strides, capacity_bytes) =
             (store.slabs().strides().into(), store.slabs().capacity_bytes());
+        let disk = Disk::new(settings, instance, &slots, meter, store.journal.clone())?;
         drop(store);
-        let disk = Disk::new(settings, instance, &slots, meter)?;
         let core = Arc::new(Core {
             peers: Directory::new(&settings.peers)?,
             settings: settings.clone(),
@@ -178,6 +179,11 @@ impl Tiers {
             let _inside = self.background.handle.enter();
             disk.keep_fresh(&fingerprint);
         }
+    }
+
+    pub fn disk_has_or_awaits(&self, key: &Key, state: Option<State>) -> bool {
+        let disk = self.core.disk.as_ref().zip(self.core.memory.fingerprint());
+        disk.is_some_and(|(disk, fingerprint)| disk.has_or_awaits(&fingerprint, key, state))
     }
 
     pub fn engine(&self) -> &Engine {
