@@ -66,11 +66,16 @@ pub struct Members {
     pub disks: Vec<DiskConfig>,
     /// Whether any store lists peers.
     pub has_peers: bool,
-    /// By `listen` address, with whether a store is behind it.
+    /// By the port of `listen`, with whether a store is behind it.
     doors: BTreeMap<String, (Arc<Door>, bool)>,
 }
 
 impl Members {
+    fn door(&mut self, engine: &EngineConfig) -> &mut (Arc<Door>, bool) {
+        let port = engine.listen.trim().rsplit(':').next().unwrap_or_default();
+        self.doors.entry(port.into()).or_default()
+    }
+
     pub fn stored_bytes(&self) -> u64 {
         self.stores.iter().map(|(_, size)| size.0).fold(0, u64::saturating_add)
     }
@@ -178,6 +183,9 @@ impl BuildContext<'_> {
         let name = self.unique_name(config.name.as_deref().unwrap_or(&kind));
         let context =
             BuildContext { name, config, role: config.role.unwrap_or(self.role), ..*self };
+        if !["transfer", "offload", "multi"].contains(&kind.as_str()) {
+            self.members.borrow_mut().door(self.engine).0.show_to_stranger();
+        }
         factory(&context).map_err(|error| match config.connectors[..] {
             [] => Error::new(error.kind(), format!("connector `{}`: {error}", context.name)),
             _ => error,
@@ -208,12 +216,12 @@ fn transfer(context: &BuildContext<'_>) -> Built {
     let (engine, mode, bidirectional) = context.transfer_settings()?;
     engine.transports.iter().try_for_each(|name| context.transports.get(name).map(drop))?;
     let mut members = context.members.borrow_mut();
-    let listen = engine.listen.trim().to_owned();
+    let door = members.door(&engine).0.clone();
     members.transfers.push(engine.clone());
     members.pushes |= mode == TransferMode::Push;
     members.is_bidirectional |= bidirectional.enabled;
     let connector = TransferConnector::new(engine, context.transports.clone(), context.role);
-    let connector = connector.at(&members.doors.entry(listen).or_default().0);
+    let connector = connector.at(&door);
     Ok(Box::new(connector.mode(mode).bidirectional(bidirectional).named(&context.name)))
 }
 
@@ -238,17 +246,25 @@ fn offload(context: &BuildContext<'_>) -> Built {
     members.stores.push((context.name.clone(), size));
     members.disks.extend(disk.clone());
     members.has_peers |= !peers.is_empty();
-    let (door, has_store) = members.doors.entry(engine.listen.trim().into()).or_default();
+    let (door, has_store) = members.door(engine);
     let mut store = OffloadConnector::new(size)
         .named(&context.name)
         .allow_fallback(engine.allow_fallback)
         .engine(engine.clone(), context.transports.clone())
         .behind((!mem::replace(has_store, true)).then(|| door.clone()))
         .peers(peers);
-    store = disk.into_iter().fold(store, OffloadConnector::disk);
-    store = peer_quota.into_iter().fold(store, OffloadConnector::peer_quota);
-    store = ask_timeout.into_iter().fold(store, OffloadConnector::ask_timeout);
-    store = load_timeout.into_iter().fold(store, OffloadConnector::load_timeout);
+    if let Some(disk) = disk {
+        store = store.disk(disk);
+    }
+    if let Some(peer_quota) = peer_quota {
+        store = store.peer_quota(peer_quota);
+    }
+    if let Some(ask_timeout) = ask_timeout {
+        store = store.ask_timeout(ask_timeout);
+    }
+    if let Some(load_timeout) = load_timeout {
+        store = store.load_timeout(load_timeout);
+    }
     store.check()?;
     Ok(Box::new(store))
 }

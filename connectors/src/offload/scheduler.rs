@@ -51,7 +51,6 @@ pub(super) struct OffloadScheduler {
 
 impl OffloadScheduler {
     pub fn start(settings: Settings, instance: Instance, budget_bytes: u64) -> Result<Self, Error> {
-        let (has_budget, memory, requests, step, fingerprint, tiers, journal) = Default::default();
         Ok(Self {
             front: settings.start(|| Front::start(&settings, instance.ranks))?,
             registrations: vec![None; instance.ranks as usize],
@@ -60,13 +59,13 @@ impl OffloadScheduler {
             settings,
             instance,
             budget_bytes,
-            has_budget,
-            memory,
-            requests,
-            step,
-            fingerprint,
-            tiers,
-            journal,
+            has_budget: false,
+            memory: Arc::default(),
+            requests: HashMap::new(),
+            step: Step::default(),
+            fingerprint: None,
+            tiers: None,
+            journal: None,
         })
     }
 
@@ -184,7 +183,9 @@ impl OffloadScheduler {
             .all_keys()
             .for_each(|key| _ = store.touch(&key, chain.recency(&key, tracked.used_at)));
         drop(store);
-        self.tiers.as_ref().inspect(|tiers| tiers.keep(chain.all_keys()));
+        if let Some(tiers) = &self.tiers {
+            tiers.keep(chain.all_keys());
+        }
     }
 
     fn presence(&self, key: &Key) -> Presence {
@@ -204,15 +205,18 @@ impl OffloadScheduler {
     }
 
     fn rank_registered(&mut self, registration: Registration) -> Result<(), Error> {
-        let (groups, password) = (self.instance.groups.len(), registration.password);
+        let (groups, rank, password) =
+            (self.instance.groups.len(), registration.rank, registration.password);
         let fits =
             registration.block_bytes.len() == groups && registration.slots.groups.len() == groups;
-        let known = self.registrations.get_mut(registration.rank as usize).filter(|_| fits);
+        let known = self.registrations.get_mut(rank as usize).filter(|_| fits);
         let former = known.ok_or_else(foreign_message)?.replace(registration);
         if self.has_budget && former.is_some_and(|former| former.password != password) {
             tracing::warn!("a rank has started anew: offload is empty, and uses no disk or peer");
             self.reset();
-            self.tiers.as_mut().map(Tiers::retire);
+            if let Some(tiers) = &mut self.tiers {
+                tiers.retire(rank);
+            }
         }
         let all: Option<Vec<_>> = self.registrations.iter().cloned().collect();
         let Some(ranks) = all.filter(|_| !self.has_budget) else { return Ok(()) };
@@ -240,7 +244,9 @@ impl OffloadScheduler {
 
     /// The store has been emptied, so the next lookup starts afresh.
     fn take_back_promises(&mut self) {
-        self.journal.as_ref().inspect(|journal| journal.retract_all());
+        if let Some(journal) = &self.journal {
+            journal.retract_all();
+        }
         for tracked in self.requests.values_mut().filter(|it| it.loading.is_none()) {
             tracked.let_go(&self.memory);
         }
@@ -254,7 +260,9 @@ impl OffloadScheduler {
         self.meter.set(metric::PINNED_BLOCKS, store.pinned_blocks());
         self.meter.set(metric::REQUESTS, self.requests.len() as u64);
         drop(store);
-        self.tiers.as_ref().inspect(|tiers| tiers.update_gauges());
+        if let Some(tiers) = &self.tiers {
+            tiers.update_gauges();
+        }
     }
 }
 
@@ -375,7 +383,9 @@ impl SchedulerSide for OffloadScheduler {
     fn build_step(&mut self) -> Result<Message, Error> {
         let mut step = mem::take(&mut self.step);
         self.saves.fill_step(&mut step, &mut self.memory.lock());
-        self.tiers.as_ref().filter(|_| !self.requests.is_empty()).inspect(|tiers| tiers.stepped());
+        if let Some(tiers) = self.tiers.as_ref().filter(|_| !self.requests.is_empty()) {
+            tiers.look_at_folder_if_due();
+        }
         self.update_gauges();
         Message::encode(&step)
     }
@@ -391,7 +401,9 @@ impl SchedulerSide for OffloadScheduler {
         let Report { registration, saves } = report.decode()?;
         for (id, written) in saves {
             let hits = self.saves.reported(id, written, &mut self.memory.lock(), &self.meter);
-            self.tiers.as_ref().filter(|_| !hits.is_empty()).inspect(|tiers| tiers.keep(hits));
+            if let Some(tiers) = self.tiers.as_ref().filter(|_| !hits.is_empty()) {
+                tiers.keep(hits);
+            }
         }
         self.update_gauges();
         registration.map_or(Ok(()), |registration| self.rank_registered(registration))

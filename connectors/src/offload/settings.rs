@@ -54,16 +54,15 @@ pub(super) struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        let (disk, engine, transports, peers, peer_quota) = Default::default();
         Self {
             name: "offload".into(),
             allow_fallback: true,
-            disk,
-            engine,
-            transports,
+            disk: None,
+            engine: EngineConfig::default(),
+            transports: TransportRegistry::default(),
             door: Some(Arc::default()),
-            peers,
-            peer_quota,
+            peers: Vec::new(),
+            peer_quota: None,
             ask_timeout: Duration::from_millis(250),
             load_timeout: Duration::from_secs(2),
         }
@@ -100,6 +99,8 @@ impl Settings {
     pub fn start<T>(&self, start: impl FnOnce() -> Result<T, Error>) -> Result<Option<T>, Error> {
         if self.disk.is_some() || !self.peers.is_empty() {
             return start().map(Some);
+        } else if self.door.as_ref().is_some_and(|door| door.may_be_anothers()) {
+            return Ok(None);
         }
         let warn = |error| tracing::warn!(%error, "the offload store is not shared with peers");
         Ok(self.listens().then(start).and_then(|started| started.map_err(warn).ok()))

@@ -130,6 +130,24 @@ fn a_bad_header_description_or_entry_is_a_counted_miss_that_verify_names() {
 }
 
 #[test]
+fn a_later_releases_files_are_passed_over_and_left_to_eviction() {
+    let folder = tempdir().unwrap();
+    hit(&mut on_disk(folder.path()), text(0));
+    let original = files(folder.path()).remove(0);
+    let mut bytes = fs::read(&original).unwrap();
+    bytes[8] = 2;
+    fs::write(&original, &bytes).unwrap();
+    bytes[56] ^= 1;
+    let later = folder.path().join("kv-0000000000000001.kvf");
+    fs::write(&later, bytes).unwrap();
+
+    let contents = StoreFolder::new(folder.path()).contents().unwrap();
+    assert_eq!((contents.newer_files, &contents.damage[0].path), (1, &original));
+    assert_eq!(hit(&mut on_disk(folder.path()), text(0)), [0; 3]);
+    assert!(later.exists());
+}
+
+#[test]
 fn a_file_that_was_left_half_made_is_removed_once_nobody_can_be_making_it() {
     let folder = tempdir().unwrap();
     hit(&mut on_disk(folder.path()), text(0));

@@ -5,12 +5,14 @@ use std::time::{Duration, Instant};
 
 use kvferry_connectors::testing::{Host, Prompt, Setup, Stage};
 use kvferry_connectors::{
-    Allocation, Finish, Instance, Outcome, Params, SchedulerSide, WorkerSide, metric,
+    Allocation, Connector, Finish, Instance, Message, Outcome, Params, SchedulerSide, Stat,
+    WorkerSide, metric,
 };
 use kvferry_engine::layout::{Group, GroupKind, Layout, Part, Span, Strides};
 use kvferry_engine::memory::{Cache, Region};
 
 use crate::support::{offload, start};
+use crate::tiers;
 
 /// A block of [`Setup::dense`].
 const BLOCK_BYTES: u64 = 16 * 16;
@@ -187,30 +189,50 @@ fn a_chunk_that_two_requests_share_outlives_the_first_and_is_freed_once() {
 struct Sides {
     scheduler: Box<dyn SchedulerSide>,
     workers: Vec<Box<dyn WorkerSide>>,
+    instance: Instance,
+    registrations: Vec<Message>,
 }
 
 impl Sides {
     fn new(regions: &[Region]) -> Self {
+        Self::of(&*offload(1 << 20), regions)
+    }
+
+    fn of(connector: &dyn Connector, regions: &[Region]) -> Self {
         let strides = Strides { block: 16, token: 1, ..Strides::default() };
         let part = Part::new("kv", "u8", Span::whole(1), Span::whole(1), strides);
         let layout = Layout::new("test", vec![Group::new(GroupKind::Full, 16, 4, vec![part])]);
         let mut instance = Instance::of(&layout, regions.len() as u32);
         instance.hash_tokens = 1;
-        let connector = offload(1 << 20);
-        let (mut scheduler, mut workers) = (connector.scheduler(&instance).unwrap(), Vec::new());
+        let (mut workers, mut registrations) = (Vec::new(), Vec::new());
         for (rank, region) in (0..).zip(regions) {
             let mut worker = connector.worker(&instance, rank).unwrap();
             let cache = Cache::new(layout.clone(), vec![region.clone()]).unwrap();
-            scheduler.absorb(&worker.register(cache).unwrap()).unwrap();
+            registrations.push(worker.register(cache).unwrap());
             workers.push(worker);
         }
-        Self { scheduler, workers }
+        let scheduler = Self::scheduler(connector, &instance, &registrations);
+        Self { scheduler, workers, instance, registrations }
+    }
+
+    fn scheduler(
+        connector: &dyn Connector,
+        instance: &Instance,
+        registrations: &[Message],
+    ) -> Box<dyn SchedulerSide> {
+        let mut scheduler = connector.scheduler(instance).unwrap();
+        scheduler.identify(&tiers::weights("first"));
+        registrations.iter().for_each(|report| scheduler.absorb(report).unwrap());
+        scheduler
     }
 
     fn arrive(&mut self, id: &str) -> (Prompt, u32) {
         let request = Prompt::new(id, 0..16);
         let _ = self.scheduler.arrived(&request, &Params::new());
-        let supply = self.scheduler.lookup(&request, &[0]).unwrap();
+        let supply = std::iter::repeat_with(|| self.scheduler.lookup(&request, &[0]))
+            .flatten()
+            .next()
+            .unwrap();
         (request, supply.tokens)
     }
 
@@ -255,6 +277,21 @@ fn a_block_is_a_hit_only_once_every_rank_has_stored_it() {
         let expected = if second_rank_fails { 0 } else { 16 };
         assert_eq!((sides.hear(1), sides.arrive("late").1), (Outcome::Saved, expected));
     }
+}
+
+#[test]
+fn a_new_scheduler_over_running_ranks_is_not_given_the_answers_to_the_old_ones_orders() {
+    let folder = tempfile::tempdir().unwrap();
+    let connector = tiers::store(1 << 20).disk(tiers::disk(folder.path()));
+    let mut sides = Sides::of(&connector, &[Region::allocate(64).unwrap()]);
+    sides.save_block_0();
+    assert_eq!(sides.hear(0), Outcome::Saved);
+    while Stat::sum(&sides.scheduler.stats(), "offload", metric::DISK_SAVED_BLOCKS) == 0 {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    sides.scheduler = Sides::scheduler(&connector, &sides.instance, &sides.registrations);
+    assert_eq!(sides.arrive("second").1, 0);
+    assert_eq!(Sides::of(&connector, &[Region::allocate(64).unwrap()]).arrive("third").1, 16);
 }
 
 #[test]

@@ -4,7 +4,9 @@ use std::net::{SocketAddr, TcpListener};
 use std::time::Duration;
 
 use kvferry_connectors::testing::{Host, Prompt, Setup, Stage};
-use kvferry_connectors::{ConnectorRegistry, OffloadConnector, StackConfig, metric};
+use kvferry_connectors::{
+    ConnectorRegistry, OffloadConnector, StackConfig, TransferConnector, metric,
+};
 use kvferry_engine::config::{ByteSize, Secret};
 use kvferry_engine::layout::GroupKind;
 use kvferry_engine::transport::TransportError;
@@ -293,4 +295,35 @@ fn a_stack_answers_peers_at_the_address_that_its_transfer_listens_on() {
     await_usable(&mut host, 1);
     assert_eq!(hit(&mut host, text(0)), [0, 0, 160]);
     assert_eq!(host.stat("offload", metric::DISK_SAVED_BLOCKS), 10);
+}
+
+#[test]
+fn a_store_that_needs_no_address_leaves_it_to_a_connector_that_is_not_built_in() {
+    let (mock, at) = (Mock::new(), address());
+    let registry = ConnectorRegistry::new(transports(&mock)).with("own", |context| {
+        let (config, transports) = (context.engine.clone(), context.transports.clone());
+        Ok(Box::new(TransferConnector::new(config, transports, context.role)))
+    });
+    let connectors = json!([{"kind": "offload", "size": "1MiB"}, {"kind": "own"}]);
+    let config = StackConfig::from_value(&json!({"listen": at, "connectors": connectors}));
+    let mut host =
+        Host::start(&*registry.build(&config.unwrap()).unwrap(), Setup::dense(1)).unwrap();
+    assert_eq!([0, 0].map(|number| hit(&mut host, text(number))[0]), [0, 160]);
+}
+
+#[test]
+fn a_peer_that_trickles_does_not_keep_a_request_for_long() {
+    let mock = Mock::new();
+    let (mut peer, at) =
+        holder(store(1 << 20).peer_quota(ByteSize(BLOCK_BYTES)), &mock, Setup::dense(1));
+    hit(&mut peer, 0..1600);
+    let mut host = asker(
+        store(1 << 20).load_timeout(Duration::from_millis(200)),
+        &[at],
+        &mock,
+        Setup::dense(1),
+    );
+    mock.every_read(Script::new().sleep(Duration::from_millis(50)));
+    assert!(hit(&mut host, 0..1600)[2] <= 60 * 16);
+    await_unpinned(&peer);
 }

@@ -52,8 +52,8 @@ pub(super) enum Flaw {
     Damaged(String),
     /// Its header has not been written. Another server may be about to.
     Blank,
-    /// A later release wrote it.
-    Version(u32),
+    /// It is whole, and in a form that this release does not know. Others may.
+    Version(String),
 }
 
 pub(super) fn damaged(what: impl fmt::Display) -> Flaw {
@@ -63,9 +63,8 @@ pub(super) fn damaged(what: impl fmt::Display) -> Flaw {
 impl fmt::Display for Flaw {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Damaged(what) => f.write_str(what),
+            Self::Damaged(what) | Self::Version(what) => f.write_str(what),
             Self::Blank => f.write_str("it has no header"),
-            Self::Version(version) => write!(f, "it has format {version}, of a later release"),
         }
     }
 }
@@ -92,18 +91,25 @@ impl Header {
         if bytes.iter().all(|&byte| byte == 0) {
             return Err(Flaw::Blank);
         }
-        let bytes = bytes.get(..HEADER_BYTES).filter(|it| it.starts_with(&MAGIC) && is_intact(it));
-        let bytes = bytes.ok_or_else(|| damaged("its header is torn or altered"))?;
+        let torn = || damaged("its header is torn or altered");
+        let mut bytes = *bytes
+            .first_chunk::<HEADER_BYTES>()
+            .filter(|it| it.starts_with(&MAGIC))
+            .ok_or_else(torn)?;
         let [version, group, capacity, description_bytes] =
-            [8, 12, 16, 20].map(|at| number(bytes, at));
-        if version != VERSION {
-            return Err(Flaw::Version(version));
+            [8, 12, 16, 20].map(|at| number(&bytes, at));
+        // A later header may be checked in any way, but one of ours must not pass for it by a flip.
+        bytes[8..12].copy_from_slice(&VERSION.to_le_bytes());
+        if version > VERSION && !is_intact(&bytes) {
+            return Err(Flaw::Version(format!("it has format {version}, of a later release")));
+        } else if version != VERSION || !is_intact(&bytes) {
+            return Err(torn());
         } else if !(1..=MAX_CAPACITY).contains(&capacity)
             || description_bytes > MAX_DESCRIPTION_BYTES
         {
             return Err(damaged("its header is beyond the format's limits"));
         }
-        Ok(Self { group, capacity, description_bytes, description: digest(bytes, 24) })
+        Ok(Self { group, capacity, description_bytes, description: digest(&bytes, 24) })
     }
 
     pub fn description_range(&self) -> Range<usize> {
@@ -163,7 +169,9 @@ impl Description {
         if Digest::of(bytes) != expected {
             return Err(damaged("its description is torn or altered"));
         }
-        let unreadable = |cause: &dyn fmt::Display| damaged(format!("its description: {cause}"));
+        let unreadable = |cause: &dyn fmt::Display| {
+            Flaw::Version(format!("its description may be a later release's: {cause}"))
+        };
         let description: Self = serde_json::from_slice(bytes).map_err(|it| unreadable(&it))?;
         for group in &description.groups {
             if group.pieces.len() > MAX_PIECES

@@ -47,7 +47,7 @@ const REST_PER_LOOK: u32 = 50;
 /// Of those that a folder has of other models, and that are named in the log.
 const LOGGED_EDITIONS: usize = 8;
 
-/// What holds whatever computes the KV.
+/// The parts that outlast a change of fingerprint.
 struct Site {
     drive: Drive,
     shape: Shape,
@@ -203,29 +203,36 @@ impl Disk {
         let drive = Drive::new(path, script.clone(), settings.allow_fallback);
         let (meter, logged) = (meter.clone(), Mutex::default());
         let site = Arc::new(Site { drive, shape, budget_bytes: size.0, meter, journal, logged });
-        let (library, backlog, overdue) = Default::default();
         Ok(Some(Arc::new(Self {
             site,
             patience: settings.load_timeout,
-            library,
-            backlog,
-            overdue,
+            library: Mutex::default(),
+            backlog: Backlog::default(),
+            overdue: Arc::default(),
         })))
     }
 
-    /// It is empty until the folder has been looked at.
+    pub fn identify(&self, fingerprint: &Fingerprint) {
+        let library = self.library(fingerprint);
+        let former = self.library.lock().replace(library);
+        // Its catalog may have millions of entries.
+        tokio::spawn(async move { drop(former) });
+    }
+
+    /// It is empty until the folder has been looked at. Work that has outlived its fingerprint gets
+    /// one of its own.
     pub fn library(&self, fingerprint: &Fingerprint) -> Arc<Library> {
-        let mut current = self.library.lock();
-        if let Some(library) = current.as_ref().filter(|it| it.fingerprint == *fingerprint) {
-            return library.clone();
-        }
-        let (site, fingerprint) = (self.site.clone(), fingerprint.clone());
-        let catalog = Arc::new(Mutex::new(Catalog::new(site.journal.clone())));
-        let (folder, looked_at) = Default::default();
-        let next_look = Mutex::new(Some(Instant::now()));
-        current
-            .insert(Arc::new(Library { site, fingerprint, catalog, folder, looked_at, next_look }))
-            .clone()
+        let current = self.library.lock().clone().filter(|it| it.fingerprint == *fingerprint);
+        current.unwrap_or_else(|| {
+            Arc::new(Library {
+                site: self.site.clone(),
+                fingerprint: fingerprint.clone(),
+                catalog: Arc::new(Mutex::new(Catalog::new(self.site.journal.clone()))),
+                folder: Mutex::default(),
+                looked_at: None.into(),
+                next_look: Mutex::new(Some(Instant::now())),
+            })
+        })
     }
 
     /// While it is, requests do not wait for the drive.

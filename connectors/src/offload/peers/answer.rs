@@ -20,6 +20,8 @@ use crate::stats::metric;
 /// Over all ranks. The asker waits only so long for an offer to be read from the disk and pulled.
 const OFFER_BYTES: u64 = 256 << 20;
 const OFFERS_PER_QUOTA: u64 = 8;
+/// Even an offer of nothing keeps its tables.
+const HOLDS_PER_QUOTA: u64 = 32;
 /// A bad record on the disk leaves a shorter hit, which may have another.
 const ATTEMPTS: usize = 3;
 
@@ -120,15 +122,14 @@ async fn reply(core: &Arc<Core>, quotas: &Arc<Quotas>, question: &[u8]) -> Resul
     let reach = || core.with_stored(&fingerprint, |has| reach(core, chain, wish, has));
     if let Question::Reach(_) = question {
         // Its ranks get ready meanwhile.
-        let sharing = core.clone();
-        tokio::spawn(async move { sharing.share().await });
+        core.begin_sharing()?;
         return Ok(reach().map_or(Answer::Nothing, Answer::Reach));
     }
     core.share().await?;
     for _ in 0..ATTEMPTS {
         let Some(end) = reach() else { break };
         let (end, is_last, keys) = cut(core, quotas, chain, wish.prefix_end, end);
-        let bytes = core.bytes_of(&keys);
+        let bytes = core.bytes_of(&keys).max(quotas.per_peer / HOLDS_PER_QUOTA).max(1);
         let allowance =
             quotas.take(wish.asker, bytes, core.settings.ask_timeout).await.ok_or_else(|| {
                 let bytes = ByteSize(bytes * core.ranks.len() as u64);

@@ -1,6 +1,7 @@
 //! Loads a prefix from whichever peer has most of it.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
@@ -30,17 +31,16 @@ struct Brought {
 impl Wish {
     pub(super) fn for_nothing(core: &Core, fingerprint: Fingerprint) -> Self {
         let (hash_tokens, hashing) = (core.instance.hash_tokens, core.instance.hashing.clone());
-        let (hashes, end, prefix_end, limit) = Default::default();
         let (asker, hit_tokens) = (core.peers.id, Chain::new(&core.instance, &[]).hit_tokens());
         Self {
             asker,
             fingerprint,
             hash_tokens,
             hashing,
-            hashes,
-            end,
-            prefix_end,
-            limit,
+            hashes: Vec::new(),
+            end: 0,
+            prefix_end: 0,
+            limit: 0,
             hit_tokens,
         }
     }
@@ -62,6 +62,7 @@ pub(in crate::offload) async fn load(
     fetched: &mut Fetched,
 ) -> Result<(), Error> {
     for peer in survey(core, Wish::of(core, want, want.hit_in_memory(core))).await {
+        core.share().await?;
         fetched.wait_for_room(core, want).await;
         let before = want.hit_in_memory(core);
         let chain = Chain::new(&core.instance, &want.hashes);
@@ -141,7 +142,6 @@ async fn take_offer(
     peer: Arc<Peer>,
     want: Arc<Want>,
 ) -> Result<Option<Brought>, Error> {
-    core.share().await?;
     let hit = want.hit_in_memory(&core);
     let wish = Wish::of(&core, &want, hit);
     let (start, hit_tokens) = (wish.prefix_end, wish.hit_tokens);
@@ -189,15 +189,14 @@ async fn pull(
         core.watched.end_of(Awaited::Claim(claim.id())).await?;
         let wanted = wanted(core, &slots);
         let order = |_| Some(Order::Pull { claim: claim.clone(), wanted: wanted.clone() });
-        order_all(&core.ranks, core.ranks.iter().map(order).collect::<Vec<_>>()).await
+        order_all(&core.ranks, core.ranks.iter().map(order).collect()).await
     };
     let pulled = pulled.await;
     engine.release(&claim);
     pulled?;
     peer.delivered();
-    let mut written = Vec::from_iter(slots.iter().map(|&(_, slot)| slot));
-    written.sort_unstable();
-    pins.settle(|slot| written.binary_search(&slot).is_ok());
+    let written = HashSet::<_>::from_iter(slots.iter().map(|&(_, slot)| slot));
+    pins.settle(|slot| written.contains(&slot));
     Ok(Some(Brought {
         pins,
         keys: slots.into_iter().map(|(key, _)| key).collect(),

@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use super::super::random;
 use super::super::tiers::{Core, blocking};
 use super::protocol::{Answer, Question, Wish, decode, encode};
 use crate::stats::metric;
@@ -62,7 +61,7 @@ struct Standing {
 }
 
 impl Directory {
-    pub fn new(names: &[String]) -> Result<Self, Error> {
+    pub fn new(names: &[String], id: u128) -> Self {
         let name = |text: &String| Name {
             text: text.trim().into(),
             addresses: Vec::new(),
@@ -71,7 +70,7 @@ impl Directory {
         };
         let (names, wanted_at) =
             (Mutex::new(names.iter().map(name).collect()), Mutex::new(Instant::now()));
-        Ok(Self { id: random()?, names, peers: Mutex::default(), wanted_at })
+        Self { id, names, peers: Mutex::default(), wanted_at }
     }
 
     pub fn usable(&self) -> Vec<Arc<Peer>> {
@@ -91,7 +90,7 @@ impl Directory {
                 let found = blocking(move || text.to_socket_addrs().map(Vec::from_iter)).await;
                 core.peers.resolved(&core, index, found);
                 // Before the first request needs it, since registering memory can take seconds.
-                let _ = core.share().await;
+                let _ = core.begin_sharing();
             });
         }
     }

@@ -11,3 +11,4 @@ mod protocol;
 pub(super) use answer::answer;
 pub(super) use ask::load;
 pub(super) use directory::Directory;
+pub(super) use protocol::{decode, encode};

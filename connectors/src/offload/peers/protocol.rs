@@ -51,11 +51,11 @@ pub(super) enum Answer {
     },
 }
 
-pub(super) fn encode(message: &impl Serialize) -> Vec<u8> {
+pub(in crate::offload) fn encode(message: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(message).expect("a Vec has room")
 }
 
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+pub(in crate::offload) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     postcard::from_bytes(bytes).map_err(|cause| {
         Error::new(ErrorKind::Incompatible, format!("cannot read another store's message: {cause}"))
     })

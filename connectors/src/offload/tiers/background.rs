@@ -1,9 +1,11 @@
 //! A thread for work that goes on between steps, and while the host sleeps.
 
+use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use kvferry_engine::{Error, ErrorKind, process};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -29,6 +31,11 @@ impl Background {
         let thread = thread::Builder::new().name(name.into()).spawn(work).map_err(refused)?;
         Ok(Self { handle, running: Some((stop, thread)) })
     }
+
+    /// Runs a task that should last as long as the thread.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.handle.spawn(logging_a_panic(task));
+    }
 }
 
 impl Drop for Background {
@@ -38,6 +45,16 @@ impl Drop for Background {
             let _ = thread.join();
         }
     }
+}
+
+/// After a panic it never ends, since nobody knows which slots are still in use. To those who wait
+/// for it, the tier is stalled.
+pub(super) async fn logging_a_panic<T>(work: impl Future<Output = T>) -> T {
+    if let Ok(result) = AssertUnwindSafe(work).catch_unwind().await {
+        return result;
+    }
+    tracing::error!("a task of offload's disk or peers has panicked; serving goes on without it");
+    std::future::pending().await
 }
 
 /// Runs `work` on a thread that may wait for the drive or for a name.

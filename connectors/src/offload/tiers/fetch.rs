@@ -6,6 +6,7 @@ use std::sync::Arc;
 use kvferry_engine::{Digest, Error, Fingerprint};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::task::AbortHandle;
+use tokio::time::timeout;
 
 use super::super::blocks::{Chain, Key};
 use super::super::memory::Pins;
@@ -15,6 +16,8 @@ use crate::{Supply, Tier};
 
 /// The shares in which requests take the store.
 pub(super) const ROOM: u32 = 1 << 24;
+/// The whole of a fetch may take so many `load_timeout`s, however steadily its blocks come.
+const TIMEOUTS_PER_FETCH: u32 = 15;
 /// A bad record can leave a shorter hit that needs other blocks, which may be bad too.
 const DISK_ATTEMPTS: usize = 4;
 
@@ -63,7 +66,10 @@ impl Fetch {
             }
             let mut fetched = Fetched::default();
             // Each source counts its own failures, and the request goes on with what it has.
-            let _ = fetched.fill(&core, &Arc::new(want)).await;
+            let (want, patience) =
+                (Arc::new(want), core.settings.load_timeout * TIMEOUTS_PER_FETCH);
+            let _ = timeout(patience, fetched.fill(&core, &want)).await;
+            fetched.keep_only_its_hit(&core, &want);
             let _ = done.send(fetched);
         });
         Some(Self { task: task.abort_handle(), result })
@@ -123,10 +129,16 @@ impl Fetched {
         if self.room.is_none() {
             let chain = Chain::new(&core.instance, &want.hashes);
             let most = chain.furthest_end(want.limit).saturating_sub(want.first_token(core));
-            let bytes = core.bytes_of(&chain.promised(&want.have, Supply::new(most)));
-            let share = (u128::from(bytes) * u128::from(ROOM)).div_ceil(core.capacity_bytes.into());
-            let turn = core.room.clone().acquire_many_owned(share.min(ROOM.into()) as u32);
-            self.room = turn.await.ok();
+            let share = want.share_of_room(core, Supply::new(most));
+            self.room = core.room.clone().acquire_many_owned(share).await.ok();
+        }
+    }
+
+    /// The request may wait long for blocks of the host's.
+    fn keep_only_its_hit(&mut self, core: &Core, want: &Want) {
+        if let Some(room) = &mut self.room {
+            let share = want.share_of_room(core, want.hit_in_memory(core));
+            room.split(room.num_permits().saturating_sub(share as usize));
         }
     }
 
@@ -151,6 +163,12 @@ impl Want {
     fn hit(&self, core: &Core) -> Supply {
         let chain = Chain::new(&core.instance, &self.hashes);
         core.with_stored(&self.fingerprint, |has| chain.longest_hit(self.limit, &self.have, has))
+    }
+
+    fn share_of_room(&self, core: &Core, supply: Supply) -> u32 {
+        let keys = Chain::new(&core.instance, &self.hashes).promised(&self.have, supply);
+        let share = u128::from(core.bytes_of(&keys)) * u128::from(ROOM);
+        share.div_ceil(core.capacity_bytes.into()).min(ROOM.into()) as u32
     }
 
     pub fn is_met_by(&self, core: &Core, supply: Supply) -> bool {

@@ -9,13 +9,14 @@ mod fetch;
 mod gather;
 mod orders;
 mod porter;
+mod sharing;
 
 use std::mem;
 use std::sync::{Arc, Once};
 
-use kvferry_engine::layout::{GroupKind, Layout};
+use kvferry_engine::layout::Layout;
 use kvferry_engine::{Desk, Digest, Engine, Error, Fingerprint, Role};
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::{Semaphore, watch};
 
 use self::background::Background;
 pub(super) use self::background::{blocking, within};
@@ -23,12 +24,13 @@ pub(super) use self::events::{Awaited, Watched};
 pub(super) use self::fetch::{Fetch, Fetched, Want};
 pub(super) use self::orders::{Order, Rank, order_all};
 pub(super) use self::porter::Porter;
+use self::sharing::Sharing;
 use super::blocks::Key;
 use super::disk::Disk;
 use super::memory::Memory;
 use super::peers::{self, Directory};
+use super::random;
 use super::settings::Settings;
-use super::slabs::NULL_BLOCK;
 use super::step::Registration;
 use super::store::State;
 use crate::Instance;
@@ -70,7 +72,7 @@ pub(super) struct Core {
     room: Arc<Semaphore>,
     /// How a slot of each group holds its block, by rank.
     pub slots: Vec<Layout>,
-    sharing: OnceCell<Result<(), Error>>,
+    sharing: watch::Sender<Sharing>,
 }
 
 pub(super) struct Tiers {
@@ -90,10 +92,11 @@ impl Tiers {
         memory: &Arc<Memory>,
         meter: &Arc<Meter>,
     ) -> Result<Self, Error> {
+        let id = random()?;
         let rank = |Registration { rank, desk, password, .. }: &Registration| {
             let silent =
                 || Error::config(format!("rank {rank} could not listen; its log says why"));
-            Ok(Rank::new(engine.line(desk.ok_or_else(silent)?), *password))
+            Ok(Rank::new(engine.line(desk.ok_or_else(silent)?), *password, id))
         };
         let ranks = registrations.iter().map(rank).collect::<Result<_, Error>>()?;
         let slots: Vec<_> = registrations.into_iter().map(|it| it.slots).collect();
@@ -103,7 +106,7 @@ impl Tiers {
         let disk = Disk::new(settings, instance, &slots, meter, store.journal.clone())?;
         drop(store);
         let core = Arc::new(Core {
-            peers: Directory::new(&settings.peers)?,
+            peers: Directory::new(&settings.peers, id),
             settings: settings.clone(),
             instance: instance.clone(),
             memory: memory.clone(),
@@ -115,15 +118,15 @@ impl Tiers {
             capacity_bytes,
             room: Arc::new(Semaphore::new(fetch::ROOM as usize)),
             slots,
-            sharing: OnceCell::new(),
+            sharing: watch::Sender::default(),
         });
         let background = Background::start("kvferry-tiers")?;
-        background.handle.spawn(core.watched.clone().watch());
+        background.spawn(core.watched.clone().watch());
         if let Some(disk) = &core.disk {
-            background.handle.spawn(disk.clone().write_through(core.clone()));
+            background.spawn(disk.clone().write_through(core.clone()));
         }
         if let Some(calls) = settings.listens().then(|| desk.attend()).flatten() {
-            background.handle.spawn(peers::answer(core.clone(), calls));
+            background.spawn(peers::answer(core.clone(), calls));
         }
         Ok(Self { core, has_warmed_up: false, is_retired: false, warning: Once::new(), background })
     }
@@ -134,16 +137,20 @@ impl Tiers {
         // Offers are made under the same lock, so each has the fingerprint of its blocks.
         let tell_engine = || _ = watched.engine.set_fingerprint(fingerprint.clone());
         memory.identify((!self.is_retired).then(|| fingerprint.clone()), tell_engine);
+        let _inside = self.background.handle.enter();
+        if let Some(disk) = disk {
+            disk.identify(fingerprint);
+        }
         // Later ones can come by the thousand, with no request between them.
         if !mem::replace(&mut self.has_warmed_up, true) {
-            let _inside = self.background.handle.enter();
-            disk.as_ref().inspect(|disk| disk.keep_fresh(fingerprint));
+            self.look_at_folder_if_due();
             peers.keep_fresh(&self.core);
         }
     }
 
-    /// Begins no more work. What the ranks are doing keeps its slots.
-    pub fn retire(&mut self) {
+    /// Begins no more work, since `rank` has been replaced. What others do keeps its slots.
+    pub fn retire(&mut self, rank: u32) {
+        self.core.ranks[rank as usize].dismiss();
         self.is_retired = true;
         self.core.memory.identify(None, || {});
     }
@@ -174,7 +181,7 @@ impl Tiers {
     }
 
     /// A busy host cannot wait for a look at the folder, so one is taken now and then.
-    pub fn stepped(&self) {
+    pub fn look_at_folder_if_due(&self) {
         if let (Some(disk), Some(fingerprint)) = (&self.core.disk, self.core.memory.fingerprint()) {
             let _inside = self.background.handle.enter();
             disk.keep_fresh(&fingerprint);
@@ -192,7 +199,9 @@ impl Tiers {
 
     pub fn update_gauges(&self) {
         let Core { disk, meter, peers, settings, .. } = &*self.core;
-        disk.as_ref().inspect(|disk| meter.set(metric::DISK_UNSAVED_BLOCKS, disk.unsaved_blocks()));
+        if let Some(disk) = disk {
+            meter.set(metric::DISK_UNSAVED_BLOCKS, disk.unsaved_blocks());
+        }
         if !settings.peers.is_empty() {
             meter.set(metric::USABLE_PEERS, peers.usable().len() as u64);
         }
@@ -202,41 +211,5 @@ impl Tiers {
 impl Core {
     pub fn bytes_of<'a>(&self, keys: impl IntoIterator<Item = &'a Key>) -> u64 {
         keys.into_iter().map(|key| self.strides[key.group]).sum()
-    }
-
-    /// Has the ranks start their engines and transports, the first time that a peer needs them.
-    pub async fn share(self: &Arc<Self>) -> Result<(), Error> {
-        let core = self.clone();
-        let start = async move { core.sharing.get_or_init(|| core.start_sharing()).await.clone() };
-        match self.sharing.get() {
-            Some(result) => result.clone(),
-            // On a task of its own, since an order must not be dropped.
-            None => tokio::spawn(start).await.unwrap_or_else(|error| Err(Error::invalid(error))),
-        }
-    }
-
-    async fn start_sharing(&self) -> Result<(), Error> {
-        let scheduler = self.watched.engine.inner_address();
-        let order = |slots| Some(Order::Share { scheduler, layout: self.arena_layout(slots) });
-        let outcome =
-            order_all(&self.ranks, self.slots.iter().map(order).collect::<Vec<_>>()).await;
-        let complain =
-            |error: &Error| tracing::error!(%error, "offload can exchange no blocks with peers");
-        outcome.map(drop).inspect_err(complain)
-    }
-
-    /// A rank's arena as a cache, in which every block is whole.
-    fn arena_layout(&self, slots: &Layout) -> Layout {
-        let mut layout = slots.clone();
-        for (group, &stride) in layout.groups.iter_mut().zip(&self.strides) {
-            (group.blocks, group.null_block) =
-                ((self.capacity_bytes / stride) as u32, Some(NULL_BLOCK));
-            group.parts.iter_mut().for_each(|part| part.strides.block = stride);
-            if let GroupKind::Window { tokens } = &mut group.kind {
-                *tokens =
-                    tokens.checked_next_multiple_of(group.tokens_per_block).unwrap_or(u32::MAX);
-            }
-        }
-        layout
     }
 }

@@ -1,6 +1,7 @@
 //! What the scheduler side has its ranks do outside any step.
 
 use std::collections::BTreeSet;
+use std::mem;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -11,10 +12,11 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::super::disk::{Faults, Reads, Stretch};
-use crate::Message;
+use super::super::peers::{decode, encode};
 
 /// Between attempts to reach a rank.
-const PAUSE: Duration = Duration::from_millis(100);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 pub(in crate::offload) enum Order {
@@ -38,6 +40,8 @@ pub(in crate::offload) type Outcome = Result<Faults, Error>;
 pub(super) struct Envelope {
     /// Whoever has the secret can reach a rank's desk.
     pub password: u128,
+    /// A rank serves only the first, whose numbers and engine it has.
+    pub scheduler: u128,
     /// A rank carries an order out once, however often it comes.
     pub number: u64,
     /// The orders before this one have been answered.
@@ -48,6 +52,7 @@ pub(super) struct Envelope {
 pub(in crate::offload) struct Rank {
     line: Line,
     password: u128,
+    scheduler: u128,
     orders: Mutex<Orders>,
 }
 
@@ -56,47 +61,56 @@ struct Orders {
     issued: u64,
     unanswered: BTreeSet<u64>,
     is_unreachable: bool,
+    is_dismissed: bool,
 }
 
 impl Rank {
-    pub fn new(line: Line, password: u128) -> Self {
-        Self { line, password, orders: Mutex::default() }
+    pub fn new(line: Line, password: u128, scheduler: u128) -> Self {
+        Self { line, password, scheduler, orders: Mutex::default() }
+    }
+
+    /// Its arena is not the store's any more, so its orders need no answer.
+    pub fn dismiss(&self) {
+        self.orders.lock().is_dismissed = true;
     }
 
     /// Returns once the rank is done with the order's slots, however long that takes. So it must
     /// not be dropped before.
-    pub async fn order(&self, order: Order) -> Outcome {
-        let envelope = {
-            let mut orders = self.orders.lock();
-            orders.issued += 1;
-            let number = orders.issued;
-            orders.unanswered.insert(number);
-            let floor = orders.unanswered.first().copied().unwrap_or(number);
-            Some(Envelope { password: self.password, number, floor, order })
+    async fn order(&self, order: Order) -> Outcome {
+        let (number, floor) = {
+            let Orders { issued, unanswered, .. } = &mut *self.orders.lock();
+            *issued += 1;
+            unanswered.insert(*issued);
+            (*issued, unanswered.first().copied().unwrap_or(*issued))
         };
-        let (question, number) = (Message::encode(&envelope)?, envelope.map_or(0, |it| it.number));
-        let answer = loop {
-            let error = match self.line.call(question.as_bytes().into()).await {
-                Ok(answer) => break Message::from(answer),
-                Err(error) => error,
-            };
-            if !std::mem::replace(&mut self.orders.lock().is_unreachable, true) {
-                tracing::warn!(%error, "offload waits for a rank, and uses no disk or peer meanwhile");
+        let (password, scheduler) = (self.password, self.scheduler);
+        let question = encode(&Envelope { password, scheduler, number, floor, order });
+        let mut pause = SHORTEST_PAUSE;
+        let outcome = loop {
+            match self.line.call(question.clone()).await {
+                Ok(answer) => break decode::<Outcome>(&answer).flatten(),
+                Err(error) if self.orders.lock().is_dismissed => break Err(error),
+                Err(error) => self.warn_once(&error),
             }
-            tokio::time::sleep(PAUSE).await;
+            tokio::time::sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
         };
         let mut orders = self.orders.lock();
         orders.unanswered.remove(&number);
         orders.is_unreachable = false;
-        answer.decode::<Option<Outcome>>()?.unwrap_or_else(|| Err(crate::step::foreign_message()))
+        outcome
+    }
+
+    fn warn_once(&self, error: &Error) {
+        if !mem::replace(&mut self.orders.lock().is_unreachable, true) {
+            let advice = "a rank on another node needs a `listen` host that is not loopback";
+            tracing::warn!(%error, advice, "offload uses no disk or peer until it reaches a rank");
+        }
     }
 }
 
 /// Gives each rank its order, if it has one, and waits for them all.
-pub(in crate::offload) async fn order_all(
-    ranks: &[Rank],
-    orders: impl IntoIterator<Item = Option<Order>>,
-) -> Outcome {
+pub(in crate::offload) async fn order_all(ranks: &[Rank], orders: Vec<Option<Order>>) -> Outcome {
     let given = ranks.iter().zip(orders).filter_map(|(rank, order)| Some(rank.order(order?)));
     let outcomes = join_all(given.collect::<Vec<_>>()).await;
     outcomes.into_iter().collect::<Result<Vec<_>, _>>().map(|faults| faults.concat())

@@ -11,11 +11,11 @@ use tokio::sync::{OnceCell, mpsc};
 
 use super::super::arena::Arena;
 use super::super::disk::{Faults, Pieces};
+use super::super::peers::{decode, encode};
 use super::super::settings::Settings;
-use super::background::{Background, blocking};
+use super::background::{Background, blocking, logging_a_panic};
 use super::events::{Awaited, Watched};
 use super::orders::{Envelope, Order, Outcome};
-use crate::Message;
 use crate::step::foreign_message;
 
 pub(in crate::offload) struct Porter {
@@ -47,7 +47,7 @@ impl Porter {
         let pieces = settings.disk.as_ref().map(|disk| Pieces::new(disk, arena.clone()));
         let (settings, arena, sharing) = (settings.clone(), arena.clone(), OnceLock::new());
         let hands = Arc::new(Hands { settings, role, arena, pieces, sharing });
-        background.handle.spawn(hands.clone().take_orders(calls, password));
+        background.spawn(hands.clone().take_orders(calls, password));
         Ok(Self { reception, hands, _background: background })
     }
 
@@ -63,24 +63,29 @@ impl Porter {
 
 impl Hands {
     async fn take_orders(self: Arc<Self>, mut calls: mpsc::UnboundedReceiver<Call>, ours: u128) {
-        let (mut outcomes, mut answered) = (BTreeMap::<u64, Arc<OnceCell<Outcome>>>::new(), 0);
+        let mut outcomes = BTreeMap::<u64, Arc<OnceCell<Outcome>>>::new();
+        let (mut served, mut answered) = (None, 0);
         while let Some(Call { question, answer }) = calls.recv().await {
-            // A copy from a link that has since broken may come after its slots were reused.
-            let is_valid = |it: &Envelope| it.password == ours && it.number >= answered;
-            let envelope = Message::from(question).decode::<Option<Envelope>>().ok().flatten();
-            let Some(Envelope { number, floor, order, .. }) = envelope.filter(is_valid) else {
+            let envelope = decode(&question).ok().filter(|it: &Envelope| it.password == ours);
+            let Some(Envelope { scheduler, number, floor, order, .. }) = envelope else {
                 let refusal =
                     "this is a rank of an offload store; a peer's address is its `listen`";
                 let _ = answer.send(Err(Error::new(ErrorKind::Untrusted, refusal)));
                 continue;
             };
+            // A copy from a link that has since broken may come after its slots were reused.
+            if *served.get_or_insert(scheduler) != scheduler || number < answered {
+                let refusal =
+                    Error::invalid("the rank's disk and peers are an earlier scheduler's");
+                let _ = answer.send(Ok(encode(&Outcome::Err(refusal))));
+                continue;
+            }
             answered = answered.max(floor);
             outcomes = outcomes.split_off(&answered);
             let (hands, outcome) = (self.clone(), outcomes.entry(number).or_default().clone());
             tokio::spawn(async move {
-                let outcome = outcome.get_or_init(|| hands.carry_out(order)).await;
-                let message = Message::encode(&Some(outcome));
-                let _ = answer.send(message.map(|message| message.as_bytes().into()));
+                let outcome = outcome.get_or_init(|| logging_a_panic(hands.carry_out(order))).await;
+                let _ = answer.send(Ok(encode(outcome)));
             });
         }
     }
@@ -90,6 +95,8 @@ impl Hands {
         match order {
             Order::Write(stretches) => return Ok(pieces()?.write(stretches).await),
             Order::Read(reads) => return Ok(pieces()?.read(reads).await),
+            // Another rank failed at the last attempt.
+            Order::Share { .. } if self.sharing.get().is_some() => {}
             Order::Share { scheduler, layout } => {
                 let hands = self.clone();
                 let engine = blocking(move || hands.start_engine(scheduler, layout)).await?;
