@@ -317,7 +317,10 @@ impl SchedulerSide for OffloadScheduler {
         self.saves.preempted(request);
         if let Some(tracked) = self.requests.get_mut(request) {
             (tracked.computed, tracked.considered) = (None, 0);
-            (tracked.has_blocks, tracked.outdated) = (false, false);
+            tracked.has_blocks = false;
+            if mem::take(&mut tracked.outdated) {
+                tracked.hashes.clear();
+            }
         }
     }
 
@@ -437,7 +440,11 @@ impl SchedulerSide for OffloadScheduler {
     }
 
     fn reset(&mut self) {
-        self.requests.values_mut().for_each(|tracked| tracked.outdated = tracked.has_blocks);
+        for tracked in self.requests.values_mut() {
+            tracked.outdated = tracked.has_blocks;
+            // They have its former facets mixed in, under which the disk and peers still have KV.
+            tracked.hashes.clear();
+        }
         self.take_back_promises();
         self.memory.lock().clear();
         self.update_gauges();
