@@ -19,6 +19,7 @@ struct InstanceSpec<'py> {
     ranks: u32,
     groups: Vec<GroupSpec<'py>>,
     hash_tokens: u32,
+    hashing: String,
     withhold_tokens: u32,
     zeroes_before_step: bool,
     elastic: bool,
@@ -29,6 +30,7 @@ impl InstanceSpec<'_> {
         let groups = self.groups.iter().map(GroupSpec::shape).collect::<PyResult<_>>()?;
         let mut instance = Instance::new(self.ranks, groups);
         instance.hash_tokens = self.hash_tokens;
+        instance.hashing.clone_from(&self.hashing);
         instance.withhold_tokens = self.withhold_tokens;
         instance.zeroes_before_step = self.zeroes_before_step;
         instance.elastic = self.elastic;

@@ -200,7 +200,7 @@ class Instance:
         self.aggregator = KVOutputAggregator(len(self.ranks))
         self.in_flight, self.depth = collections.deque(), 2 if overlap else 1
         self.tokens, self.params, self.stats = {}, {}, collections.Counter()
-        self.computed = collections.Counter()
+        self.computed, self.sources = collections.Counter(), collections.Counter()
 
     def add(self, prompt, params=None, max_tokens=3, name=None, sampling=None, **fields):
         extra_args = params and {"kv_transfer_params": params}
@@ -222,8 +222,9 @@ class Instance:
                 self.params |= {
                     each.request_id: each.kv_transfer_params for each in outputs.outputs
                 }
-                if outputs.scheduler_stats:
-                    self.stats.update(outputs.scheduler_stats.kv_connector_stats or {})
+                if stats := outputs.scheduler_stats:
+                    self.stats.update(stats.kv_connector_stats or {})
+                    self.sources.update(stats.connector_prefix_cache_stats.hits_by_source)
 
     def execute(self, step):
         for rank in self.ranks:
@@ -287,6 +288,15 @@ def core_of(instance, checksum="sum"):
     return core
 
 
+def update(instance, version=None, checksum="sum"):
+    core = core_of(instance, checksum)
+    for method in ("start_weight_update", "update_weights", "finish_weight_update"):
+        core.collective_rpc(method)
+    if version:
+        core.set_weight_version(version)
+    return core
+
+
 def run(instances, done):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not done():
@@ -309,3 +319,10 @@ def schedule_load(decode, prompt, params):
 
 def drain(*instances):
     run(instances, lambda: all(instance.holds_nothing() for instance in instances))
+
+
+def flush(instance):
+    """Steps until its disk, if it has one, has all that it will get."""
+    drain(instance)
+    instance.step()
+    run([instance], lambda: not instance.stat("kvferry_connector_disk_unsaved_blocks"))

@@ -60,6 +60,13 @@ def ferry(role, **options):
     return config | ({"kv_connector_extra_config": options} if options else {})
 
 
+def store(folder=None, peers=(), size="16MiB", disk_size="64MiB"):
+    """An offload connector whose timeouts are so long that a loaded machine causes no miss."""
+    tiers = {"disk": {"path": str(folder), "size": disk_size}} if folder else {}
+    tiers |= {"peers": [f"127.0.0.1:{port}" for port in peers]} if peers else {}
+    return {"kind": "offload", "size": size, "ask_timeout": "1m", "load_timeout": "1m"} | tiers
+
+
 def for_decode(reply, call):
     """What vllm-router gives decode, once a `reply` of prefill's has said that it pushes."""
     copied = {key: reply[key] for key in ("remote_engine_id", "remote_host", "remote_port")}
@@ -204,6 +211,22 @@ class Server(Process):
         eventually(self.cache_usage, 0)
         assert self.post("/reset_prefix_cache").ok
 
+    def forget_host_memory_too(self):
+        self.flush()
+        assert self.post("/reset_prefix_cache?reset_external=true").ok
+
+    def flush(self):
+        """Waits until its disk has all that it will get."""
+        eventually(self.cache_usage, 0)
+        eventually(lambda: self.fresh_metric("kvferry_connector_disk_unsaved_blocks"), 0)
+
+    def fresh_metric(self, name, **labels):
+        self.complete(new_prompt(2), max_tokens=1)  # An idle server reports nothing.
+        return self.metric(name, **labels)
+
+    def wait_for_peers(self, count):
+        eventually(lambda: self.fresh_metric("kvferry_connector_usable_peers"), count)
+
     def pause(self):
         """Requests still arrive, and their tickets are claimed, but none is scheduled."""
         assert self.post("/pause?mode=keep&clear_cache=false").ok
@@ -220,11 +243,12 @@ class Server(Process):
 
 
 class Router(Process):
-    def __init__(self, prefill, decode, *flags):
-        port = next(PORTS)
+    def __init__(self, prefill, decode, *flags, is_disaggregated=True):
+        port, workers = next(PORTS), ["--worker-urls", prefill.url, decode.url]
+        if is_disaggregated:
+            workers = ["--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url]
         command = [
-            *("vllm-router", "--vllm-pd-disaggregation", "--worker-startup-check-interval", 1),
-            *("--prefill", prefill.url, "--decode", decode.url, *flags),
+            *("vllm-router", "--worker-startup-check-interval", 1, *workers, *flags),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", port + 1),
         ]
         super().__init__("router", port, command)
@@ -324,6 +348,15 @@ def computes_locally(decode, prompt, params, reason, **fields):
     with loads(decode, 0, 0), grows(lambda: decode.unusable_tickets(reason=reason), 1):
         answer = decode.complete(prompt, kv_transfer_params=params, **fields)
     assert_same(answer, decode.alone(prompt, model=fields.get("model", "m")))
+
+
+def reuses(server, prompt, source=None, tokens=0, **fields):
+    """It loads so many tokens from that one of vLLM's sources, and answers as it does alone."""
+    by_source = lambda: server.metric("prompt_tokens_cached_by_source_total", source=source)  # noqa: E731
+    with grows(server.external_tokens, tokens), grows(by_source, tokens):
+        answer = server.complete(prompt, **fields)
+    assert_same(answer, server.alone(prompt))
+    return answer
 
 
 def sample_eight(prefill, decode, prompt, tokens, pulled_bytes):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from hosts import HERE, RAY, THERE, follower, on, ray_cluster, second_host
-from servers import PORTS, Server, eventually, hand_over, new_prompt, running
+from servers import PORTS, Server, eventually, hand_over, new_prompt, running, store
 
 from kvferry import ConfigError
 from kvferry._native import Stack
@@ -108,3 +108,7 @@ def test_a_scheduler_on_loopback_is_refused_only_where_ranks_must_reach_it():
     with pytest.raises(ConfigError, match="another host cannot reach; set `listen`"):
         addresses({}, {"listen": "localhost:5600"})
     assert addresses({}, {"listen": "localhost:0"}, "kv_consumer") == {"listen": "127.0.0.1:0"}
+    assert addresses({"connectors": [store()]}, {"listen": "localhost:0"}, "kv_both")
+    for tiers in (store("/kv"), store(peers=[70])):
+        with pytest.raises(ConfigError, match=r"no disk or peer: .* set `listen`"):
+            addresses({"connectors": [tiers]}, {"listen": "localhost:0"}, "kv_both")

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 from checkpoints import copy_of_llama, write_adapter
-from instances import core_of, drain, run, schedule_load
+from instances import core_of, drain, run, schedule_load, update
 from servers import new_prompt
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState
@@ -20,15 +20,6 @@ from kvferry.vllm.request import Prompt
 UNUSABLE = "kvferry_connector_unusable_tickets_total"
 OFFLOAD = {"connectors": [{"kind": "offload", "size": "1MiB"}, {"kind": "transfer"}]}
 FOR_PREFILL = {"do_remote_decode": True}
-
-
-def update(instance, version=None, checksum="sum"):
-    core = core_of(instance, checksum)
-    for method in ("start_weight_update", "update_weights", "finish_weight_update"):
-        core.collective_rpc(method)
-    if version:
-        core.set_weight_version(version)
-    return core
 
 
 def transfers(prefill, decode, **fields):

@@ -133,6 +133,15 @@ def test_offload_supplies_the_first_prompt_and_decode_the_rest(connect):
     assert chat.prefill.stat(LOADED, "connector=offload") == 32
 
 
+def test_each_side_counts_its_part_so_that_alerts_can_tell_it(connect):
+    chat = connect()
+    prompt, reply = chat.begin(new_prompt(20), 100)
+    assert chat.loaded_back([*prompt, 5], reply)
+    names = ["kvferry_kept_sequences_total", "kvferry_returning_requests_total"]
+    assert [chat.decode.stat(name) for name in names] == [2, 0]
+    assert [chat.prefill.stat(name) for name in names] == [0, 1]
+
+
 def test_another_tenant_loads_nothing(connect):
     chat = connect()
     for salt, loaded in ("b", 0), (None, 0), ("a", 79):

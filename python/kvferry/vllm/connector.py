@@ -67,8 +67,9 @@ class KvFerryConnector(InScheduler, InRank):
         return PromMetrics(*args)
 
     def get_kv_connector_stats(self) -> Stats | None:
-        side = self._scheduler if self.role == KVConnectorRole.SCHEDULER else self._worker
-        return Stats.of(self.role.name.lower(), side.stat_changes())
+        if self.role == KVConnectorRole.SCHEDULER:
+            return Stats.of("scheduler", self._scheduler_stat_changes())
+        return Stats.of("worker", self._worker.stat_changes())
 
     def shutdown(self) -> None:
         (self._scheduler if self.role == KVConnectorRole.SCHEDULER else self._worker).shutdown()

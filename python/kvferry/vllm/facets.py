@@ -272,7 +272,7 @@ def _weights(
         return _unread(name, "this host has no such files")
     digest = checkpoint_digest(*files, full=settings.hash_all_weights)
     if loader is ShardedStateLoader:
-        _warn_once(f"{source} was saved by rank, so KV moves only between copies of those files")
+        warn_once(f"{source} was saved by rank, so KV moves only between copies of those files")
         return f"{digest} (saved by rank)"
     return digest
 
@@ -312,7 +312,7 @@ def _folder(source: str, revision: str | None, load: LoadConfig) -> str | None:
 
 
 def _unread(name: str, cause: str) -> str:
-    _warn_once(
+    warn_once(
         f"the weights of {name} are known by that name alone, since {cause}; other weights "
         "under the same name would exchange KV with them"
     )
@@ -320,5 +320,5 @@ def _unread(name: str, cause: str) -> str:
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     logger.warning(message)

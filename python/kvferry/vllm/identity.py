@@ -18,6 +18,7 @@ Checksums = Callable[[], list[dict[str, str]]]
 
 # What has been written over the weights in the files, and over the drafter's.
 _UPDATE, _DRAFTERS_UPDATE = "weight_update", "draft.weight_update"
+_VERSION = "version "
 
 
 class Identity:
@@ -35,6 +36,8 @@ class Identity:
         self._facets["weights"] = facets.of_weights(config, settings)
         # The ranks remember where they last reloaded from, but only in their own configs.
         self._reloaded_from: str | None = None
+        self._has_reloaded = False
+        self._secret = secrets.token_bytes(16)
         self._checksums: Checksums | None = None
         self.is_updating_drafter = False
         self._adapters: dict[int, str] = {}
@@ -59,7 +62,7 @@ class Identity:
         self.is_updating_drafter = False
 
     def weights_reloaded(self, path: str | None) -> None:
-        self._reloaded_from = path or self._reloaded_from
+        self._reloaded_from, self._has_reloaded = path or self._reloaded_from, True
         digest = _read(lambda: facets.of_weights(self._config, self._settings, self._reloaded_from))
         self._facets["weights"] = digest
         del self._facets[_UPDATE]
@@ -67,7 +70,7 @@ class Identity:
 
     def weights_named(self, version: str) -> None:
         """A new version may stand for an update that nothing else has shown."""
-        update = f"version {version}"
+        update = f"{_VERSION}{version}"
         if self._facets.pop(_DRAFTERS_UPDATE, None) or self._facets.get(_UPDATE) != update:
             self._facets[_UPDATE], self._checksums = update, None
             self._begin_anew()
@@ -118,7 +121,37 @@ class Identity:
         number = adapter.lora_int_id
         return _unknown() if number in self._removed_adapters else self._adapters[number]
 
+    def secret_for(self, adapter: LoRARequest | None) -> bytes | None:
+        """What a store must mix into its keys, if only a name says what computes the KV.
+
+        No other process has it, and this one has it only until its weights next change.
+        """
+        doubt = self._doubt(adapter)
+        if doubt and self._settings.has_tiers:
+            facets.warn_once(f"no other server's or earlier run's KV is loaded, since {doubt}")
+        return self._secret if doubt else None
+
+    def _doubt(self, adapter: LoRARequest | None) -> str | None:
+        is_unread = any(
+            facets.is_unread(self._facets.get(name, "")) for name in ("weights", "draft.weights")
+        )
+        number = adapter.lora_int_id if adapter else 0
+        is_adapter_unread = facets.is_unread(self._adapters.get(number, ""))
+        update = self._facets.get(_UPDATE, "")
+        if (is_unread and self._has_reloaded and not update) or (
+            is_adapter_unread and self._reloads[number]
+        ):
+            return "weights that cannot be read have been reloaded, and may have changed"
+        if self._settings.model_name:
+            return None
+        if is_unread or is_adapter_unread:
+            return "weights are known only by name; set `model_name` to vouch for them"
+        if self._settings.has_disk and update.startswith(_VERSION):
+            return "another training run may have used this version; give each its `model_name`"
+        return None
+
     def _begin_anew(self) -> None:
+        self._secret = secrets.token_bytes(16)
         self._forget()
         self._side.reset()
         self._side.identify(self._facets)

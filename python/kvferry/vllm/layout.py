@@ -1,5 +1,6 @@
 """Says what vLLM's cache groups and layers are. Their tensors' strides are read in Rust."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import PurePath
@@ -8,7 +9,9 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
     KVCacheConfig,
@@ -104,6 +107,7 @@ class Instance:
         self.ranks: int = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         self.groups = [_group(group) for group in cache.transfer_groups]
         self.hash_tokens: int = cache.hash_block_size or config.cache_config.block_size
+        self.hashing = _hashing(config)
         self.elastic = settings.elastic
         # vLLM zeroes new blocks, and copies partial hits into them, before a step's first hook.
         copies = any(group.tokens_per_block > self.hash_tokens for group in self.groups)
@@ -120,6 +124,21 @@ class Instance:
             (moves_state and any(group.recurrent for group in self.groups))
             or (self.stops_short and config.num_reprefillable_tokens)
         )
+
+
+def _hashing(config: VllmConfig) -> str:
+    """Stores share blocks only where this is equal. Users' disks have it, so it must stay."""
+    settings = {
+        "--prefix-caching-hash-algo": config.cache_config.prefix_caching_hash_algo,
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED"),
+        "lookahead": config.num_hash_lookahead_tokens or None,
+    }
+    return " ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
+
+
+def has_random_hashes(config: VllmConfig) -> bool:
+    function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
+    return bool(resolve_none_hash_seed(function) != resolve_none_hash_seed(function))
 
 
 def preferred(config: VllmConfig) -> str | None:

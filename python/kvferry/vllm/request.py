@@ -137,8 +137,10 @@ class Prompt:
         adapter = self._request.lora_request
         return {"adapter": self._identity.of_adapter(adapter)} if adapter else None
 
-    def block_hashes(self, first: int) -> Any:
-        return self._request.block_hashes[first:]
+    def block_hashes(self, first: int) -> list[bytes]:
+        hashes: list[bytes] = self._request.block_hashes[first:]
+        secret = self._identity.secret_for(self._request.lora_request)
+        return [hashlib.sha256(secret + each).digest() for each in hashes] if secret else hashes
 
     def family(self) -> str | None:
         """The samples of one prompt are named `{i}_{parent}`, and are copies of one request.

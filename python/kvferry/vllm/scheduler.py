@@ -1,10 +1,12 @@
 """Translates the calls of vLLM's scheduler onto a stack's scheduler side."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.utils import MROPE_POSITION_DELTA_KEY
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -19,6 +21,7 @@ from vllm.v1.request import Request, RequestStatus
 from kvferry import _logs
 from kvferry._native import Stack
 from kvferry.vllm import hooks, layout, routing
+from kvferry.vllm.events import Events
 from kvferry.vllm.identity import Identity
 from kvferry.vllm.messages import Reports, Step
 from kvferry.vllm.pins import Pins
@@ -26,6 +29,13 @@ from kvferry.vllm.request import Prompt, can_be_cut, cut
 from kvferry.vllm.settings import Settings
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+# By a store's tier. A ticket's tokens have none.
+_SOURCES = {
+    "memory": CacheHitSource.HOST,
+    "disk": CacheHitSource.DISK,
+    "peer": CacheHitSource.P2P,
+    None: CacheHitSource.P2P,
+}
 
 
 @dataclass
@@ -41,7 +51,7 @@ class _Live:
     is_doomed: bool = False
     preemptions: int = 0
     local_tokens: int = 0
-    sources: dict[str, int] = field(default_factory=dict)
+    sources: list[tuple[str | None, int]] = field(default_factory=list)
 
 
 class InScheduler(KVConnectorBase_V1, SupportsHMA):
@@ -51,7 +61,7 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
     _instance: layout.Instance
 
     def _start_scheduler(self, stack: Stack) -> None:
-        self._offloaders = set(stack.offloaders)
+        self._offloads = bool(stack.offloaders)
         self._scheduler = stack.scheduler(self._instance)
         self._live: dict[str, _Live] = {}
         self._has_kv = self._is_paused = self._is_making_room = False
@@ -59,14 +69,27 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         """Reaches the other children of vLLM's MultiConnector too, once a step has run."""
         self.doomed: set[str] = set()
         """Requests that vLLM must fail."""
+        self._counts: Counter[str] = Counter()
+        """The adapter's own statistics, since they were last reported."""
+        self._events: Events | None = None
         self.identity = Identity(
             self._vllm_config, self._settings, self._scheduler, self._forget_kv
         )
+        if self._settings.has_tiers and layout.has_random_hashes(self._vllm_config):
+            _logs.logger.warning(
+                "vLLM's block hashes have a random seed, so no peer's or earlier run's KV can be "
+                "found; give every server the same PYTHONHASHSEED, or use "
+                "`--prefix-caching-hash-algo sha256_cbor`"
+            )
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         self._pins = Pins(self._scheduler, kv_cache_manager.block_pool)
         hooks.listen(kv_cache_manager, self)
+        if self._offloads and kv_cache_manager.block_pool.enable_kv_cache_events:
+            self._events = Events(
+                self._scheduler, self._instance, self._kv_cache_config, kv_cache_manager
+            )
         if self._settings.is_bidirectional:
             hooks.watch_shortages(kv_cache_manager, self._make_room)
 
@@ -96,17 +119,20 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
     def set_paused(self, paused: bool) -> None:
         self._is_paused = paused
         self._scheduler.set_paused(paused)
-        if not paused and any(live.offered for live in self._live.values()):
+        has_tiers = self._settings.has_tiers
+        if not paused and any(has_tiers or live.offered for live in self._live.values()):
             self.identity.resolve()
 
     def on_new_request(self, request: Request) -> None:
         params = routing.params_of(request)
         offered = routing.asks_for_offer(params)
-        if (offered or routing.leads_to_kv(params)) and not self._is_paused:
+        exchanges_kv = offered or routing.leads_to_kv(params) or self._settings.has_tiers
+        if exchanges_kv and not self._is_paused:
             self.identity.resolve()
         if request.lora_request:
             self.identity.adapter_requested(request.lora_request)
         if routing.leads_to_decode(params):
+            self._counts["kvferry_returning_requests_total"] += 1
             # vLLM adds it to decode's reply, and would take it for this prompt's.
             request.kv_transfer_params.pop(MROPE_POSITION_DELTA_KEY, None)
         may_be_kept = self._settings.is_bidirectional and bool(params) and not offered
@@ -198,10 +224,10 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
-        sources = self._live[request.request_id].sources.items()
-        stored = sum(tokens for name, tokens in sources if name in self._offloaders)
-        split = {CacheHitSource.HOST: stored, CacheHitSource.P2P: num_external_tokens - stored}
-        return {source: tokens for source, tokens in split.items() if tokens}
+        split: Counter[CacheHitSource] = Counter()
+        for tier, tokens in self._live[request.request_id].sources:
+            split[_SOURCES[tier]] += tokens
+        return dict(split)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
         for request_id in scheduler_output.preempted_req_ids or ():
@@ -217,7 +243,7 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
                 live.prompt.isolate()
                 tables = self._kv_cache_manager.get_block_ids(request_id)
                 self._kv_cache_manager.evict_blocks({block for table in tables for block in table})
-            elif (live.offered or live.may_be_kept or self._offloaders) and not live.is_doomed:
+            elif (live.offered or live.may_be_kept or self._offloads) and not live.is_doomed:
                 self._scheduler.computed(live.prompt, start, start + tokens, self._tables)
         self._is_making_room = False
         step = Step(self._scheduler.build_step())
@@ -271,9 +297,20 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
             settled if live else 0,
             request.num_in_flight_tokens,
         )
+        if self._events:
+            self._events.finished(request, prompt)
         if live and live.offered:
             params |= prompt.media_params()
+        elif held and routing.leads_to_decode(params):
+            self._counts["kvferry_kept_sequences_total"] += 1
         return held, params or None
+
+    def take_events(self) -> list[KVCacheEvent]:
+        return self._events.take() if self._events else []
+
+    def _scheduler_stat_changes(self) -> dict[str, int]:
+        counts, self._counts = self._counts, Counter()
+        return self._scheduler.stat_changes() | counts
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Reports]) -> None:
         for reports in metadata.values():

@@ -43,6 +43,9 @@ class Settings:
         self.stream_layers: bool = settings["stream_layers"]
         self.unpinned: bool = settings["unpinned"]
         self.is_bidirectional: bool = settings["is_bidirectional"]
+        self.has_disk: bool = settings["has_disk"]
+        self.has_tiers: bool = self.has_disk or settings["has_peers"]
+        """Whether a store looks for KV that another process may have computed."""
         self._cache_access: list[str] = settings["cache_access"]
 
     def cache_access(self) -> KVCacheAccess:

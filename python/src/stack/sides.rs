@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use kvferry::connectors::{
     self, Allocation, Blocks, Completion, Finish, Message, Outcome, Params, PinChange, Place,
-    Progress, Stat,
+    Progress, Stat, StoreEvent, Tier,
 };
 use kvferry::layout::BlockId;
 use kvferry::{Digest, Error, ErrorKind, Fingerprint};
@@ -22,11 +22,21 @@ use crate::memory::CudaEvent;
 
 type Tables = Vec<Vec<BlockId>>;
 
+/// A tier, a group, the places in its table that were stored, and the hashes that were removed.
+type Change = (&'static str, usize, Vec<u32>, Vec<[u8; 32]>);
+
 /// A worker side's report, and why each of its failed loads failed: vLLM itself carries only ids.
 type Report = (Message, Vec<(String, Error)>);
 
 fn encode(report: &Report) -> PyResult<Vec<u8>> {
     Ok(Message::encode(report).map_err(raise)?.as_bytes().into())
+}
+
+/// A block hash as it is, so that events can give it back. Users' disks have these as their keys.
+fn padded(hash: &[u8]) -> PyResult<Digest> {
+    let mut bytes = hash.to_vec();
+    bytes.resize(hash.len().max(size_of::<Digest>()), 0);
+    to_digest(&bytes)
 }
 
 /// A side until it is shut down, and what it had counted when last asked.
@@ -125,7 +135,7 @@ impl connectors::Request for Request<'_> {
         self.ask(|object| {
             let hashes: Vec<PyBackedBytes> =
                 object.call_method1("block_hashes", (first,))?.extract()?;
-            Ok(hashes.iter().map(|hash| Digest::of(hash)).collect())
+            hashes.iter().map(|hash| padded(hash)).collect()
         })
     }
 
@@ -179,18 +189,16 @@ impl SchedulerSide {
         Request::lend(request, |request| side.lookup(request, &have).map(|supply| supply.tokens))
     }
 
-    /// Returns each connector's share of the tokens.
+    /// Returns each share's tier, if it is from a store, and its tokens.
     fn allocated(
         &mut self,
         request: Bound<'_, PyAny>,
         tables: Tables,
         tokens: u32,
-    ) -> PyResult<HashMap<String, u32>> {
+    ) -> PyResult<Vec<(Option<&'static str>, u32)>> {
         let (side, allocation) = (self.side.get()?, Allocation::new(&tables, tokens));
         let sources = Request::lend(request, |request| side.allocated(request, allocation))?;
-        let mut shares = HashMap::new();
-        sources.into_iter().for_each(|it| *shares.entry(it.connector).or_default() += it.tokens);
-        Ok(shares)
+        Ok(sources.iter().map(|source| (source.tier.map(Tier::name), source.tokens)).collect())
     }
 
     fn preempted(&mut self, request: &str) -> PyResult<()> {
@@ -248,6 +256,20 @@ impl SchedulerSide {
 
     fn reclaim(&mut self, blocks: u32) -> PyResult<bool> {
         self.side.get().map(|side| side.reclaim(blocks))
+    }
+
+    /// Call it after each `finished`, since what was stored is then of that request.
+    fn take_store_events(&mut self) -> PyResult<Vec<Change>> {
+        let flat = |event| match event {
+            StoreEvent::Stored { tier, group, positions, .. } => {
+                Some((tier.name(), group, positions.collect(), Vec::new()))
+            }
+            StoreEvent::Removed { tier, group, hashes, .. } => {
+                Some((tier.name(), group, Vec::new(), hashes.iter().map(|hash| hash.0).collect()))
+            }
+            _ => None,
+        };
+        Ok(self.side.get()?.take_store_events().into_iter().filter_map(flat).collect())
     }
 
     fn absorb(&mut self, report: &[u8]) -> PyResult<()> {

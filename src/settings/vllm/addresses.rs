@@ -59,6 +59,16 @@ fn has_transfer(connectors: &[ConnectorConfig]) -> bool {
     connectors.is_empty() || connectors.iter().any(is_one)
 }
 
+/// A store with a disk or peers gives its ranks orders, and so must reach them.
+fn has_tiers(connectors: &[ConnectorConfig]) -> bool {
+    connectors.iter().any(|connector| {
+        let option = |key| connector.options.get(key).filter(|_| connector.is_kind("offload"));
+        option("disk").is_some_and(Value::is_object)
+            || option("peers").and_then(Value::as_array).is_some_and(|peers| !peers.is_empty())
+            || has_tiers(&connector.connectors)
+    })
+}
+
 /// `listen` for a config that states none.
 pub(super) fn default_listen(config: &Config, server: &Server) -> Result<String, Error> {
     let host = server.side_channel_host.clone().or_else(|| env::var(HOST_VARIABLE).ok());
@@ -180,6 +190,9 @@ fn stay_apart(config: &Config, front: &HostPort, node: IpAddr) -> Result<(), Err
     );
     match config.role {
         TransferRole::Producer => return Err(Error::config(cause)),
+        _ if has_tiers(&config.connectors) => {
+            return Err(Error::config(format!("offload can use no disk or peer: {cause}")));
+        }
         _ if is_dialled(config) => tracing::warn!("this instance can only pull: {cause}"),
         _ => {}
     }
