@@ -39,6 +39,16 @@ groups:
           vllm:kvferry_slow_pulls_total
             unless last_over_time(vllm:kvferry_slow_pulls_total[5m] offset 5m)
             or increase(vllm:kvferry_slow_pulls_total[5m])
+      - record: kvferry:disk_errors:increase5m
+        expr: |
+          vllm:kvferry_connector_disk_errors_total
+            unless last_over_time(vllm:kvferry_connector_disk_errors_total[5m] offset 5m)
+            or increase(vllm:kvferry_connector_disk_errors_total[5m])
+      - record: kvferry:disk_lost_blocks:increase5m
+        expr: |
+          vllm:kvferry_connector_disk_lost_blocks_total
+            unless last_over_time(vllm:kvferry_connector_disk_lost_blocks_total[5m] offset 5m)
+            or increase(vllm:kvferry_connector_disk_lost_blocks_total[5m])
 
       - alert: KvferryLoadsFail
         expr: sum by (instance, reason) (kvferry:failed_loads:increase5m{reason!="cancelled"}) > 0
@@ -67,11 +77,16 @@ groups:
             The prefill is down or hung, or one of its ports is blocked, so decode computes its
             prompts. Decode's log names the address.
 
-      # A spent ticket is ordinary: a retry, or a late sample of a request with n > 1.
+      # A spent ticket is ordinary: a retry, or a late sample of a request with n > 1. So is a turn
+      # that comes back to prefill with a rewritten history, or after its decode has let the KV go.
       - alert: KvferryTicketsUnusable
         expr: |
           sum by (instance, reason) (
             kvferry:unusable_tickets:increase5m{reason!~"incompatible|peer_lost|spent_ticket"}
+              unless (
+                kvferry:unusable_tickets:increase5m{reason=~"expired|withdrawn|digest_mismatch"}
+                  and on (instance) vllm:kvferry_returning_requests_total
+              )
           ) >= 3
             > on (instance) group_left
               0.05 * sum by (instance) (increase(vllm:request_success_total[5m]))
@@ -101,10 +116,12 @@ groups:
           description: >-
             "untrusted" is a peer with another secret. The server's log names its address.
 
+      # A decode that keeps KV for the next turn does so for minutes, and often in vain.
       - alert: KvferryHoldsExpire
         expr: |
           sum by (instance) (kvferry:releases:increase5m{cause="expired"}) >= 3
             > 0.05 * sum by (instance) (kvferry:releases:increase5m)
+            unless on (instance) vllm:kvferry_kept_sequences_total
         labels: {severity: warning}
         annotations:
           summary: "Nobody comes for many of the holds on {{ $labels.instance }}"
@@ -113,7 +130,9 @@ groups:
             reach this prefill.
 
       - alert: KvferryHoldIsOld
-        expr: max by (instance) (vllm:kvferry_oldest_hold_seconds) > 60
+        expr: |
+          max by (instance) (vllm:kvferry_oldest_hold_seconds) > 60
+            unless on (instance) vllm:kvferry_kept_sequences_total
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has held a request's blocks for over a minute"
@@ -166,3 +185,35 @@ groups:
           description: >-
             It is full, and under 5% of what it saves is loaded again. Raise its size, or remove it
             if prompts do not repeat.
+
+      - alert: KvferryDiskFails
+        expr: sum by (instance, reason) (kvferry:disk_errors:increase5m) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The offload disk of {{ $labels.instance }} fails: {{ $labels.reason }}"
+          description: >-
+            Requests are still answered, but compute what the disk would have supplied. The
+            server's log has the first error of each kind.
+
+      # A missing file is ordinary where servers share a folder, since each evicts from it.
+      - alert: KvferryDiskDamaged
+        expr: sum by (instance) (kvferry:disk_lost_blocks:increase5m{reason="damaged"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The offload disk of {{ $labels.instance }} has damaged records"
+          description: >-
+            None was used. A few may follow a loss of power; otherwise suspect the drive, and verify
+            the folder with `kvferry store`.
+
+      # The gauge of an idle server stands still.
+      - alert: KvferryNoPeers
+        expr: |
+          min by (instance) (vllm:kvferry_connector_usable_peers) == 0
+            and sum by (instance) (increase(vllm:request_success_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} can use none of its peers"
+          description: >-
+            They are down or blocked, or have other weights or block hashes, or their name has no
+            other address. The server's log has "without a peer" with each cause.

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 EXAMPLE = Path(__file__).parents[2] / "deploy/kubernetes"
-VARIANTS = {"base": "tcp", "rdma": "verbs", "cuda-ipc": "cuda_ipc"}
+VARIANTS = {"base": "tcp", "rdma": "verbs", "cuda-ipc": "cuda_ipc", "reuse": "tcp"}
 SERVERS = ("prefill", "decode")
 
 
@@ -79,6 +79,10 @@ def test_doctor_passes_the_config(resources, variant, server, tmp_path):
     assert mounted_at(resources, server, secret.parent)["secret"] == {"secretName": "kvferry"}
 
     options["secret_file"] = str(tmp_path / secret.name)
+    for store in (each for each in options.get("connectors", ()) if "disk" in each):
+        assert "hostPath" in mounted_at(resources, server, store["disk"]["path"])
+        store |= {"size": "1MiB", "peers": ["127.0.0.7:5600"]}
+        store["disk"] = {"path": str(tmp_path / "kv"), "size": "16MiB"}
     (tmp_path / secret.name).write_text(os.urandom(32).hex())
     (tmp_path / "config.json").write_text(json.dumps(config))
     command = ["kvferry", "doctor", "--config", tmp_path / "config.json"]
@@ -91,6 +95,18 @@ def test_the_policy_opens_just_the_ports_that_prefill_listens_on(resources):
     (opened,) = rule["ports"]
     options = config_of(resources, "prefill")["kv_connector_extra_config"]
     assert [opened["port"], opened["endPort"]] == options["ports"]
+
+
+@pytest.mark.parametrize("variant", ["reuse"])
+def test_the_peers_are_the_prefills_and_may_reach_each_other(resources):
+    options = config_of(resources, "prefill")["kv_connector_extra_config"]
+    (peers,) = options["connectors"][0]["peers"]
+    name, port = peers.split(":")
+    service, prefills = resources["Service", name]["spec"], {"app": "prefill"}
+    assert (service["clusterIP"], service["selector"]) == ("None", prefills)
+    assert options["listen"].endswith(f":{port}")
+    (rule,) = resources["NetworkPolicy", "kv"]["spec"]["ingress"]
+    assert {"podSelector": {"matchLabels": prefills}} in rule["from"]
 
 
 def test_only_pods_that_share_the_nodes_dev_shm_lack_their_own(resources, variant):

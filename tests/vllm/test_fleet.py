@@ -29,6 +29,7 @@ from servers import (
     loads,
     new_prompt,
     running,
+    store,
 )
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -37,6 +38,7 @@ from vllm_router.launch_router import parse_router_args
 EXAMPLE = DEPLOY / "kubernetes/base"
 DASHBOARD = json.loads((DEPLOY / "dashboard.json").read_text())
 CONFIG = LOGS / "config.json"
+DISK = LOGS / "disk"
 POD = os.environ | {"POD_IP": "127.0.0.1"}
 TOKEN_BYTES = 2 * 2 * 2 * 32 * 4
 
@@ -59,13 +61,20 @@ def example_config(**changes):
     return config
 
 
+def prefills_ports():
+    listening = {each.laddr.port for each in psutil.net_connections() if not each.raddr}
+    return listening & set(range(5600, 5632))
+
+
 class Fleet:
     """Each fault is a method, and leaves the servers fit for those that follow it."""
 
     def __init__(self):
         (LOGS / "secret").write_text(os.urandom(32).hex())
         # A ticket that nobody claims first becomes an old hold, and then expires.
-        prefill = example_config(lease="75s", peer_timeout="10m")
+        prefill = example_config(
+            lease="75s", peer_timeout="10m", connectors=[store(peers=[5700]), {"kind": "transfer"}]
+        )
         CONFIG.write_text(json.dumps(prefill))
         self.own_port = next(PORTS)
         decode = example_config(
@@ -74,7 +83,7 @@ class Fleet:
             peer_timeout="10m",
             stall_timeout="10m",
             metrics_listen=f"127.0.0.1:{self.own_port}",
-            connectors=[{"kind": "offload", "size": "1MiB"}, {"kind": "transfer"}],
+            connectors=[store(DISK, size="1MiB"), {"kind": "transfer"}],
         ) | {"kv_role": "kv_consumer"}
         self.prefill = Server("llama", prefill, env=POD, default_port=True)
         # Several API servers share their metrics through files.
@@ -100,12 +109,8 @@ class Fleet:
     def tcp_filtered(self, verdict):
         """No packet reaches the port of prefill's `tcp`. Its control links work."""
         assert socket.if_nameindex() == [(1, "lo")], "this needs a network of its own"
-        status = self.status(5600)
-        control = {int(each["address"].rpartition(":")[2]) for each in [status, *status["ranks"]]}
-        listening = {each.laddr.port for each in psutil.net_connections() if not each.raddr}
-        (port,) = listening & set(range(5600, 5632)) - control
         hook = "type filter hook input priority 0"
-        table = f"table ip fleet {{ chain in {{ {hook}; tcp dport {port} {verdict}; }}; }}"
+        table = f"table ip fleet {{ chain in {{ {hook}; tcp dport {self.tcp_port} {verdict}; }}; }}"
         subprocess.check_call(["nft", table])
         try:
             yield
@@ -125,6 +130,8 @@ class Fleet:
 
     def all_is_well(self):
         """Just the pulls that show what is usual, so a loaded machine makes none of them slow."""
+        self.prefill.wait_for_peers(1)
+        before_any_read = prefills_ports()
         for _ in range(3):
             for _ in range(3):
                 prompt, params = self.ticket()
@@ -134,7 +141,15 @@ class Fleet:
             with loads(self.decode, 32, 0):
                 self.decode.complete(prompt)
             self.prometheus.catch_up()
+        (self.tcp_port,) = prefills_ports() - before_any_read
         assert self.is_ready()
+
+    def load_from_a_peer(self):
+        prompt = new_prompt(40)
+        self.decode.complete(prompt)
+        with grows(self.prefill.external_tokens, 32):
+            self.prefill.complete(prompt)
+        eventually(lambda: self.decode.fresh_metric("kvferry_connector_shared_blocks_total"), 2)
 
     def lose_tickets(self):
         self.lost = [self.ticket() for _ in range(3)]
@@ -177,6 +192,25 @@ class Fleet:
                 self.decode.complete(new_prompt(480), max_tokens=1)
             self.prometheus.catch_up()
 
+    def damage_the_disk(self):
+        prompt = new_prompt(40)
+        self.decode.complete(prompt)
+        self.decode.forget_host_memory_too()
+        for file in DISK.iterdir():
+            file.write_bytes(os.urandom(file.stat().st_size))
+        self.decode.complete(prompt)
+
+    def take_the_disk_away(self):
+        self.decode.flush()
+        shutil.rmtree(DISK)
+        DISK.touch()
+
+        def has_skipped():
+            self.decode.complete(new_prompt(40))
+            return self.decode.metric("kvferry_connector_disk_skipped_blocks_total") > 0
+
+        eventually(has_skipped, True)
+
     def give_decode_other_weights(self):
         other = shutil.copytree(MODELS / "llama", LOGS / "other-weights")
         weights = load_file(other / "model.safetensors")
@@ -200,6 +234,7 @@ class Fleet:
 # In the order in which they happen, each with the alerts that it is the first to raise.
 STEPS = {
     Fleet.all_is_well: set(),
+    Fleet.load_from_a_peer: set(),
     Fleet.lose_tickets: set(),
     Fleet.delay_packets: {("KvferryPullsSlow", "firing")},
     Fleet.release_a_hold_in_mid_pull: {("KvferryLoadsFail", "firing")},
@@ -208,7 +243,12 @@ STEPS = {
     Fleet.prefill_on_decode: {("KvferryOffersRefused", "firing")},
     Fleet.knock_with_another_secret: {("KvferryLinksRefused", "firing")},
     Fleet.never_repeat_a_prompt: {("KvferryOffloadChurns", "firing")},
-    Fleet.give_decode_other_weights: {("KvferryIncompatible", "firing")},
+    Fleet.damage_the_disk: {("KvferryDiskDamaged", "firing")},
+    Fleet.take_the_disk_away: {("KvferryDiskFails", "firing")},
+    Fleet.give_decode_other_weights: {
+        ("KvferryIncompatible", "firing"),
+        ("KvferryNoPeers", "pending"),
+    },
     Fleet.drain_as_kubernetes_would: {("KvferryDrainForgotten", "pending")},
     Fleet.kill_prefill: {("KvferryPrefillUnreachable", "firing")},
 }
