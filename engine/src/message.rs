@@ -87,10 +87,9 @@ impl Message {
     pub fn own_bytes(&self) -> usize {
         let beside = match self {
             Self::Query { query: Query::Transport { request: bytes, .. }, .. }
-            | Self::Query { query: Query::Call(bytes), .. }
-            | Self::Reply { reply: Reply::Transport(Ok(bytes)) | Reply::Call(bytes), .. } => {
-                bytes.len()
-            }
+            | Self::Reply { reply: Reply::Transport(Ok(bytes)), .. } => bytes.len(),
+            Self::Query { query: Query::Call(bytes), .. }
+            | Self::Reply { reply: Reply::Call(bytes), .. } => bytes.len(),
             Self::Reply { reply: Reply::Ranks { addresses, .. }, .. } => {
                 size_of_val(&addresses[..])
             }
@@ -316,7 +315,7 @@ pub(crate) enum Query {
         request: Arc<str>,
     },
     /// For the host's desk.
-    Call(Vec<u8>),
+    Call(Box<[u8]>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -333,7 +332,7 @@ pub(crate) enum Reply {
     Withdrawn {
         holds: usize,
     },
-    Call(Vec<u8>),
+    Call(Box<[u8]>),
 }
 
 /// A rank's registered cache.

@@ -72,8 +72,8 @@ impl Line {
             let message = format!("{} runs an older release, which shares nothing", self.address);
             return Err(Error::new(ErrorKind::Incompatible, message));
         }
-        match link.query(Query::Call(question)).await? {
-            Reply::Call(answer) => Ok(answer),
+        match link.query(Query::Call(question.into())).await? {
+            Reply::Call(answer) => Ok(answer.into()),
             _ => Err(out_of_turn(&link)),
         }
     }

@@ -195,13 +195,9 @@ impl Guest {
             Query::Withdraw { request } => self.reply(link, id, async move {
                 Ok(Reply::Withdrawn { holds: reception.engine.withdraw(request).await? })
             }),
-            Query::Call(question) => {
-                self.reply(
-                    link,
-                    id,
-                    async move { reception.desk.ask(question).await.map(Reply::Call) },
-                )
-            }
+            Query::Call(question) => self.reply(link, id, async move {
+                Ok(Reply::Call(reception.desk.ask(question.into()).await?.into()))
+            }),
             Query::Transport { service, name, request } => {
                 let answer = self.services.call(&reception, link.id(), service, &name, request);
                 self.reply(link, id, async move { Ok(Reply::Transport(answer.await)) });

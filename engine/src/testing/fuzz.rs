@@ -266,7 +266,7 @@ pub(crate) fn streaming_messages() -> Vec<Message> {
 
 /// Those that version 2 gained with calls between hosts.
 pub(crate) fn call_messages() -> Vec<Message> {
-    let (query, reply) = (Query::Call(b"ask".into()), Reply::Call(b"answer".into()));
+    let (query, reply) = (Query::Call((*b"ask").into()), Reply::Call((*b"answer").into()));
     vec![Message::Query { id: 1, query }, Message::Reply { id: 1, reply }]
 }
 

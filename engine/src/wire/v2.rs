@@ -6,26 +6,43 @@
 use std::sync::Arc;
 
 use super::format::{Format, Malformed, Reader, Writer};
-use crate::config::limits::{ATTACHMENT_BYTES, OFFER_BLOCKS};
+use crate::config::limits::{ATTACHMENT_BYTES, FRAME_BYTES, OFFER_BLOCKS};
 use crate::layout::BlockId;
 use crate::plan::Mark;
 use crate::ticket::Ticket;
 
-/// An attachment is its length, and then its bytes.
+/// An attachment.
 impl Format for Arc<[u8]> {
     fn put(&self, writer: &mut Writer<'_>) {
-        self.len().put(writer);
-        writer.bytes.extend_from_slice(self);
+        put_bytes(self, writer);
     }
 
     fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let len = Some(usize::take(reader)?).filter(|len| *len <= ATTACHMENT_BYTES);
-        len.and_then(|len| reader.bytes.split_off(..len)).map(Arc::from).ok_or_else(|| {
-            Malformed::Other(format!(
-                "an attachment is cut short, or over {ATTACHMENT_BYTES} bytes"
-            ))
-        })
+        take_bytes(reader, "an attachment", ATTACHMENT_BYTES).map(Self::from)
     }
+}
+
+/// A call, or its answer.
+impl Format for Box<[u8]> {
+    fn put(&self, writer: &mut Writer<'_>) {
+        put_bytes(self, writer);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        take_bytes(reader, "a call", FRAME_BYTES).map(Self::from)
+    }
+}
+
+/// Their number, and then all at once.
+fn put_bytes(bytes: &[u8], writer: &mut Writer<'_>) {
+    bytes.len().put(writer);
+    writer.bytes.extend_from_slice(bytes);
+}
+
+fn take_bytes<'a>(reader: &mut Reader<'a>, what: &str, most: usize) -> Result<&'a [u8], Malformed> {
+    let len = Some(usize::take(reader)?).filter(|len| *len <= most);
+    len.and_then(|len| reader.bytes.split_off(..len))
+        .ok_or_else(|| Malformed::Other(format!("{what} is cut short, or over {most} bytes")))
 }
 
 impl Format for Mark {
