@@ -239,6 +239,8 @@ pub(crate) enum Order {
     Withdraw(HoldId, ReleaseCause),
     /// Withdraw it as soon as nobody is reading it.
     Recall(HoldId),
+    /// End it as soon as no claim keeps it.
+    GiveUp(HoldId),
     /// The rank does not fit this instance.
     Reject(Error),
 }

@@ -53,6 +53,12 @@ impl Bidirectional {
         if let Some(flag) = keys.get_mut(enabled).filter(|flag| **flag == 0 || **flag == 1) {
             *flag = Value::Bool(*flag == 1);
         }
+        // And it takes this one as text too.
+        if let Some(number) =
+            keys.get(threshold).and_then(|it| it.as_str()?.trim().parse::<u32>().ok())
+        {
+            keys.insert(threshold.into(), number.into());
+        }
         let ttl = match take::<f64>(keys, ttl)? {
             None => self.ttl,
             Some(seconds) if TTLS.contains(&seconds) => Duration::from_secs_f64(seconds),

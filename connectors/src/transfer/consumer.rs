@@ -1,6 +1,7 @@
 //! Takes each ticket or key from its claim to its one load.
 
 use std::collections::HashMap;
+use std::time::Instant;
 
 use kvferry_engine::{Claim, ClaimId, Digest, Error, ErrorKind, Ticket};
 
@@ -49,6 +50,7 @@ struct Kept {
     sequel: Option<Sequel>,
     /// If the hold is a decode's, of which the request may share only a part.
     overlap: Option<Overlap>,
+    since: Instant,
 }
 
 struct Loading {
@@ -99,7 +101,12 @@ impl Consumer {
             && let Waiting::Searching { search, .. } = waiting
             && search.is_for(claim.id())
         {
-            *waiting = Waiting::claimed(Kept { claim, sequel: search.sequel(), overlap: None });
+            *waiting = Waiting::claimed(Kept {
+                claim,
+                sequel: search.sequel(),
+                overlap: None,
+                since: Instant::now(),
+            });
         }
     }
 
@@ -235,7 +242,9 @@ impl Waiting {
     /// `digest` is the request's, of as many tokens as the ticket has.
     fn on(shared: &Shared, request: &dyn Request, ticket: Ticket, digest: Option<Digest>) -> Self {
         match claim(shared, request, &ticket, digest) {
-            Ok(claim) => Self::claimed(Kept { claim, sequel: None, overlap: None }),
+            Ok(claim) => {
+                Self::claimed(Kept { claim, sequel: None, overlap: None, since: Instant::now() })
+            }
             Err(error) => Self::Unclaimed { ticket: Some(ticket), error },
         }
     }
@@ -269,9 +278,12 @@ impl Waiting {
             false => Err(Error::config("this instance needs `bidirectional_kv_xfer` too")),
         };
         match overlap {
-            Ok(overlap) if overlap.gain(shared, request, 0) > 0 => {
-                Self::claimed(Kept { claim, sequel: None, overlap: Some(overlap) })
-            }
+            Ok(overlap) if overlap.gain(shared, request, 0) > 0 => Self::claimed(Kept {
+                claim,
+                sequel: None,
+                overlap: Some(overlap),
+                since: Instant::now(),
+            }),
             useless => {
                 shared.engine.release(&claim);
                 useless.map_or_else(
@@ -294,6 +306,14 @@ impl Waiting {
             if let Some(error) = search.failure().cloned() {
                 *self = Self::after_search(shared, request, search.ticket().cloned(), error);
             }
+        }
+        // Such a ticket is minutes old, and the load only saves time.
+        if let Self::Claimed { kept, answer: answer @ None, .. } = self
+            && kept.overlap.is_some()
+            && kept.since.elapsed() > shared.patience_with_decode
+        {
+            let cause = format!("decode has not answered in {:?}", shared.patience_with_decode);
+            *answer = Some(Err(Error::new(ErrorKind::PeerLost, cause)));
         }
         // The host may have cut the prompt since the claim, to hand it on.
         if let Self::Claimed { kept, answer, .. } = self

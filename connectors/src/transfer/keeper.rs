@@ -1,6 +1,6 @@
 //! Keeps what decode has computed for the next turn's prefill, while nothing else needs the blocks.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use kvferry_engine::layout::{BlockId, GroupKind};
@@ -14,14 +14,19 @@ use super::trail::{Trail, WayBack};
 use crate::stats::metric;
 use crate::{Blocks, Finish, Finished, GroupShape, Params, Progress, Request, RequestId};
 
-/// How long a hold that was given up may outlast that, before it is taken to have a claim.
+/// A hold that outlasts its giving up by this probably has a claim, so another goes in its place.
+const VERDICT: Duration = Duration::from_millis(100);
+/// How long the host waits for a hold to end, and a claim for its load to begin.
 const GRACE: Duration = Duration::from_secs(1);
+/// More than there are causes, but an error's text may differ each time.
+const MAX_WARNINGS: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Keeper {
     decoding: HashMap<RequestId, Kv>,
     held: HashMap<RequestId, Held>,
-    has_warned: bool,
+    /// The causes that have been logged as warnings.
+    warnings: HashSet<String>,
 }
 
 struct Held {
@@ -43,7 +48,7 @@ struct Unwritten {
 enum Stage {
     Waiting,
     GivenUp(Instant),
-    Recalled,
+    Recalled(Instant),
     /// Its blocks are freed once the ranks have reported.
     Released,
 }
@@ -101,7 +106,7 @@ impl Keeper {
             }
             Err(error) => {
                 // With some models and settings it is so for every request.
-                if std::mem::replace(&mut self.has_warned, true) {
+                if self.warnings.len() >= MAX_WARNINGS || !self.warnings.insert(error.to_string()) {
                     tracing::debug!(request = ?id, %error, "nothing is kept for the next turn");
                 } else {
                     tracing::warn!(request = ?id, %error, "nothing is kept for the next turn");
@@ -135,27 +140,24 @@ impl Keeper {
     /// Ends the oldest holds, until `wanted` blocks are about to be free, and says whether any are.
     /// Those that a prefill has claimed go last, since it may be starting its load.
     pub fn reclaim(&mut self, shared: &Shared, wanted: u32) -> bool {
-        let coming = self.held.values().filter(|held| held.is_about_to_end());
-        let mut coming = coming.map(|held| u64::from(held.blocks)).sum::<u64>();
-        if coming >= u64::from(wanted) {
-            return coming > 0;
-        }
         let mut holds: Vec<_> = self.held.values_mut().collect();
-        holds.sort_by_key(|held| held.since);
+        let coming = holds.iter().filter(|held| held.began_to_end_within(VERDICT));
+        let mut coming = coming.map(|held| u64::from(held.blocks)).sum::<u64>();
+        if coming < u64::from(wanted) {
+            holds.sort_by_key(|held| held.since);
+        }
         for held in holds.iter_mut().filter(|held| held.stage == Stage::Waiting) {
-            held.give_up(shared);
-            coming += u64::from(held.blocks);
             if coming >= u64::from(wanted) {
                 break;
             }
+            held.give_up(shared);
+            coming += u64::from(held.blocks);
+        }
+        if holds.iter().any(|held| held.began_to_end_within(GRACE)) {
+            return true;
         }
         // That prefill may itself be waiting for blocks that this instance's queue has claimed.
-        if coming == 0
-            && let Some(held) = holds.iter_mut().find(|held| held.is_claimed())
-        {
-            held.recall(shared);
-        }
-        coming > 0
+        holds.iter_mut().find(|held| held.is_claimed()).map(|held| held.recall(shared)).is_some()
     }
 
     /// Lets a pause end.
@@ -188,8 +190,12 @@ impl Held {
         matches!(self.stage, Stage::GivenUp(at) if at.elapsed() >= GRACE)
     }
 
-    fn is_about_to_end(&self) -> bool {
-        matches!(self.stage, Stage::GivenUp(_) | Stage::Released) && !self.is_claimed()
+    fn began_to_end_within(&self, time: Duration) -> bool {
+        match self.stage {
+            Stage::Waiting => false,
+            Stage::GivenUp(at) | Stage::Recalled(at) => at.elapsed() < time,
+            Stage::Released => true,
+        }
     }
 
     /// Unlike a recall, this leaves the hold to a claim that it already has, and so fails no load.
@@ -201,8 +207,8 @@ impl Held {
     }
 
     fn recall(&mut self, shared: &Shared) {
-        if !matches!(self.stage, Stage::Recalled | Stage::Released) {
-            self.stage = Stage::Recalled;
+        if !matches!(self.stage, Stage::Recalled(_) | Stage::Released) {
+            self.stage = Stage::Recalled(Instant::now());
             shared.engine.recall(&self.ticket);
         }
     }

@@ -144,7 +144,7 @@ pub(super) fn invitation(address: SocketAddr, ranks: u32, room: &str, is_named: 
 }
 
 /// What decode answers when it keeps its KV. Proxies pass on only NixlConnector's keys, and some
-/// insist on all of them. Prefill needs only the request's id.
+/// insist on these. Prefill needs only the request's id.
 pub(super) fn way_back(way_back: &WayBack, ranks: u32) -> Params {
     let address = way_back.ticket.address();
     let pairs: [(&str, Value); 9] = [

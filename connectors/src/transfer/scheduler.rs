@@ -27,6 +27,7 @@ pub(super) struct Shared {
     pub role: TransferRole,
     pub mode: TransferMode,
     pub bidirectional: Bidirectional,
+    pub patience_with_decode: Duration,
     pub meter: Meter,
     pub step: Step,
 }
@@ -46,7 +47,17 @@ impl TransferScheduler {
         let TransferConnector { ref name, role, mode, bidirectional, .. } = *connector;
         let (meter, step) = (Meter::new(name), Step::default());
         let layouts = vec![None; instance.ranks as usize];
-        let shared = Shared { engine, instance, role, mode, bidirectional, meter, step };
+        let patience_with_decode = connector.config.peer_timeout / 5;
+        let shared = Shared {
+            engine,
+            instance,
+            role,
+            mode,
+            bidirectional,
+            patience_with_decode,
+            meter,
+            step,
+        };
         let (producer, consumer, keeper) = Default::default();
         Self { shared, producer, consumer, keeper, layouts, paused: false }
     }

@@ -1,12 +1,13 @@
 //! The way back: the next turn's prefill loads what decode computed.
 
+use std::net::TcpListener;
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvferry_connectors::testing::{Host, Prompt, Served, Setup, Stage};
 use kvferry_connectors::{
-    Bidirectional, Connector, ConnectorRegistry, Params, StackConfig, TICKET_KEY, TransferMode,
-    TransferRole, metric,
+    Bidirectional, Connector, ConnectorRegistry, Params, StackConfig, TICKET_KEY,
+    TransferConnector, TransferMode, TransferRole, metric,
 };
 use kvferry_engine::layout::GroupKind;
 use kvferry_engine::telemetry::RELEASES;
@@ -201,6 +202,25 @@ fn a_hold_ends_after_its_time_and_its_turn_is_computed() {
 }
 
 #[test]
+fn a_decode_that_has_gone_silent_is_not_waited_for_as_long_as_a_prefill_would_be() {
+    let (mock, address) = (Mock::new(), crate::peers::address());
+    let [mut listening, mut impatient] = [engine_config(), engine_config()];
+    (listening.listen, impatient.peer_timeout) = (address.to_string(), Duration::from_secs(10));
+    let [mut decode, mut prefill] = [listening, impatient].map(|config| {
+        let connector = TransferConnector::new(config, transports(&mock), TransferRole::Both);
+        start(Box::new(connector.bidirectional(Bidirectional::on())), Setup::dense(1))
+    });
+    let routed = Params::from_iter([("do_remote_prefill".into(), false.into())]);
+    let reply = decode.serve(Prompt::new("first", 0..100).params(routed)).handoff();
+    drop(decode);
+    let _silent = TcpListener::bind(address).unwrap();
+    let began = Instant::now();
+    assert_eq!(prefill.serve(Prompt::new("next", 0..120).params(reply)).loaded_tokens(), 0);
+    assert!(began.elapsed() < Duration::from_secs(10));
+    assert_eq!(unusable(&prefill, "peer_lost"), 1);
+}
+
+#[test]
 fn a_prefill_with_other_weights_loads_nothing() {
     let weights = |name: &str| Fingerprint::new([("weights", name)]).unwrap();
     let mut pair = dense();
@@ -323,7 +343,7 @@ fn offload_supplies_the_first_prompt_and_decode_the_rest_in_either_mode() {
 #[test]
 fn nixls_keys_configure_it_at_any_level() {
     let options = json!({"bidirectional_kv_xfer": 1, "decoder_kv_blocks_ttl": 1.5,
-                         "connectors": [{"kind": "transfer", "kv_recompute_threshold": 0}]});
+                         "connectors": [{"kind": "transfer", "kv_recompute_threshold": "0"}]});
     let config = json!({"kv_connector": "KvFerryConnector", "kv_connector_extra_config": options});
     let stack = StackConfig::from_value(&config).unwrap();
     let Bidirectional { enabled, ttl, recompute_threshold, .. } = stack.bidirectional;

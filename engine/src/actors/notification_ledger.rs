@@ -37,6 +37,7 @@ pub(crate) enum LedgerInput {
     /// Of a hold that this engine has offered.
     Withdraw(HoldId),
     Recall(HoldId),
+    GiveUp(HoldId),
     Status(ReplyTo<LedgerStatus>),
     HoldsFor(Arc<str>, ReplyTo<Vec<HoldId>>),
     Stop,
@@ -169,6 +170,9 @@ impl Supervised for NotificationLedger {
             }
             LedgerInput::Recall(hold) => {
                 (is_solo.then_some(ToLedger::Recall(hold)), Some(ToRoster::Recall(hold)))
+            }
+            LedgerInput::GiveUp(hold) => {
+                (is_solo.then_some(ToLedger::GiveUp(hold)), Some(ToRoster::GiveUp(hold)))
             }
             LedgerInput::HoldsFor(request, reply) => {
                 return self.effects.push_back(LedgerEffect::HoldsFor(request, reply));

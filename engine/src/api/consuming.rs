@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::engine::{Engine, check_request};
+use crate::actors::LedgerInput;
 use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, Digest, ProducerId, PullId};
 use crate::message::Seek;
@@ -115,6 +116,11 @@ impl Engine {
         self.lineage.check()?;
         self.runtime.basics.health.check()?;
         let producer = self.runtime.plan_caches.admit(ticket)?;
+        // An engine may have no way to its own advertised address.
+        if producer.instance == self.runtime.incarnation {
+            self.runtime.ledger.post(LedgerInput::GiveUp(ticket.hold()));
+            return Ok(());
+        }
         self.give(
             producer,
             session::Input::GiveUp(self.open_claim(None, producer)?, ticket.clone()),

@@ -19,6 +19,7 @@ pub(crate) enum Input {
     Complete(HoldId, Contents),
     Withdraw(HoldId),
     Recall(HoldId),
+    GiveUp(HoldId),
     Report(LinkId, Report),
     LinkLost(LinkId),
     Timer(Timer),
@@ -69,7 +70,8 @@ struct Hold {
     /// Ranks that may still serve it, each with its generation at the time of the offer.
     waiting: BTreeMap<u32, u64>,
     withdrawn: Option<ReleaseCause>,
-    recalled: bool,
+    /// A recall or a give-up.
+    wish: Option<Order>,
     cause: Option<ReleaseCause>,
 }
 
@@ -124,11 +126,16 @@ impl Roster {
             Input::Withdraw(hold) if hold.instance == self.instance => {
                 self.withdraw(hold.number, ReleaseCause::Withdrawn);
             }
-            Input::Recall(hold) if hold.instance == self.instance => self.recall(hold.number),
+            Input::Recall(hold) if hold.instance == self.instance => {
+                self.wish(hold.number, Order::Recall(hold))
+            }
+            Input::GiveUp(hold) if hold.instance == self.instance => {
+                self.wish(hold.number, Order::GiveUp(hold))
+            }
             Input::Complete(hold, contents) if hold.instance == self.instance => {
                 self.complete(hold.number, contents);
             }
-            Input::Withdraw(_) | Input::Recall(_) | Input::Complete(..) => {}
+            Input::Withdraw(_) | Input::Recall(_) | Input::GiveUp(_) | Input::Complete(..) => {}
             Input::Report(link, report) => self.report(now, link, report),
             Input::LinkLost(link) => {
                 if let Some(rank) = self.rank_on(link) {
@@ -198,7 +205,7 @@ impl Roster {
         self.effects
             .push_back(Effect::Alarm(Alarm(Timer::Remind(number), Some(now + terms.lease))));
         let hold =
-            Hold { terms, offered_at: now, waiting, withdrawn: None, recalled: false, cause: None };
+            Hold { terms, offered_at: now, waiting, withdrawn: None, wish: None, cause: None };
         self.holds.insert(number, hold);
         self.next_number = number + 1;
         self.ranks().for_each(|rank| self.tell(rank, number));
@@ -230,7 +237,7 @@ impl Roster {
         let offer =
             Order::Offer(Offering { terms: HoldTerms { generation, ..hold.terms.clone() }, floor });
         let withdrawal = hold.withdrawn.map(|cause| Order::Withdraw(hold.terms.hold, cause));
-        let ending = withdrawal.or(hold.recalled.then_some(Order::Recall(hold.terms.hold)));
+        let ending = withdrawal.or(hold.wish.clone());
         let link = member.link;
         self.effects.extend([offer].into_iter().chain(ending).map(|it| Effect::Order(link, it)));
     }
@@ -258,9 +265,11 @@ impl Roster {
         self.settle(number);
     }
 
-    fn recall(&mut self, number: u64) {
+    fn wish(&mut self, number: u64, order: Order) {
         let Some(hold) = self.holds.get_mut(&number) else { return };
-        hold.recalled = true;
+        if !matches!(hold.wish, Some(Order::Recall(_))) {
+            hold.wish = Some(order);
+        }
         // No consumer gets the ranks' addresses while one is missing.
         if self.has_vacancy() {
             return self.withdraw(number, ReleaseCause::Withdrawn);

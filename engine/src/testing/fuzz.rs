@@ -264,10 +264,14 @@ pub(crate) fn streaming_messages() -> Vec<Message> {
         .collect()
 }
 
-/// Those that version 2 gained with calls between hosts.
+/// Those that version 2 gained with the reuse of prefixes.
 pub(crate) fn call_messages() -> Vec<Message> {
     let (query, reply) = (Query::Call((*b"ask").into()), Reply::Call((*b"answer").into()));
-    vec![Message::Query { id: 1, query }, Message::Reply { id: 1, reply }]
+    vec![
+        Message::Query { id: 1, query },
+        Message::Reply { id: 1, reply },
+        Message::Order(Order::GiveUp(HoldId { instance: Incarnation(2), number: 3 })),
+    ]
 }
 
 /// A rank, a scheduler and a consumer, each in the middle of a handoff.

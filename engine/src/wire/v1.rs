@@ -87,7 +87,8 @@ variants! {
         2: Withdraw(hold, cause),
         3: Reject(error),
         4: Recall(hold),
-        before V2: Self::Recall(hold) => Self::Withdraw(*hold, ReleaseCause::Withdrawn),
+        5: GiveUp(hold),
+        before V2: Self::Recall(hold) | Self::GiveUp(hold) => Self::Withdraw(*hold, ReleaseCause::Withdrawn),
     }
     Report {
         0: Beat { seat, welcomed, beat },

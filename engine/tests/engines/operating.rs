@@ -53,6 +53,25 @@ fn a_rank_sends_an_operator_to_its_scheduler() {
 }
 
 #[test]
+fn an_instance_gives_its_own_tickets_up_without_dialling_and_leaves_a_claim_its_hold() {
+    let rig = Rig::new();
+    let (prefill, decode) = (rig.instance(2), rig.solo());
+    let [unclaimed, queued] = [1, 2].map(|block| prefill.offer(&[block], block as u8));
+    let claim = claim(&decode, &queued);
+    claimed(&decode).unwrap();
+    [&queued, &unclaimed].iter().for_each(|ticket| prefill.scheduler.give_up(ticket).unwrap());
+    assert_eq!(released(&prefill.scheduler), ReleaseCause::GivenUp);
+    assert_eq!(
+        prefill.scheduler.counter(kvferry_engine::telemetry::LINKS, &[("direction", "outbound")]),
+        0
+    );
+    decode.pull(pull_of(&claim, &[5])).unwrap();
+    outcome(&decode).unwrap();
+    assert!(decode.holds(&[5], 2));
+    assert_eq!(released(&prefill.scheduler), ReleaseCause::Read);
+}
+
+#[test]
 fn a_recall_ends_idle_holds_and_lets_a_pull_finish() {
     let (rig, gate) = (Rig::new(), Gate::new());
     let (prefill, decode) = (rig.instance(1), rig.instance(2));

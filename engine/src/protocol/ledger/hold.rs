@@ -299,13 +299,17 @@ impl Hold {
         Ok(grant)
     }
 
+    pub fn give_up(&mut self) {
+        self.release.get_or_insert(ReleaseCause::GivenUp);
+    }
+
     pub fn let_go(
         &mut self,
         attempt: Option<Attempt>,
         effects: &mut Effects<Effect>,
     ) -> Result<(), Error> {
         match attempt {
-            None => _ = self.release.get_or_insert(ReleaseCause::GivenUp),
+            None => self.give_up(),
             Some(attempt) => {
                 self.attempt(attempt)?;
                 self.finish(attempt, ReleaseCause::GivenUp, effects);

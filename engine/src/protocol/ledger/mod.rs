@@ -51,6 +51,7 @@ pub(crate) enum Input {
     Complete(HoldId, Contents, Option<Arc<dyn DeviceEvent>>),
     Withdraw(HoldId, ReleaseCause),
     Recall(HoldId),
+    GiveUp(HoldId),
     /// Offers that arrive from now on wait for this, and those of these requests for nothing later.
     WaitFor(Vec<Arc<str>>, Arc<dyn DeviceEvent>),
     /// The event that a hold waited for in this turn has completed; or the hold cannot be served.
@@ -201,10 +202,15 @@ impl Ledger {
             Input::Withdraw(hold, cause) if self.owns(hold) => self.end(now, hold.number, cause),
             Input::Ready(hold, outcome) if self.owns(hold) => self.ready(now, hold.number, outcome),
             Input::Recall(hold) if self.owns(hold) => self.recall(now, hold.number),
+            Input::GiveUp(hold) if self.owns(hold) => self.give_up(now, hold.number),
             Input::Complete(hold, contents, after) if self.owns(hold) => {
                 self.complete(now, hold.number, contents, after);
             }
-            Input::Withdraw(..) | Input::Recall(_) | Input::Ready(..) | Input::Complete(..) => {}
+            Input::Withdraw(..)
+            | Input::Recall(_)
+            | Input::GiveUp(_)
+            | Input::Ready(..)
+            | Input::Complete(..) => {}
             Input::Advance(hold, growth) => self.advance(now, hold, growth),
             Input::Drained(grant) => self.drained(grant),
             Input::WaitFor(requests, event) => self.steps.push(requests, event),
@@ -354,6 +360,13 @@ impl Ledger {
     fn recall(&mut self, now: Instant, number: u64) {
         if let Some(hold) = self.holds.get_mut(&number) {
             hold.recall(now, &mut self.effects);
+            self.settle(now, number);
+        }
+    }
+
+    fn give_up(&mut self, now: Instant, number: u64) {
+        if let Some(hold) = self.holds.get_mut(&number) {
+            hold.give_up();
             self.settle(now, number);
         }
     }

@@ -253,6 +253,8 @@ impl World<'_> {
         let scheduler = self.host.offers[&hold].scheduler;
         let has_ranks = matches!(self.processes[scheduler].role, Machines::Scheduler(_));
         let step = match (has_ranks, self.chance(50)) {
+            (true, true) if self.chance(30) => Step::Roster(roster::Input::GiveUp(hold)),
+            (false, true) if self.chance(30) => Step::Ledger(ledger::Input::GiveUp(hold)),
             (true, true) => Step::Roster(roster::Input::Recall(hold)),
             (true, false) => Step::Roster(roster::Input::Withdraw(hold)),
             (false, true) => Step::Ledger(ledger::Input::Recall(hold)),
