@@ -6,14 +6,17 @@ mod doctor;
 mod drain;
 mod fingerprint;
 mod handoff;
+mod host;
 mod options;
 mod output;
 mod plan;
 mod process;
 mod release;
 mod replay;
+mod scratch;
 mod spread;
 mod status;
+mod store;
 mod target;
 
 use std::ffi::OsString;
@@ -38,6 +41,7 @@ Examples:
   kvferry plan --model llama-3.1-70b --prefill-tp 4 --decode-tp 8 --tokens 4096
   kvferry replay trace.jsonl --model qwen3-0.6b --offload 4GiB
   kvferry status 10.0.0.5:5600
+  kvferry store /nvme/kv --verify
   kvferry fingerprint /models/Qwen3-0.6B
 
 Environment:
@@ -58,7 +62,7 @@ struct Cli {
 enum Command {
     /// Hand a cache from prefill to decode processes and check every byte
     Demo(demo::Args),
-    /// Time pulls between processes or hosts, and check the bytes
+    /// Time pulls between processes or hosts, or the disk tier, and check the bytes
     Bench(bench::Args),
     /// Show who reads what from whom; moves nothing
     Plan(plan::Args),
@@ -72,12 +76,16 @@ enum Command {
     Drain(drain::Args),
     /// End a request's hold
     Release(release::Args),
+    /// Show, verify or trim the folder of a disk tier
+    Store(store::Args),
     /// Print the digest by which a checkpoint's weights are known
     Fingerprint(fingerprint::Args),
     #[command(hide = true)]
     Node,
     #[command(hide = true)]
     ReplayProducer,
+    #[command(hide = true)]
+    Scratch,
 }
 
 /// Runs the command with the arguments that follow its name, and returns its exit code.
@@ -122,9 +130,11 @@ fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {
         Command::Status(args) => status::run(args, out),
         Command::Drain(args) => drain::run(args, out),
         Command::Release(args) => release::run(args, out),
+        Command::Store(args) => store::run(args, out),
         Command::Fingerprint(args) => fingerprint::run(args, out),
         Command::Node => handoff::node::run(),
         Command::ReplayProducer => replay::producer::run(),
+        Command::Scratch => scratch::keep(),
     }?;
     Ok(out.flush()?)
 }

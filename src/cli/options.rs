@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use kvferry_connectors::ConnectorConfig;
+use kvferry_connectors::{ConnectorConfig, Params};
 use serde_json::Value;
 
 use crate::{Config, Error};
@@ -61,6 +61,16 @@ pub(super) fn beside(config: &Config) -> Config {
     engine.transport.iter_mut().for_each(free_tcp_ports);
     inherit_addresses(&mut config.connectors);
     config
+}
+
+/// Calls `visit` with the options of each offload connector of a stack.
+pub(super) fn each_store(stack: &mut [ConnectorConfig], visit: &mut impl FnMut(&mut Params)) {
+    for connector in stack {
+        if connector.is_kind("offload") {
+            visit(&mut connector.options);
+        }
+        each_store(&mut connector.connectors, visit);
+    }
 }
 
 fn inherit_addresses(connectors: &mut [ConnectorConfig]) {

@@ -9,7 +9,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
-use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -123,7 +123,22 @@ impl Parent {
 
     /// The next order, or `None` once the parent has finished or died.
     pub fn order<O: DeserializeOwned>(&self) -> anyhow::Result<Option<O>> {
-        Ok(self.orders.recv().ok().map(|line| serde_json::from_str(&line)).transpose()?)
+        self.order_during(|| Ok(false))
+    }
+
+    /// As [`Self::order`], and meanwhile calls `work` for as long as that has more to do.
+    pub fn order_during<O: DeserializeOwned>(
+        &self,
+        mut work: impl FnMut() -> Result<bool, Error>,
+    ) -> anyhow::Result<Option<O>> {
+        let line = loop {
+            match self.orders.try_recv() {
+                Err(TryRecvError::Empty) if work()? => {}
+                Err(_) => break self.orders.recv().ok(),
+                Ok(line) => break Some(line),
+            }
+        };
+        Ok(line.map(|line| serde_json::from_str(&line)).transpose()?)
     }
 
     /// Answers the last order. If the parent is gone, the next call of [`Self::order`] says so.

@@ -68,14 +68,14 @@ impl OwnKeys {
 }
 
 impl Config {
-    /// Reads a TOML or JSON file. A relative `secret_file` is looked for beside it.
+    /// Reads a TOML or JSON file. A relative `secret_file` or `disk.path` starts at its folder.
     ///
     /// # Errors
     /// Names the file, and the line or key that is wrong.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let read = Self::from_value(&input::read_document(path)?);
-        Ok(read.map_err(|cause| input::in_file(path, cause))?.with_secrets_beside(path))
+        Ok(read.map_err(|cause| input::in_file(path, cause))?.with_paths_beside(path))
     }
 
     /// Reads settings in kvferry's own shape, or in that of vLLM's `--kv-transfer-config`.
@@ -160,11 +160,11 @@ impl Config {
         stack
     }
 
-    /// Makes each relative `secret_file` start at the folder of the config's `file`.
-    pub(crate) fn with_secrets_beside(mut self, file: &Path) -> Self {
+    /// Makes each relative `secret_file` and `disk.path` start at the folder of the config's `file`.
+    pub(crate) fn with_paths_beside(mut self, file: &Path) -> Self {
         let folder = file.parent().unwrap_or(Path::new(""));
         self.engine.secret_file = self.engine.secret_file.map(|file| folder.join(file));
-        look_for_secrets_in(folder, &mut self.connectors);
+        start_paths_at(folder, &mut self.connectors);
         self
     }
 
@@ -210,11 +210,19 @@ fn ports(engine: &EngineConfig) -> Option<RangeInclusive<u16>> {
     engine.ports.map(|[first, last]| first..=last)
 }
 
-fn look_for_secrets_in(folder: &Path, connectors: &mut [ConnectorConfig]) {
+fn start_paths_at(folder: &Path, connectors: &mut [ConnectorConfig]) {
     for connector in connectors {
-        if let Some(Value::String(file)) = connector.options.get_mut("secret_file") {
-            *file = folder.join(&*file).to_string_lossy().into_owned();
+        for (key, value) in &mut connector.options {
+            let path = match key.as_str() {
+                "secret_file" => Some(value),
+                // An empty one is refused later.
+                "disk" => value.get_mut("path").filter(|path| **path != ""),
+                _ => None,
+            };
+            if let Some(Value::String(path)) = path {
+                *path = folder.join(&*path).to_string_lossy().into_owned();
+            }
         }
-        look_for_secrets_in(folder, &mut connector.connectors);
+        start_paths_at(folder, &mut connector.connectors);
     }
 }

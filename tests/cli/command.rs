@@ -110,11 +110,14 @@ impl Files {
         Self(TempDir::with_prefix("kvferry test ").unwrap())
     }
 
+    pub fn path(&self, name: &str) -> String {
+        self.0.path().join(name).to_str().unwrap().to_owned()
+    }
+
     /// Writes a file, and returns its path.
     pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> String {
-        let path = self.0.path().join(name);
-        std::fs::write(&path, bytes).unwrap();
-        path.to_str().unwrap().to_owned()
+        std::fs::write(self.path(name), bytes).unwrap();
+        self.path(name)
     }
 
     /// A model of one layer and one head, whose cache has 128 bytes a token.

@@ -104,3 +104,29 @@ fn a_gpu_that_is_too_old_for_the_copy_kernel_is_pointed_out() {
     let text = command.envs([Setting::Capability(7, 0).variable()]).succeeds();
     assert_mentions(&text, &["no copy kernel", "7.5"]);
 }
+
+#[test]
+fn a_configs_disk_and_peers_are_looked_at_and_nothing_is_left_there() {
+    let files = Files::new();
+    let doctor = |path: &str, size: &str, peer: &str| {
+        let disk = serde_json::json!({ "path": path, "size": size });
+        let store =
+            serde_json::json!({ "kind": "offload", "size": "1MiB", "disk": disk, "peers": [peer] });
+        let config = files.write("c.json", format!(r#"{{"connectors": [{store}]}}"#));
+        kvferry(&["doctor", "--config", &config])
+    };
+    let report = doctor("new/kv", "1MiB", "127.0.0.1:5600").arg("--json").json();
+    let disk = &report["disks"][0];
+    assert_eq!(disk["path"], files.path("new/kv"));
+    assert_eq!([&disk["exists"], &disk["writable"]], [false, true]);
+    assert_eq!(report["peers"]["127.0.0.1:5600"][0], "127.0.0.1:5600");
+    assert_eq!(std::fs::read_dir(files.path("")).unwrap().count(), 1);
+
+    // No name server is asked about a name with an empty label.
+    let warned = doctor(".", "100000TiB", "a..b:5600").succeeds();
+    assert_mentions(&warned, &["the drive has room for", "a..b:5600 has no address"]);
+    for (path, cause) in [("c.json", "not a folder"), ("c.json/kv", "not a folder"), ("", "empty")]
+    {
+        assert_mentions(&doctor(path, "1MiB", "127.0.0.1:5600").is_refused(), &[cause]);
+    }
+}

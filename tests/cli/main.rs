@@ -10,3 +10,4 @@ mod plan;
 mod processes;
 mod replay;
 mod status;
+mod store;

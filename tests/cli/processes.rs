@@ -63,9 +63,18 @@ fn a_closed_pipe_changes_no_exit_code() {
 #[test]
 fn every_help_has_examples() {
     assert_mentions(&kvferry(&[]).is_refused(), &["Examples:", "Exit codes"]);
-    for command in
-        ["demo", "bench", "plan", "replay", "doctor", "status", "drain", "release", "fingerprint"]
-    {
+    for command in [
+        "demo",
+        "bench",
+        "plan",
+        "replay",
+        "doctor",
+        "status",
+        "drain",
+        "release",
+        "store",
+        "fingerprint",
+    ] {
         let help = kvferry(&[command, "--help"]).succeeds();
         assert_mentions(&help, &["Examples:", &format!("  kvferry {command}")]);
     }

@@ -154,3 +154,60 @@ fn requests_whose_holds_expire_are_computed_and_fail_the_run() {
     assert_eq!((transfer + computed, count(&result["blocks_held_at_end"])), (trace.tokens, 0));
     assert_eq!(output.status.code(), Some(1));
 }
+
+#[test]
+fn a_disk_has_what_a_small_store_lacks_and_a_later_run_finds_it() {
+    let (files, trace) = (Files::new(), conversations(20));
+    let args = ["--offload", "1MiB", "--disk", &files.path("kv"), "--wait-for-saves", "--json"];
+    let first = replay(&files, &trace.text, &args).json();
+    assert_eq!([&first["reused_tokens"], &first["reusable_tokens"]], [trace.repeated; 2]);
+    assert_eq!(first["tokens"]["transfer"], trace.tokens - trace.repeated);
+    let second = replay(&files, &trace.text, &args).json();
+    let whole = |line| {
+        let request: Value = serde_json::from_str(line).unwrap();
+        request["input_length"].as_u64().unwrap() / 512 * 512
+    };
+    assert_eq!(second["reused_tokens"], trace.text.lines().map(whole).sum::<u64>());
+    assert!(second["tokens"]["disk"].as_u64() > first["tokens"]["disk"].as_u64(), "{second}");
+}
+
+#[test]
+fn instances_that_share_reuse_what_one_unlimited_cache_would() {
+    let trace = conversations(60);
+    for share in ["peers", "disk", "nothing"] {
+        let files = Files::new();
+        // On a busy machine, the default deadlines may pass.
+        let stack = "[[connectors]]\nkind = 'offload'\nsize = '1MiB'\nask_timeout = '40s'\n\
+                     load_timeout = '40s'\ndisk = { path = 'kv', size = '64MiB' }";
+        let config = files.write("stack.toml", stack);
+        let mut command = replay(&files, &trace.text, &["--config", &config, "--share", share]);
+        command.args(["--instances", "3", "--block-size", "512", "--wait-for-saves", "--json"]);
+        let result = command.json();
+        let [memory, disk, peer, computed] = ["offload", "disk", "peer", "computed"]
+            .map(|source| result["tokens"][source].as_u64().unwrap());
+        let reused = memory + disk + peer;
+        assert_eq!((reused + computed, &result["reused_tokens"]), (trace.tokens, &reused.into()));
+        assert_eq!(reused == trace.repeated, share != "nothing", "{share}: {result}");
+        assert!(disk > 0 && (peer > 0) == (share == "peers"), "{share}: {result}");
+        assert_eq!(result["decode_tokens"], json!({ "transfer": trace.tokens, "computed": 0 }));
+        assert_eq!(result["checked_bytes"], (trace.tokens + reused) * 128);
+        assert_eq!(std::fs::exists(files.path("kv/instance-2")).unwrap(), share != "disk");
+    }
+}
+
+#[test]
+fn flags_of_the_tiers_that_cannot_work_are_refused() {
+    let (files, trace) = (Files::new(), conversations(2));
+    let (file, folder) = (files.write("file", ""), files.path("kv"));
+    for (args, cause) in [
+        (&["--disk", &folder][..], "--offload"),
+        (&["--offload", "0", "--disk", &folder], "`size`"),
+        (&["--offload", "1MiB", "--disk", &file], "not a folder"),
+        (&["--offload", "1MiB", "--disk", &file, "--instances", "2"], "not a folder"),
+        (&["--offload", "1MiB", "--disk", &folder, "--disk-size", "1KiB"], "`disk.size`"),
+        (&["--offload", "1MiB", "--instances", "2", "--share", "disk"], "add --disk"),
+        (&["--instances", "0"], "--instances"),
+    ] {
+        assert_mentions(&replay(&files, &trace.text, args).is_refused(), &[cause]);
+    }
+}

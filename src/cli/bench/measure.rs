@@ -13,7 +13,7 @@ use crate::cli::output::{Report, count, progress, size, table};
 use crate::cli::spread::{Spread, millis};
 
 /// Untimed pulls. The first makes the handshakes, the second finds everything as it will stay.
-const WARM_UPS: u32 = 2;
+pub const WARM_UPS: u32 = 2;
 
 #[derive(Debug, clap::Args)]
 pub struct Rounds {
@@ -144,9 +144,13 @@ impl Report for Measurement {
         ];
         let rows = rows.into_iter().chain(self.exposure().map(|it| ("left when streamed", it)));
         table(out, rows.map(|(label, value)| [label.to_owned(), value]))?;
-        if cfg!(debug_assertions) {
-            writeln!(out, "This is a debug build. For true figures, build with --release.")?;
-        }
-        Ok(())
+        note_debug_build(out)
     }
+}
+
+pub fn note_debug_build(out: &mut dyn Write) -> io::Result<()> {
+    if cfg!(debug_assertions) {
+        writeln!(out, "This is a debug build. For true figures, build with --release.")?;
+    }
+    Ok(())
 }

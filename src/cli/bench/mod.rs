@@ -1,11 +1,13 @@
-//! `kvferry bench`: times pulls between processes or hosts, and checks the bytes.
+//! `kvferry bench`: times pulls between processes or hosts, or the disk tier, and checks the bytes.
 
+mod disk;
 mod measure;
 mod source;
 mod stream;
 mod workload;
 
 use std::io::Write;
+use std::path::PathBuf;
 
 use anyhow::bail;
 
@@ -26,6 +28,7 @@ Examples:
   kvferry bench --workload chat --transport shm
   kvferry bench --workload long --memory shared --json
   kvferry bench --workload long --stream --by-layers
+  kvferry bench --workload long --tier disk --dir /nvme/kv
   kvferry bench --model path/to/config.json --prefill-tp 2 --decode-tp 4 --tokens 4096
 
 Between two hosts, with the same KVFERRY_SECRET on both:
@@ -56,6 +59,14 @@ pub(super) struct Args {
     /// Be the decode side only, and pull from `bench --listen` at this HOST:PORT
     #[arg(long, value_name = "ADDR")]
     connect: Option<String>,
+    /// Time the saves and loads of this tier of an offload store, in place of pulls
+    #[arg(long, value_name = "TIER", ignore_case = true, requires = "dir")]
+    #[arg(conflicts_with_all = ["listen", "connect", "stream", "memory", "transport", "config"])]
+    #[arg(conflicts_with_all = ["pool_blocks", "check_all"])]
+    tier: Option<Tier>,
+    /// With --tier disk: a folder on the drive. What it holds is left alone
+    #[arg(long, value_name = "DIR", requires = "tier")]
+    dir: Option<PathBuf>,
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
@@ -63,6 +74,12 @@ pub(super) struct Args {
     model: ModelArgs,
     #[command(flatten)]
     handoff: HandoffArgs,
+}
+
+#[derive(Clone, Copy, Debug, serde::Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Tier {
+    Disk,
 }
 
 impl Args {
@@ -96,6 +113,11 @@ impl Args {
 
 pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyhow::Result<()> {
     let (mut config, scenario) = (args.engine.load()?, args.scenario()?);
+    if let Some(folder) = &args.dir {
+        let measurement = disk::measure(&scenario, folder, args.rounds.rounds, launcher)?;
+        measurement.print(args.json, out)?;
+        return measurement.mismatch.map_or(Ok(()), |mismatch| bail!(mismatch));
+    }
     let starting = spinner("allocating the pools");
     if let Some(address) = args.listen {
         config.engine.listen = address;

@@ -8,6 +8,7 @@ use std::path::Path;
 use serde::Serialize;
 use serde_json::Value;
 
+use super::tiers::Tiers;
 use crate::cli::options::beside;
 use crate::cli::output::{Report, escaped, table};
 use crate::connectors::{ConnectorConfig, ConnectorRegistry};
@@ -21,6 +22,8 @@ pub(super) struct Review {
     /// vLLM's MultiConnector may have several of kvferry's among its children.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     other_connectors: Vec<Stack>,
+    #[serde(flatten)]
+    tiers: Tiers,
     warnings: Vec<String>,
     #[serde(skip)]
     pub verdict: Result<(), Error>,
@@ -45,21 +48,24 @@ impl Review {
             Reading::of(&document, &server).map_err(in_file)?;
         let (mut stacks, mut verdict) = (Vec::new(), Ok(()));
         for mut adapter in adapters {
-            adapter.config = adapter.config.with_secrets_beside(path);
+            adapter.config = adapter.config.with_paths_beside(path);
             let settings = adapter.build().map(|(_, settings)| serde_json::json!(settings));
             verdict = verdict.and(settings.clone().map(drop));
             stacks.push(Stack { config: adapter.config, vllm: settings.ok() });
         }
         if stacks.is_empty() {
-            let config = Config::from_value(&document).map_err(in_file)?.with_secrets_beside(path);
+            let config = Config::from_value(&document).map_err(in_file)?.with_paths_beside(path);
             // Its host may start an engine, in place of the stack.
             verdict = config.check().and_then(|()| rehearse(&config));
             stacks.push(Stack { config, vllm: None });
         }
         let stored_bytes = verdict.and_then(|()| rehearse_together(&stacks));
         warnings.extend(stored_bytes.clone().ok().and_then(shortage));
-        let verdict = stored_bytes.map(drop).map_err(in_file);
-        Ok(Self { first: stacks.remove(0), other_connectors: stacks, warnings, verdict })
+        let mut tiers = Tiers::default();
+        let examine = |stack: &Stack| tiers.examine(&stack.config, &mut warnings);
+        let verdict =
+            stored_bytes.and_then(|_| stacks.iter().try_for_each(examine)).map_err(in_file);
+        Ok(Self { first: stacks.remove(0), other_connectors: stacks, tiers, warnings, verdict })
     }
 
     pub fn config(&self) -> Config {
@@ -151,6 +157,7 @@ impl Report for Review {
             let text = toml::to_string(&config).map_err(io::Error::other)?;
             table(out, text.lines().map(|line| [line.to_owned()]))?;
         }
+        self.tiers.describe(out)?;
         self.warnings
             .iter()
             .try_for_each(|warning| writeln!(out, "\nwarning: {}", escaped(warning)))

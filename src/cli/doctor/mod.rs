@@ -4,6 +4,7 @@ mod config;
 mod machine;
 mod peer;
 mod self_test;
+mod tiers;
 
 use std::io::{self, Write};
 use std::path::PathBuf;

@@ -1,8 +1,7 @@
-//! `kvferry replay`: plays a request trace through a prefill process and a decode stack.
+//! `kvferry replay`: plays a request trace through prefill processes and a decode stack.
 
-mod blocks;
-mod host;
 pub(super) mod producer;
+mod stacks;
 mod summary;
 mod trace;
 
@@ -12,24 +11,22 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use self::blocks::Blocks;
-use self::host::{Geometry, Host, Served, Update};
-use self::producer::Producer;
+use self::producer::Fleet;
+use self::stacks::StackArgs;
 use self::summary::Summary;
-use self::trace::Prompt;
 use super::handoff::check_room;
-use super::options::{EngineArgs, beside};
+use super::host::{Blocks, Geometry, Host, Prompt, Served, Update};
 use super::output::{Report, progress};
 use super::process::Launcher;
-use crate::config::ByteSize;
-use crate::connectors::{ConnectorConfig, Params, TransferRole};
+use crate::Error;
+use crate::connectors::Params;
 use crate::model::{Arrangement, Deployment, ModelArgs};
-use crate::{Config, Error};
 
 const EXAMPLES: &str = "\
 Examples:
   kvferry replay trace.jsonl --model qwen3-0.6b --offload 4GiB --requests 100
   kvferry replay trace.jsonl --model path/to/config.json --config stack.toml --concurrency 8
+  kvferry replay trace.jsonl --model qwen3-0.6b --offload 1GiB --disk /nvme/replay --instances 4
 
 A line of the trace is one request, with one hash per 512 tokens:
   {\"timestamp\": 0, \"input_length\": 1200, \"hash_ids\": [0, 1, 2]}";
@@ -41,11 +38,11 @@ pub(super) struct Args {
     trace: PathBuf,
     #[command(flatten)]
     model: ModelArgs,
-    /// The size of decode's prefix cache, such as 4GiB [default: none, or the config's stack]
-    #[arg(long, value_name = "SIZE")]
-    offload: Option<ByteSize>,
+    /// Tokens in a block [default: 16, or what the model needs]
+    #[arg(long, value_name = "TOKENS")]
+    block_size: Option<u32>,
     #[command(flatten)]
-    engine: EngineArgs,
+    stacks: StackArgs,
     /// Play only the first N requests
     #[arg(long, visible_alias = "limit", value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
@@ -72,22 +69,6 @@ fn parse_speed(text: &str) -> Result<f64, String> {
 }
 
 impl Args {
-    fn decode_config(&self) -> Result<Config, Error> {
-        let loaded = self.engine.load()?;
-        let mut config = beside(&loaded);
-        (config.role, config.metrics_listen) = (TransferRole::Consumer, loaded.metrics_listen);
-        if let Some(size) = self.offload {
-            if !config.connectors.is_empty() {
-                return Err(Error::config("the config lists its connectors; leave --offload out"));
-            }
-            if size.0 > 0 {
-                let offload = ConnectorConfig::new("offload").option("size", size.to_string());
-                config.connectors = vec![offload, ConnectorConfig::new("transfer")];
-            }
-        }
-        Ok(config)
-    }
-
     /// A pool in which the longest requests can all be under way at once.
     fn geometry(&self, deployment: Deployment, prompts: &[Prompt]) -> Result<Geometry, Error> {
         let mut lengths: Vec<_> = prompts.iter().map(|prompt| prompt.tokens).collect();
@@ -97,9 +78,10 @@ impl Args {
 
         let bytes = |blocks: u64| blocks.saturating_mul(deployment.block_bytes(0));
         let new_blocks = trace::new_tokens(prompts).map(|tokens| deployment.blocks_for(tokens));
-        let stored = bytes(new_blocks.map(u64::from).sum()).min(self.offload.unwrap_or_default().0);
+        let stored = bytes(new_blocks.map(u64::from).sum()).min(self.stacks.offload_bytes());
+        let (pool, instances) = (bytes(pool_blocks.into()), self.stacks.instances().into());
         check_room(
-            bytes(2 * u64::from(pool_blocks)).saturating_add(stored),
+            pool.saturating_add(stored).saturating_mul(instances).saturating_add(pool),
             "take a smaller model, or lower --offload, --requests or --concurrency",
         )?;
         Ok(Geometry { deployment, pool_blocks, chunk_tokens: self.chunk_tokens })
@@ -107,40 +89,31 @@ impl Args {
 }
 
 pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyhow::Result<()> {
-    let (config, model) = (args.decode_config()?, args.model.load()?);
+    let (stacks, model) = (args.stacks.load()?, args.model.load()?);
     let limit = args.requests.map_or(usize::MAX, |requests| requests as usize);
     let prompts = trace::read(&args.trace, args.chunk_tokens, limit)?;
-    let geometry = args.geometry(Deployment::new(&model, Arrangement::default())?, &prompts)?;
-    let mut prefill = transfers(&config.connectors)
-        .then(|| Producer::start(launcher, &config.engine, &geometry))
-        .transpose()?;
-    let mut decode = Host::start(&config, geometry)?;
+    let arrangement = Arrangement { tokens_per_block: args.block_size, ..Arrangement::default() };
+    let geometry = args.geometry(Deployment::new(&model, arrangement)?, &prompts)?;
+    let mut prefill = Fleet::start(launcher, &stacks, &geometry)?;
+    let mut decode = Host::start(&stacks.decode, geometry)?;
 
     let start = Instant::now();
     let served = thread::scope(|scope| {
         let (arrivals, arrived) = sync_channel(args.concurrency.into());
         let (places, free_places) = sync_channel(args.concurrency.into());
         (0..args.concurrency).try_for_each(|_| places.send(()))?;
-        let (prompts, prefill) = (&prompts[..], prefill.as_mut());
+        let (prompts, prefill) = (&prompts[..], &mut prefill);
         scope.spawn(move || route(prompts, args.speed, prefill, &free_places, &arrivals));
-        serve(&mut decode, prompts.len(), &arrived, &places)
+        serve(&mut decode, prompts.len(), stacks.waits_for_saves, &arrived, &places)
     })?;
     let elapsed = start.elapsed();
 
-    let mut leftovers = vec![decode.leftovers()];
-    leftovers.extend(prefill.as_mut().map(Producer::drain).transpose()?);
-    let input_tokens = prompts.iter().map(|prompt| u64::from(prompt.tokens)).sum();
-    let summary = Summary::new(model.to_string(), input_tokens, &served, &leftovers, elapsed);
+    let mut leftovers = vec![decode.drain()?];
+    leftovers.extend(prefill.drain()?);
+    let sides = [&prefill.served[..], &served];
+    let summary = Summary::new(model.to_string(), &stacks, &prompts, sides, &leftovers, elapsed);
     summary.print(args.json, out)?;
     summary.verdict()
-}
-
-/// Whether the stack takes tickets; if not, there is no use for a prefill process.
-fn transfers(stack: &[ConnectorConfig]) -> bool {
-    let takes_tickets = |connector: &ConnectorConfig| {
-        !connector.kind.to_lowercase().contains("offload") && transfers(&connector.connectors)
-    };
-    stack.is_empty() || stack.iter().any(takes_tickets)
 }
 
 type Arrival = anyhow::Result<(Prompt, Params)>;
@@ -149,7 +122,7 @@ type Arrival = anyhow::Result<(Prompt, Params)>;
 fn route(
     prompts: &[Prompt],
     speed: Option<f64>,
-    mut prefill: Option<&mut Producer>,
+    prefill: &mut Fleet,
     free_places: &Receiver<()>,
     arrivals: &SyncSender<Arrival>,
 ) {
@@ -161,8 +134,7 @@ fn route(
             thread::sleep(early.unwrap_or_default());
         }
         let Ok(()) = free_places.recv() else { return };
-        let params = prefill.as_mut().map(|prefill| prefill.prefill(prompt)).transpose();
-        let arrival = params.map(|params| (prompt.clone(), params.unwrap_or_default()));
+        let arrival = prefill.prefill(prompt).map(|params| (prompt.clone(), params));
         let Ok(()) = arrivals.send(arrival) else { return };
     }
 }
@@ -171,12 +143,16 @@ fn route(
 fn serve(
     decode: &mut Host,
     requests: usize,
+    waits_for_saves: bool,
     arrived: &Receiver<Arrival>,
     places: &SyncSender<()>,
 ) -> anyhow::Result<Vec<Served>> {
     let bar = progress(requests as u64, "replaying");
     let mut served = Vec::with_capacity(requests);
     while served.len() < requests || !decode.is_idle() {
+        if waits_for_saves && decode.is_idle() {
+            decode.await_saves()?;
+        }
         let awaited = decode.is_idle().then(|| arrived.recv()).transpose()?;
         for arrival in awaited.into_iter().chain(arrived.try_iter()) {
             let (prompt, params) = arrival?;

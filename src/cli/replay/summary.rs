@@ -7,11 +7,13 @@ use std::time::Duration;
 use indicatif::HumanCount;
 use serde::Serialize;
 
-use super::host::{Leftovers, Served};
+use super::stacks::Stacks;
+use super::trace;
 use crate::cli::handoff::distinct;
+use crate::cli::host::{Leftovers, Prompt, Served};
 use crate::cli::output::{Report, count, size, table};
 use crate::cli::spread::Spread;
-use crate::connectors::{Stat, metric};
+use crate::connectors::{Stat, Tier, metric};
 use crate::{ReleaseCause, telemetry};
 
 #[derive(Serialize)]
@@ -22,8 +24,16 @@ pub struct Summary {
     #[serde(skip_serializing_if = "Option::is_none")]
     first_failure: Option<String>,
     input_tokens: u64,
-    /// By connector, and `computed`.
+    /// By connector or tier, and `computed`, on the side that has the stores.
     tokens: BTreeMap<String, u64>,
+    /// The same for decode, if that side is prefill.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    decode_tokens: Option<BTreeMap<String, u64>>,
+    reused_tokens: u64,
+    /// What one unlimited cache would have supplied.
+    reusable_tokens: u64,
+    skipped_disk_blocks: u64,
+    peer_failures: u64,
     transport: String,
     checked_bytes: u64,
     latency: Spread,
@@ -35,17 +45,20 @@ pub struct Summary {
 impl Summary {
     pub fn new(
         model: String,
-        input_tokens: u64,
-        served: &[Served],
+        stacks: &Stacks,
+        prompts: &[Prompt],
+        [prefilled, served]: [&[Served]; 2],
         hosts: &[Leftovers],
         elapsed: Duration,
     ) -> Self {
-        let mut tokens = BTreeMap::from(["offload", "transfer"].map(|name| (name.to_owned(), 0)));
-        for source in served.iter().flat_map(|request| &request.sources) {
-            *tokens.entry(source.connector.clone()).or_default() += u64::from(source.tokens);
+        let mut tokens = by_source(if stacks.prefill_has_stores { prefilled } else { served });
+        let lower = [Tier::Disk, Tier::Peer].map(Tier::name);
+        for name in lower.into_iter().filter(|_| stacks.has_tiers).chain(["offload", "transfer"]) {
+            tokens.entry(name.into()).or_default();
         }
-        let computed = served.iter().map(|request| u64::from(request.computed_tokens));
-        tokens.insert("computed".into(), computed.sum());
+        let is_stored =
+            |name: &str| lower.contains(&name) || stacks.stores.iter().any(|it| it == name);
+        let reused_tokens = tokens.iter().filter(|(name, _)| is_stored(name)).map(|it| it.1).sum();
 
         let stats = |name| {
             let all = hosts.iter().flat_map(|host| &host.stats);
@@ -58,7 +71,8 @@ impl Summary {
         // A ticket that cannot be used fails no load: its request is quietly computed.
         let unusable: Vec<_> = stats(metric::UNUSABLE_TICKETS).collect();
         let unusable_cause = unusable.iter().find_map(|stat| label(stat, "reason"));
-        let mut failures = served.iter().filter_map(|request| request.failure.clone());
+        let both = prefilled.iter().chain(served);
+        let mut failures = both.clone().filter_map(|request| request.failure.clone());
         Self {
             model,
             requests: served.len() as u64,
@@ -67,10 +81,15 @@ impl Summary {
             first_failure: failures
                 .next()
                 .or(unusable_cause.map(|cause| format!("a ticket could not be used: {cause}"))),
-            input_tokens,
+            input_tokens: prompts.iter().map(|prompt| u64::from(prompt.tokens)).sum(),
             tokens,
+            decode_tokens: stacks.prefill_has_stores.then(|| by_source(served)),
+            reused_tokens,
+            reusable_tokens: trace::reusable_tokens(prompts),
+            skipped_disk_blocks: stats(metric::DISK_SKIPPED_BLOCKS).map(|stat| stat.value).sum(),
+            peer_failures: stats(metric::PEER_FAILURES).map(|stat| stat.value).sum(),
             transport: distinct(pulled.filter_map(|stat| label(stat, "transport"))),
-            checked_bytes: served.iter().map(|request| request.checked_bytes).sum(),
+            checked_bytes: both.map(|request| request.checked_bytes).sum(),
             latency: Spread::of(served.iter().map(|request| request.latency)),
             blocks_held_at_end: hosts.iter().map(|host| host.blocks).sum(),
             expired_holds: expired.map(|stat| stat.value).sum(),
@@ -88,6 +107,15 @@ impl Summary {
         anyhow::ensure!(expired_holds == 0, "{expired_holds} holds ended only with their lease");
         Ok(())
     }
+}
+
+fn by_source(requests: &[Served]) -> BTreeMap<String, u64> {
+    let computed = requests.iter().map(|request| u64::from(request.computed_tokens));
+    let mut tokens = BTreeMap::from([("computed".to_owned(), computed.sum())]);
+    for (source, share) in requests.iter().flat_map(|request| &request.sources) {
+        *tokens.entry(source.clone()).or_default() += u64::from(*share);
+    }
+    tokens
 }
 
 fn label<'a>(stat: &'a Stat, name: &str) -> Option<&'a String> {
@@ -110,13 +138,32 @@ impl Report for Summary {
         let Spread { median_ms, p90_ms, p99_ms, max_ms, .. } = self.latency;
         let latency =
             format!("median {median_ms:.2}, p90 {p90_ms:.2}, p99 {p99_ms:.2}, max {max_ms:.2} ms");
+        let reuse = match self.reusable_tokens {
+            0 => "no whole chunk comes twice".into(),
+            reusable => format!(
+                "{:.2}% of the {} that one unlimited cache would supply",
+                100.0 * self.reused_tokens as f64 / reusable as f64,
+                count(reusable, "token")
+            ),
+        };
+        let mishaps = [
+            ("blocks not written to disk", self.skipped_disk_blocks),
+            ("failures of peers", self.peer_failures),
+        ];
+        let mishaps = mishaps.into_iter().filter(|it| it.1 > 0).map(|it| (it.0, it.1.to_string()));
         let facts = [
+            ("reused", reuse),
             ("load latency", latency),
             ("transport", if self.transport.is_empty() { "none" } else { &self.transport }.into()),
             ("bytes checked", size(self.checked_bytes)),
             ("failed", self.failed.to_string()),
             ("blocks still held", self.blocks_held_at_end.to_string()),
         ];
-        table(out, rows.chain(facts.map(|(name, value)| [name.to_owned(), value])))
+        table(
+            out,
+            rows.chain(
+                facts.into_iter().chain(mishaps).map(|(name, value)| [name.to_owned(), value]),
+            ),
+        )
     }
 }

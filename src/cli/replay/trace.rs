@@ -4,11 +4,10 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value;
 
-use crate::connectors::Request;
-use crate::pattern::Content;
+use crate::cli::host::Prompt;
 use crate::{Digest, Error, config, input};
 
 /// About a million requests.
@@ -25,51 +24,6 @@ struct Line {
     input_length: u32,
     /// Numbers or strings.
     hash_ids: Vec<Value>,
-}
-
-/// One request of a trace. It has no tokens; its chunks' hashes stand for them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Prompt {
-    pub id: String,
-    pub arrival: Duration,
-    pub tokens: u32,
-    chunk_tokens: u32,
-    /// One per chunk, the partial last one included. Each covers all chunks before it.
-    hashes: Vec<u64>,
-}
-
-impl Prompt {
-    /// Its KV, which is the same in all prompts as far as they share a prefix.
-    pub fn content(&self) -> Content {
-        Content::chunked(self.chunk_tokens, self.hashes.clone())
-    }
-
-    fn whole_chunks(&self) -> &[u64] {
-        &self.hashes[..(self.tokens / self.chunk_tokens) as usize]
-    }
-}
-
-impl Request for Prompt {
-    fn id(&self) -> &str {
-        &self.id
-    }
-
-    fn tokens(&self) -> u32 {
-        self.tokens
-    }
-
-    fn digest(&self, tokens: u32) -> Option<Digest> {
-        let hash = self.hashes.get((tokens.checked_sub(1)? / self.chunk_tokens) as usize)?;
-        (tokens <= self.tokens).then(|| Digest::of(format!("{hash} {tokens}").as_bytes()))
-    }
-
-    fn block_hashes(&self, first: usize) -> Vec<Digest> {
-        self.whole_chunks().iter().skip(first).map(|hash| Digest::of(&hash.to_le_bytes())).collect()
-    }
-
-    fn family(&self) -> Option<String> {
-        None
-    }
 }
 
 /// The first `limit` requests of the trace at `path`. An error names the line.
@@ -96,6 +50,14 @@ pub fn new_tokens(prompts: &[Prompt]) -> impl Iterator<Item = u32> {
         let new = prompt.whole_chunks().iter().filter(|hash| seen.insert(**hash));
         new.count() as u32 * prompt.chunk_tokens
     })
+}
+
+/// The tokens in whole chunks that an earlier prompt had, which one unlimited cache would supply.
+pub fn reusable_tokens(prompts: &[Prompt]) -> u64 {
+    let repeated = |(prompt, new): (&Prompt, u32)| {
+        u64::from(prompt.tokens - prompt.tokens % prompt.chunk_tokens - new)
+    };
+    prompts.iter().zip(new_tokens(prompts)).map(repeated).sum()
 }
 
 fn parse(line: &str, id: String, chunk_tokens: u32) -> Result<Prompt, String> {

@@ -1,16 +1,20 @@
 //! A serving engine without a model: it steps a connector stack, and computes KV from a pattern.
-//! Prefill and decode both run one.
+//! Its scheduler and all its ranks are in one process.
+
+mod blocks;
+mod prompt;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::blocks::{Blocks, Tables};
-use super::trace::Prompt;
+pub use self::blocks::Blocks;
+use self::blocks::Tables;
+pub use self::prompt::Prompt;
 use crate::connectors::{
     self, Allocation, Completion, Finish, Instance, Outcome, Params, Progress, SchedulerSide,
-    Source, Stat, WorkerSide, metric,
+    Source, Stat, Tally, Tier, WorkerSide, metric,
 };
 use crate::memory::Cache;
 use crate::model::{Deployment, wanted};
@@ -20,8 +24,10 @@ use crate::{Config, Error, ErrorKind, pattern};
 const IDLE_STEP: Duration = Duration::from_micros(50);
 /// With no request moving for this long, a completion has been lost.
 const STALL: Duration = Duration::from_secs(120);
+/// For the last notifications and saves. Blocks that are still held then count as leaked.
+const PATIENCE: Duration = Duration::from_secs(10);
 
-/// The cache of a host with one rank.
+/// A host's cache.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Geometry {
     pub deployment: Deployment,
@@ -30,12 +36,14 @@ pub struct Geometry {
 }
 
 /// How a request came by its KV.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Served {
-    /// Tokens by connector; empty if the load failed.
-    pub sources: Vec<Source>,
+    /// Tokens by connector, or by tier if that is below host memory; empty if the load failed.
+    pub sources: Vec<(String, u32)>,
     pub computed_tokens: u32,
     pub checked_bytes: u64,
+    /// From its arrival until connectors knew what they supply. A store has it in host memory then.
+    pub lookup: Duration,
     /// From its arrival until what connectors supply is in its blocks.
     pub latency: Duration,
     pub failure: Option<String>,
@@ -74,34 +82,54 @@ struct Live {
 
 pub struct Host {
     scheduler: Box<dyn SchedulerSide>,
-    worker: Box<dyn WorkerSide>,
-    cache: Cache,
+    workers: Vec<Box<dyn WorkerSide>>,
+    caches: Vec<Cache>,
+    tally: Tally,
     blocks: Blocks,
     live: BTreeMap<String, Live>,
     updates: Vec<Update>,
     last_moved: Instant,
+    /// When a rank last told the scheduler anything, such as that blocks are in host memory.
+    pub last_report: Instant,
 }
 
 impl Host {
     pub fn start(config: &Config, geometry: Geometry) -> Result<Self, Error> {
+        let mut host = Self::start_alone(config, geometry)?;
+        host.identify();
+        Ok(host)
+    }
+
+    /// Its stores turn to no disk or peer until it is [identified](Self::identify).
+    pub fn start_alone(config: &Config, geometry: Geometry) -> Result<Self, Error> {
         let Geometry { deployment, pool_blocks, chunk_tokens } = geometry;
-        let cache = deployment.allocate(0, pool_blocks)?;
-        let mut instance = Instance::of(cache.layout(), 1);
+        let caches = (0..deployment.ranks()).map(|rank| deployment.allocate(rank, pool_blocks));
+        let caches = caches.collect::<Result<Vec<_>, _>>()?;
+        let mut instance = Instance::of(caches[0].layout(), deployment.ranks());
         instance.hash_tokens = chunk_tokens;
         let connector = config.connector()?;
         let mut scheduler = connector.scheduler(&instance)?;
-        scheduler.identify(&crate::pattern::fingerprint());
-        let mut worker = connector.worker(&instance, 0)?;
-        scheduler.absorb(&worker.register(cache.clone())?)?;
+        let mut workers = Vec::new();
+        for (rank, cache) in (0..).zip(&caches) {
+            let mut worker = connector.worker(&instance, rank)?;
+            scheduler.absorb(&worker.register(cache.clone())?)?;
+            workers.push(worker);
+        }
         Ok(Self {
             scheduler,
-            worker,
-            cache,
+            workers,
+            caches,
+            tally: Tally::new(instance.ranks),
             blocks: Blocks::new(deployment, pool_blocks),
             live: BTreeMap::new(),
             updates: Vec::new(),
             last_moved: Instant::now(),
+            last_report: Instant::now(),
         })
+    }
+
+    pub fn identify(&mut self) {
+        self.scheduler.identify(&pattern::fingerprint());
     }
 
     pub fn submit(&mut self, mut prompt: Prompt, params: &Params) {
@@ -117,11 +145,58 @@ impl Host {
         self.live.is_empty()
     }
 
-    pub fn leftovers(&self) -> Leftovers {
-        let stats = [self.scheduler.stats(), self.worker.stats()].concat();
-        let pinned = stats.iter().filter(|stat| stat.name == metric::PINNED_BLOCKS);
-        let blocks = self.blocks.in_use() + pinned.map(|stat| stat.value).sum::<u64>();
-        Leftovers { blocks, stats }
+    /// Submits a request, and steps until it has all its KV.
+    pub fn serve(&mut self, prompt: Prompt, params: &Params) -> Result<(Served, Params), Error> {
+        self.submit(prompt, params);
+        loop {
+            for update in self.step()? {
+                if let Update::Finished(served, params) = update {
+                    return Ok((served, params));
+                }
+            }
+        }
+    }
+
+    /// Empties the host memory of its stores.
+    pub fn reset(&mut self) {
+        self.scheduler.reset();
+    }
+
+    /// The sum of a metric of the scheduler side.
+    pub fn total(&self, name: &str) -> u64 {
+        self.scheduler.stats().iter().filter(|stat| stat.name == name).map(|stat| stat.value).sum()
+    }
+
+    /// Steps until nothing is left of what `count` counts, or that has long stayed the same.
+    pub fn await_none(&mut self, count: impl Fn(&Self) -> u64) -> Result<(), Error> {
+        let (mut left, mut since) = (count(self), Instant::now());
+        while left > 0 && since.elapsed() < PATIENCE {
+            self.step()?;
+            let before = std::mem::replace(&mut left, count(self));
+            if left != before {
+                since = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    /// Steps until its stores have all that they will get, on the disk too.
+    pub fn await_saves(&mut self) -> Result<(), Error> {
+        self.await_none(|host| {
+            let is_save = |stat: &&Stat| {
+                [metric::PINNED_BLOCKS, metric::DISK_UNSAVED_BLOCKS].contains(&&*stat.name)
+            };
+            host.scheduler.stats().iter().filter(is_save).map(|stat| stat.value).sum()
+        })
+    }
+
+    /// Lets its last holds and saves end.
+    pub fn drain(&mut self) -> Result<Leftovers, Error> {
+        self.await_none(|host| host.live.len() as u64)?;
+        self.await_saves()?;
+        let ranks = self.workers.iter().flat_map(|worker| worker.stats());
+        let stats = self.scheduler.stats().into_iter().chain(ranks).collect();
+        Ok(Leftovers { blocks: self.blocks.in_use() + self.total(metric::PINNED_BLOCKS), stats })
     }
 
     /// One step of the engine. It sleeps briefly if no request moved.
@@ -129,17 +204,23 @@ impl Host {
         let start = Instant::now();
         self.each(Stage::Queued, Self::admit)?;
         self.each(Stage::Computing, Self::schedule)?;
-        self.worker.begin_step(&self.scheduler.build_step()?)?;
-        self.worker.start_loads(None);
+        let metadata = self.scheduler.build_step()?;
+        self.workers.iter_mut().try_for_each(|worker| worker.begin_step(&metadata))?;
+        self.workers.iter_mut().for_each(|worker| worker.start_loads(None));
         self.each(Stage::Computing, Self::compute)?;
-        self.worker.start_saves(None);
+        self.workers.iter_mut().for_each(|worker| worker.start_saves(None));
         self.each(Stage::Computing, Self::finish)?;
 
-        let output = self.worker.poll()?;
-        if !output.report.is_empty() {
-            self.scheduler.absorb(&output.report)?;
+        let mut completions = Vec::new();
+        for worker in &mut self.workers {
+            let output = worker.poll()?;
+            if !output.report.is_empty() {
+                self.last_report = Instant::now();
+                self.scheduler.absorb(&output.report)?;
+            }
+            completions.extend(output.completions.into_iter().filter_map(|it| self.tally.add(it)));
         }
-        output.completions.into_iter().try_for_each(|completion| self.complete(completion))?;
+        completions.into_iter().try_for_each(|completion| self.complete(completion))?;
 
         if self.last_moved < start {
             if let Some(id) = self.live.keys().next().filter(|_| start - self.last_moved > STALL) {
@@ -177,20 +258,31 @@ impl Host {
         }
     }
 
+    fn on_each_rank<E>(&self, bytes: impl Fn(&Cache) -> Result<u64, E>) -> Result<u64, E> {
+        self.caches.iter().map(bytes).sum()
+    }
+
     fn admit(&mut self, live: &mut Live) -> Result<Option<Stage>, Error> {
-        let nothing_local = vec![0; self.cache.layout().groups.len()];
+        let nothing_local = vec![0; self.caches[0].layout().groups.len()];
         let Some(supply) = self.scheduler.lookup(&live.prompt, &nothing_local) else {
             return Ok(Some(Stage::Queued));
         };
+        live.served.lookup = live.arrived.elapsed();
         let Some(tables) = self.blocks.take(supply.tokens, live.prompt.tokens)? else {
             return Ok(Some(Stage::Queued));
         };
         (live.tables, live.loaded_tokens) = (tables, supply.tokens);
         // Freed blocks often hold this very prefix, which would hide a load that wrote nothing.
-        pattern::poison(&self.cache, &wanted(&live.tables, 0..supply.tokens))
-            .map_err(Error::invalid)?;
+        let (loaded, poisoning) = (wanted(&live.tables, 0..supply.tokens), Instant::now());
+        self.on_each_rank(|cache| pattern::poison(cache, &loaded)).map_err(Error::invalid)?;
+        live.arrived += poisoning.elapsed();
         let allocation = Allocation::new(&live.tables, supply.tokens);
-        live.served.sources = self.scheduler.allocated(&live.prompt, allocation);
+        let share = |Source { connector, tokens, tier, .. }| match tier {
+            None | Some(Tier::Memory) => (connector, tokens),
+            Some(tier) => (tier.name().into(), tokens),
+        };
+        let sources = self.scheduler.allocated(&live.prompt, allocation);
+        live.served.sources = sources.into_iter().map(share).collect();
         live.served.latency = live.arrived.elapsed();
         Ok(Some(if supply.tokens > 0 { Stage::Loading } else { Stage::Computing }))
     }
@@ -206,7 +298,8 @@ impl Host {
     fn compute(&mut self, live: &mut Live) -> Result<Option<Stage>, Error> {
         let tokens = live.loaded_tokens..live.prompt.tokens;
         live.served.computed_tokens = tokens.len() as u32;
-        pattern::fill(&self.cache, &live.prompt.content(), &wanted(&live.tables, tokens))
+        let (content, computed) = (live.prompt.content(), wanted(&live.tables, tokens));
+        self.on_each_rank(|cache| pattern::fill(cache, &content, &computed))
             .map_err(Error::invalid)?;
         Ok(Some(Stage::Computing))
     }
@@ -233,7 +326,7 @@ impl Host {
             }
             (Stage::Loading, Outcome::Loaded) => {
                 let loaded = wanted(&live.tables, 0..live.loaded_tokens);
-                pattern::check(&self.cache, &live.prompt.content(), &loaded)
+                self.on_each_rank(|cache| pattern::check(cache, &live.prompt.content(), &loaded))
                     .map_err(|mismatch| format!("wrong bytes: {mismatch}"))
             }
             (Stage::Loading, Outcome::LoadFailed(error)) => Err(error.to_string()),
