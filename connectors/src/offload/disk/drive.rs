@@ -8,11 +8,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use memmap2::{Advice, MmapMut};
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::format::{Flaw, PAGE_BYTES, SegmentId};
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// A shorter buffer is not worth clearing a huge page for.
+const LONG_BUFFER_BYTES: usize = 256 << 10;
 
 /// What a [`Script`] is asked to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,17 +98,31 @@ impl From<Flaw> for Fault {
 
 /// Memory that direct I/O accepts.
 #[derive(Default)]
-pub(super) struct Buffer(Vec<u8>);
+pub(super) struct Buffer {
+    short: Vec<u8>,
+    /// On huge pages, since the kernel and the drive pay for each piece of physical memory.
+    long: Option<MmapMut>,
+}
 
 impl Buffer {
     /// What it holds is left from its last use.
     pub fn first(&mut self, bytes: u64) -> &mut [u8] {
         let (bytes, page) = (bytes as usize, PAGE_BYTES as usize);
-        if self.0.len() < bytes + page {
-            self.0 = vec![0; bytes + page];
+        let room = bytes.next_multiple_of(HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES;
+        let fits = |long: &MmapMut| long.len() >= room;
+        if bytes >= LONG_BUFFER_BYTES && !self.long.as_ref().is_some_and(fits) {
+            self.long =
+                MmapMut::map_anon(room).ok().inspect(|it| drop(it.advise(Advice::HugePage)));
         }
-        let start = self.0.as_ptr().addr().wrapping_neg() % page;
-        &mut self.0[start..start + bytes]
+        let (memory, alignment) = match self.long.as_mut().filter(|long| fits(long)) {
+            Some(long) => (&mut long[..], HUGE_PAGE_BYTES),
+            None => {
+                self.short.resize(self.short.len().max(bytes + page), 0);
+                (&mut self.short[..], page)
+            }
+        };
+        let start = memory.as_ptr().addr().wrapping_neg() % alignment;
+        &mut memory[start..start + bytes]
     }
 }
 

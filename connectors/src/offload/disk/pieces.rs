@@ -1,7 +1,9 @@
 //! A rank's reads and writes of its pieces of records.
 
 use std::cell::RefCell;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::thread::available_parallelism;
 
 use futures_util::future::join_all;
 use kvferry_engine::transfer::Transfer;
@@ -18,7 +20,8 @@ use super::format::{Geometry, Name, PieceId, SegmentId};
 /// One system call moves about this much: long enough for the drive, short enough for the CPU's cache.
 const STRETCH_BYTES: u64 = 2 << 20;
 /// Calls under way at once. They are counted apart, so that writes that hang delay no read.
-const READERS: usize = 16;
+/// A reader also checks and copies what it has read, so more of them than cores are slower.
+const READERS: RangeInclusive<usize> = 2..=16;
 const WRITERS: usize = 8;
 
 thread_local! {
@@ -83,7 +86,9 @@ impl Pieces {
     pub fn new(config: &DiskConfig, arena: Arc<Arena>) -> Arc<Self> {
         // The scheduler side opens each file first, and is the one to report or refuse a fallback.
         let drive = Drive::new(&config.path, config.script.clone(), true);
-        let [readers, writers] = [READERS, WRITERS].map(Semaphore::new);
+        let cores = available_parallelism().map_or(usize::MAX, usize::from);
+        let [readers, writers] =
+            [cores.clamp(*READERS.start(), *READERS.end()), WRITERS].map(Semaphore::new);
         Arc::new(Self { drive, arena, readers, writers })
     }
 
