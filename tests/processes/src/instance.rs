@@ -87,23 +87,27 @@ impl Setup {
         Spec { config: self.config.clone(), role, geometry: self.geometry, memory: self.memory }
     }
 
-    fn spawn(&self, name: &str, role: Role) -> Arc<Process> {
+    pub(crate) fn command(&self) -> Command {
         let mut command = match &self.site {
             Some(site) => site.command(&self.program),
             None => Command::new(&self.program),
         };
         command.env("KVFERRY_SECRET", &*SECRET);
+        command
+    }
+
+    fn spawn(&self, name: &str, role: Role) -> Arc<Process> {
         let name = match role {
             Role::Scheduler { .. } => format!("{name}, scheduler"),
             Role::Rank { rank, .. } => format!("{name}, rank {rank}"),
             _ => name.into(),
         };
-        Arc::new(Process::start(name, command, &self.spec(role)))
+        Arc::new(Process::start(name, self.command(), "host", &self.spec(role)))
     }
 }
 
-/// So that no other test takes the port of an instance that is about to restart.
-fn own_loopback_address() -> IpAddr {
+/// A random one, so that no other test takes the port of an instance that is about to restart.
+pub fn own_loopback_address() -> IpAddr {
     Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255)).into()
 }
 

@@ -14,13 +14,14 @@ mod instance;
 mod network;
 mod process;
 pub mod soak;
+pub mod store;
 mod traffic;
 mod usage;
 
 use std::time::{Duration, Instant};
 
 pub use handoff::{Handoff, Held, Outcome, Pulling, Style};
-pub use instance::{Instance, Member, Setup};
+pub use instance::{Instance, Member, Setup, own_loopback_address};
 pub use network::{Network, Site};
 pub use process::{Call, Gone, Process};
 pub use traffic::{Flow, Tally};

@@ -91,6 +91,11 @@ impl Site {
         self.namespace.command(program)
     }
 
+    /// Runs a shell script there. Only its processes see what that mounts.
+    pub fn run(&self, script: &str) {
+        self.namespace.run(script);
+    }
+
     /// Gives it a boot id of its own, so that its processes take every other site for another
     /// machine. Otherwise they can tell that they share a kernel.
     pub fn pose_as_another_machine(&self) {

@@ -7,12 +7,14 @@ use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
 
 use kvferry_engine::Status;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use serde::Serialize;
 
-use crate::host::{Order, Reply, Spec};
+use crate::host::{Order, Reply};
 use crate::{PATIENCE, Usage};
 
 /// Takes the next reply to a call, which has to match the pattern, and passes on [`Gone`].
@@ -36,6 +38,7 @@ pub struct Process {
     child: Mutex<Child>,
     orders: Mutex<ChildStdin>,
     line: Arc<Line>,
+    logger: Mutex<Option<JoinHandle<()>>>,
 }
 
 struct Line {
@@ -43,29 +46,40 @@ struct Line {
     /// `None` once the process has exited.
     calls: Mutex<Option<HashMap<u64, Sender<Reply>>>>,
     killed: AtomicBool,
+    log: Mutex<Vec<String>>,
 }
 
 impl Process {
-    /// Runs `command` as a host. It dies with the calling thread.
-    pub(crate) fn start(name: String, mut command: Command, spec: &Spec) -> Self {
-        command.arg("host").arg(serde_json::to_string(spec).unwrap());
+    /// Runs `command` as a `host` or a `store`. It dies with the calling thread.
+    pub(crate) fn start(
+        name: String,
+        mut command: Command,
+        kind: &str,
+        spec: &impl Serialize,
+    ) -> Self {
+        command.arg(kind).arg(serde_json::to_string(spec).unwrap());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
         let calls = Mutex::new(Some(HashMap::new()));
-        let line = Arc::new(Line { name: name.clone(), calls, killed: false.into() });
+        let line = Arc::new(Line { name, calls, killed: false.into(), log: Mutex::default() });
 
         // By way of `eprintln`, a test shows its hosts' logs only if it fails.
         let log = BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok);
-        std::thread::spawn(move || log.for_each(|text| eprintln!("{name}: {text}")));
+        let keeper = line.clone();
+        let logger = std::thread::spawn(move || log.for_each(|text| keeper.note(text)));
         let (replies, reader) = (BufReader::new(child.stdout.take().unwrap()), line.clone());
         std::thread::spawn(move || reader.deliver(replies));
 
         let (pid, orders) = (Pid::from_child(&child), child.stdin.take().unwrap().into());
-        Self { pid, child: child.into(), orders, line }
+        Self { pid, child: child.into(), orders, line, logger: Some(logger).into() }
     }
 
     /// Sends an order, whose replies may be awaited or not.
     pub fn call(&self, order: &Order) -> Call {
+        self.ask(order)
+    }
+
+    pub(crate) fn ask(&self, order: &impl Serialize) -> Call {
         static NEXT_CALL: AtomicU64 = AtomicU64::new(1);
         let number = NEXT_CALL.fetch_add(1, Ordering::Relaxed);
         let (sender, replies) = mpsc::channel();
@@ -96,6 +110,11 @@ impl Process {
         await_reply!(self.call(&Order::Count(name.into())), Reply::Count(count) => count).unwrap()
     }
 
+    /// How many lines of its log have `text`: so far, or in all once it has been killed.
+    pub fn logged(&self, text: &str) -> usize {
+        self.line.log.lock().iter().filter(|line| line.contains(text)).count()
+    }
+
     /// What it takes of the machine.
     pub fn usage(&self) -> Usage {
         Usage::of(self.pid)
@@ -106,6 +125,7 @@ impl Process {
         self.line.killed.store(true, Ordering::SeqCst);
         let mut child = self.child.lock();
         let _ = child.kill().and_then(|()| child.wait());
+        self.logger.lock().take().map(JoinHandle::join);
     }
 
     /// `kill -STOP`. Returns once every thread has stopped.
@@ -135,6 +155,11 @@ impl Drop for Process {
 }
 
 impl Line {
+    fn note(&self, text: String) {
+        eprintln!("{}: {text}", self.name);
+        self.log.lock().push(text);
+    }
+
     fn deliver(&self, replies: impl BufRead) {
         // A process that is killed may leave half a line.
         let parse = |text: std::io::Result<String>| serde_json::from_str(&text.ok()?).ok();

@@ -22,16 +22,7 @@ const RESTING: u64 = u64::MAX;
 
 /// Carries out the orders on standard input, until one says to quit.
 pub fn run(spec: &Spec) {
-    // A stopped process would not notice that its pipe has closed.
-    set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
-    // The engine survives its panics, and no test should.
-    std::panic::set_hook(Box::new(|panic| {
-        eprintln!("{panic}");
-        std::process::exit(1);
-    }));
-    let log = tracing_subscriber::fmt().with_max_level(tracing::Level::ERROR);
-    log.with_writer(std::io::stderr).init();
-
+    begin(tracing::Level::ERROR);
     let (engine, pool) = start(spec);
     let (holds, claims, pulls, resting) = Default::default();
     let (role, block_tokens) = (spec.role, spec.geometry.block_tokens);
@@ -63,10 +54,26 @@ pub fn run(spec: &Spec) {
     host.into_inner().finish();
 }
 
+/// Makes this process log from `level` on, and end with its parent or at a panic.
+pub(crate) fn begin(level: tracing::Level) {
+    // A stopped process would not notice that its pipe has closed.
+    set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+    // The engine survives its panics, and no test should.
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("{panic}");
+        std::process::exit(1);
+    }));
+    let log = tracing_subscriber::fmt().with_max_level(level);
+    log.with_writer(std::io::stderr).init();
+}
+
+pub(crate) fn transports() -> TransportRegistry {
+    TransportRegistry::default().with(kvferry_shm::Shm).with(kvferry_tcp::Tcp)
+}
+
 /// An engine with its pool registered, unless it is a scheduler.
 pub(crate) fn start(spec: &Spec) -> (Engine, Option<Pool>) {
-    let transports = TransportRegistry::default().with(kvferry_shm::Shm).with(kvferry_tcp::Tcp);
-    let builder = Engine::builder(spec.config.clone()).role(spec.role).transports(transports);
+    let builder = Engine::builder(spec.config.clone()).role(spec.role).transports(transports());
     let share = match spec.role {
         Role::Scheduler { .. } => None,
         Role::Rank { rank, ranks } => Some((rank, ranks)),

@@ -98,6 +98,8 @@ pub enum Reply {
     Issued(Duration),
     /// The transport, and the time from the call to its event.
     Pulled(String, Duration),
+    /// The tokens that a [store](crate::store) had in memory, on its disk and from peers.
+    Served([u32; 3]),
     /// The claim or the pull has failed.
     Failed(Error),
 }

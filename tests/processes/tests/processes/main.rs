@@ -4,9 +4,11 @@
 //! add is that work ends, that holds are freed, and that service resumes. On a busy machine a short
 //! timeout may fail any request by name, so tests that forbid failures use long ones.
 
+mod disks;
 mod firewall;
 mod hosts;
 mod links;
+mod peers;
 mod replays;
 mod rotation;
 mod scene;
