@@ -3,6 +3,8 @@
 
 pub mod conformance;
 mod device;
+#[doc(hidden)]
+pub mod fuzz;
 mod host;
 mod pool;
 mod prompt;
