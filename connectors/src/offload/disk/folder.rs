@@ -15,7 +15,7 @@ use super::catalog::Catalog;
 use super::drive::{Buffer, Fault, Reason};
 use super::edition::Edition;
 use super::format::{Flaw, Geometry, Header, MAX_CAPACITY, SegmentId, pages};
-use super::segment::{Segment, Unreadable};
+use super::segment::{Entry, Segment, Unreadable};
 use crate::stats::metric;
 
 /// Eviction takes whole files, so each is a small share of the budget.
@@ -29,6 +29,8 @@ const DORMANT_AFTER: Duration = Duration::from_secs(600);
 const DORMANT_INTERVAL: Duration = Duration::from_secs(10);
 /// A second write may leave a file's time as it was for this long.
 const CLOCK_GRAIN: Duration = Duration::from_secs(2);
+/// Of a table that looks different each time.
+const MAX_REREADS: usize = 4;
 
 struct Known {
     bytes: u64,
@@ -118,7 +120,8 @@ impl Folder {
         if read_at.replace(Instant::now()).is_some_and(|at| at > *noticed + CLOCK_GRAIN) {
             return Ok(());
         }
-        let entries = segment.entries(geometry, *listed).inspect_err(|_| *read_at = None)?;
+        let entries =
+            steady_entries(&mut segment, geometry, *listed).inspect_err(|_| *read_at = None)?;
         *listed = entries.last().map_or(*listed, |(record, _)| record + 1);
         if *listed == geometry.header.capacity {
             *state = State::Settled;
@@ -295,6 +298,26 @@ impl State {
             state => !matches!(state, Self::Settled),
         }
     }
+}
+
+/// A read that meets another server's write can see half an entry, or a gap before later ones.
+/// Neither is believed until it has been read twice.
+fn steady_entries(
+    segment: &mut Segment,
+    geometry: &Geometry,
+    first: u32,
+) -> Result<Vec<Entry>, Unreadable> {
+    let mut entries = segment.entries(geometry, first)?;
+    for _ in 0..MAX_REREADS {
+        if (first..).zip(&entries).all(|(next, (record, name))| *record == next && name.is_ok()) {
+            break;
+        }
+        let again = segment.entries(geometry, first)?;
+        if again == std::mem::replace(&mut entries, again.clone()) {
+            break;
+        }
+    }
+    Ok(entries)
 }
 
 fn now() -> SegmentId {

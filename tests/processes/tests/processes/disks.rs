@@ -1,10 +1,16 @@
 //! An offload store's disk, on real file systems and across `kill -9`.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use kvferry_connectors::{StoreFolder, metric};
-use kvferry_engine::telemetry;
+use kvferry_connectors::{
+    Access, DiskConfig, OffloadConnector, Script, StoreFolder, metric, testing,
+};
+use kvferry_engine::config::ByteSize;
+use kvferry_engine::{Fingerprint, telemetry};
 use kvferry_processes::store::{HANGING, Store, TEXT_TOKENS};
 use kvferry_processes::{Network, Setup, Site, eventually};
 use tempfile::{TempDir, tempdir};
@@ -39,6 +45,33 @@ fn a_store_that_is_killed_in_any_of_its_writes_restarts_with_whole_blocks_only()
         assert!(successor.serve_and_save(1)[1] < TEXT_TOKENS);
         successor.reset();
         assert_eq!(successor.serve(1), FROM_DISK);
+    }
+}
+
+#[test]
+fn a_table_that_is_read_in_mid_write_loses_no_block() {
+    // Half of the second entry, and all of it.
+    for unwritten in [20, 40] {
+        let folder = tempdir().unwrap();
+        start(&setup("tcp", NEVER), folder.path()).serve_and_save(0);
+        let path = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
+        let file = File::options().read(true).write(true).open(path).unwrap();
+        let (mut entry, offset, is_first) = (vec![0; unwritten], 4096 + 40, AtomicBool::new(true));
+        file.read_exact_at(&mut entry, offset).unwrap();
+        let mut disk = DiskConfig::new(folder.path(), ByteSize(1 << 30));
+        disk.script = Some(Script(Arc::new(move |access, run| {
+            let (Access::Read(bytes) | Access::Write(bytes)) = access;
+            if bytes > 4096 && is_first.swap(false, Ordering::Relaxed) {
+                file.write_all_at(&vec![0; unwritten], offset)?;
+                return run(bytes).and_then(|()| file.write_all_at(&entry, offset));
+            }
+            run(bytes)
+        })));
+        let store = OffloadConnector::new(ByteSize(1 << 20)).disk(disk).load_timeout(NEVER);
+        let mut host = testing::Host::start(&store, testing::Setup::dense(2)).unwrap();
+        host.identify(&Fingerprint::new([("weights", "none")]).unwrap());
+        assert_eq!(host.serve(testing::Prompt::new("request", 0..65)).loaded_tokens(), 64);
+        assert_eq!(host.stat("offload", metric::DISK_LOST_BLOCKS), 0);
     }
 }
 
