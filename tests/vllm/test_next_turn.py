@@ -93,7 +93,8 @@ def test_a_window_or_a_state_is_not_rewound(connect, layers):
 
 @pytest.mark.parametrize(("layers", "loaded"), [(MODELS[2], 79), (MODELS[4], 80)], ids=str)
 def test_a_stop_token_that_is_found_while_the_next_step_runs(connect, layers, loaded):
-    chat, prompt = connect(layers, decode={"overlap": True, "tp": 2}), new_prompt(70)
+    # The tenth token of this prompt's answer is none of the nine before it.
+    chat, prompt = connect(layers, decode={"overlap": True, "tp": 2}), list(range(3, 73))
     alone = chat.decode.add(prompt, max_tokens=10, cache_salt="alone")
     run([chat.decode], alone.is_finished)
     stop = {"stop_token_ids": [alone.all_token_ids[-1]]}
