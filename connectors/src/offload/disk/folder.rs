@@ -14,7 +14,9 @@ use super::Site;
 use super::catalog::Catalog;
 use super::drive::{Buffer, Fault, Reason};
 use super::edition::Edition;
-use super::format::{Flaw, Geometry, Header, MAX_CAPACITY, SegmentId, pages};
+use super::format::{
+    ENTRY_BYTES, Flaw, Geometry, Header, MAX_CAPACITY, PAGE_BYTES, SegmentId, pages,
+};
 use super::segment::{Entry, Segment, Unreadable};
 use crate::stats::metric;
 
@@ -317,6 +319,12 @@ fn steady_entries(
             break;
         }
     }
+    // A page that is written for the first time reads as zeros for a while after the one before it
+    // has changed. So a last entry that spans two is left for the next look.
+    let page_of = |record: u32, byte| (record as usize * ENTRY_BYTES + byte) as u64 / PAGE_BYTES;
+    entries.pop_if(|(record, name)| {
+        name.is_err() && page_of(*record, 0) != page_of(*record, ENTRY_BYTES - 1)
+    });
     Ok(entries)
 }
 

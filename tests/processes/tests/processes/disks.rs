@@ -43,6 +43,8 @@ fn a_store_that_is_killed_in_any_of_its_writes_restarts_with_whole_blocks_only()
         let successor = start(&setup, folder.path());
         assert_eq!(successor.serve_and_save(0), FROM_DISK);
         assert!(successor.serve_and_save(1)[1] < TEXT_TOKENS);
+        // For all that it knows, another server is in the middle of that write.
+        assert_eq!(successor.count(metric::DISK_LOST_BLOCKS, None), 0);
         successor.reset();
         assert_eq!(successor.serve(1), FROM_DISK);
     }
