@@ -83,9 +83,10 @@ impl Catalog {
         }
     }
 
-    /// Whether the file is still there, and was begun for this catalog.
-    pub(super) fn is_own(&self, id: SegmentId, geometry: &Arc<Geometry>) -> bool {
-        self.segments.get(&id).is_some_and(|listed| Arc::ptr_eq(&listed.geometry, geometry))
+    /// Whether the file was begun for this catalog, and is neither gone nor about to go.
+    pub(super) fn may_fill(&self, id: SegmentId, geometry: &Arc<Geometry>) -> bool {
+        let is_own = |listed: &Listed| Arc::ptr_eq(&listed.geometry, geometry);
+        id >= self.aging_before && self.segments.get(&id).is_some_and(is_own)
     }
 
     /// Returns how many blocks have gone with it.

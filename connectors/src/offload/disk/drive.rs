@@ -3,7 +3,7 @@
 use std::fmt;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,7 +13,10 @@ use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::format::{Flaw, PAGE_BYTES, SegmentId};
+use super::format::{Flaw, PAGE_BYTES, SegmentId, pages};
+
+/// Whose a network file system makes the files that root writes.
+const NOBODY: u32 = 65534;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// A shorter buffer is not worth clearing a huge page for.
@@ -192,7 +195,7 @@ impl Drive {
             let flags = (flags | OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed();
             OpenOptions::new().read(true).write(writes).custom_flags(flags).open(self.path_of(id))
         };
-        match open(OFlags::DIRECT) {
+        let opened = match open(OFlags::DIRECT) {
             Err(error) if error.kind() == ErrorKind::InvalidInput && self.allows_buffered => {
                 open(OFlags::empty()).inspect(|_| self.is_buffered.store(true, Ordering::Relaxed))
             }
@@ -200,7 +203,19 @@ impl Drive {
                 "the file system has no direct I/O; `allow_fallback` would use the page cache",
             )),
             result => result,
+        };
+        opened.and_then(|file| self.check_owner(&file).map(|()| file))
+    }
+
+    /// Anyone can compute a checksum, and root can open any user's file. The folder's owner could
+    /// replace the folder in any case.
+    fn check_owner(&self, file: &File) -> io::Result<()> {
+        let (owner, ours) = (file.metadata()?.uid(), rustix::process::geteuid());
+        let is_squashed_root = ours.is_root() && owner == NOBODY;
+        if owner == ours.as_raw() || is_squashed_root || owner == self.path.metadata()?.uid() {
+            return Ok(());
         }
+        Err(io::Error::new(ErrorKind::PermissionDenied, format!("it belongs to user {owner}")))
     }
 
     /// Whole pages, of which the file may lack the last: it returns those that it has.
@@ -224,6 +239,14 @@ impl Drive {
         self.scripted(Access::Write(bytes.len()), &mut |len| {
             file.write_all_at(&bytes[..len], offset)
         })
+    }
+
+    /// Writes `bytes`, and zeros up to the end of their last page.
+    pub fn write_padded(&self, file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let mut buffer = Buffer::default();
+        let padded = buffer.first(pages(bytes.len() as u64));
+        padded[..bytes.len()].copy_from_slice(bytes);
+        self.write(file, offset, padded)
     }
 
     fn scripted(

@@ -12,19 +12,20 @@ use parking_lot::Mutex;
 
 use super::Site;
 use super::catalog::Catalog;
-use super::drive::{Buffer, Fault, Reason};
+use super::drive::{Fault, Reason};
 use super::edition::Edition;
-use super::format::{
-    ENTRY_BYTES, Flaw, Geometry, Header, MAX_CAPACITY, PAGE_BYTES, SegmentId, pages,
-};
+use super::format::{ENTRY_BYTES, Flaw, Geometry, Header, MAX_CAPACITY, PAGE_BYTES, SegmentId};
 use super::segment::{Entry, Segment, Unreadable};
 use crate::stats::metric;
 
 /// Eviction takes whole files, so each is a small share of the budget.
 const MAX_SEGMENT_BYTES: u64 = 256 << 20;
 const MIN_SEGMENTS_PER_GROUP: u64 = 32;
-/// A file that is still unreadable at this age is not one that another server is just creating.
-const CREATION_TIME: Duration = Duration::from_secs(60);
+/// Files that go for one that a quota has refused, which the drive's free space does not show.
+const EVICTIONS_WHEN_FULL: u32 = 4;
+/// A file that is still unreadable at this age is not one that another server is just creating,
+/// even by a clock that is some way behind.
+const CREATION_TIME: Duration = Duration::from_secs(600);
 /// Every stopped server leaves files that are not full. Those that have not changed for long are
 /// looked at less often.
 const DORMANT_AFTER: Duration = Duration::from_secs(600);
@@ -65,6 +66,8 @@ pub(super) struct Folder {
     own: (Arc<Edition>, Vec<u8>),
     /// The configured size, or what the drive has room for.
     budget_bytes: u64,
+    /// Not after that has failed to make room, until a file could be made again.
+    may_evict_when_full: bool,
 }
 
 impl Folder {
@@ -81,7 +84,16 @@ impl Folder {
         let (editions, budget_bytes) =
             ([(own.digest, Some(own.clone()))].into(), site.budget_bytes);
         let (files, own) = (BTreeMap::new(), (own, text));
-        Ok(Self { site, fingerprint, catalog, files, editions, own, budget_bytes })
+        Ok(Self {
+            site,
+            fingerprint,
+            catalog,
+            files,
+            editions,
+            own,
+            budget_bytes,
+            may_evict_when_full: true,
+        })
     }
 
     pub fn refresh(&mut self) -> Result<(), Fault> {
@@ -155,7 +167,7 @@ impl Folder {
 
     fn set_aside(&mut self, id: SegmentId, unreadable: Unreadable) {
         let Some(known) = self.files.get_mut(&id) else { return };
-        let is_old = Duration::from_micros(now().0.abs_diff(id.0)) > CREATION_TIME;
+        let is_old = Duration::from_micros(now().0.saturating_sub(id.0)) > CREATION_TIME;
         match unreadable {
             Unreadable::Failed(error) if error.kind() == ErrorKind::NotFound => {
                 self.drop_file(id, Reason::Missing.name());
@@ -250,23 +262,31 @@ impl Folder {
         let after_newest = self.files.last_key_value().map(|(id, _)| id.0.saturating_add(1));
         let mut id =
             SegmentId(after_newest.filter(|&id| id < u64::MAX / 2).unwrap_or(0)).max(now());
+        // Space may come back late, or go to something else. That must not cost the whole store.
+        let (mut evictions, may_evict) = (0..EVICTIONS_WHEN_FULL, self.may_evict_when_full);
         let file = loop {
             match site.drive.create(id, bytes) {
                 Ok(file) => break file,
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => id.0 += 1,
                 Err(error) => match Fault::from(error) {
-                    fault if fault.reason == Reason::Full && self.evict().is_ok() => {
+                    fault
+                        if fault.reason == Reason::Full
+                            && may_evict
+                            && evictions.next().is_some()
+                            && self.evict().is_ok() =>
+                    {
                         site.complain(&fault)
                     }
-                    fault => return Err(fault),
+                    fault => {
+                        self.may_evict_when_full &= fault.reason != Reason::Full;
+                        return Err(fault);
+                    }
                 },
             }
         };
-        let (head, mut buffer) =
-            ([geometry.header.encode(), self.own.1.clone()].concat(), Buffer::default());
-        let padded = buffer.first(pages(head.len() as u64));
-        padded[..head.len()].copy_from_slice(&head);
-        site.drive.write(&file, 0, padded).inspect_err(|_| drop(site.drive.remove(id)))?;
+        self.may_evict_when_full = true;
+        let head = [geometry.header.encode(), self.own.1.clone()].concat();
+        site.drive.write_padded(&file, 0, &head).inspect_err(|_| drop(site.drive.remove(id)))?;
         self.files.insert(id, Known { bytes, state: State::Settled });
         self.catalog.lock().add_segment(id, &self.own.0, geometry.clone());
         // Another server may have taken the same room.

@@ -14,8 +14,8 @@ use super::super::memory::{Memory, Pins};
 use super::super::slabs::Slot;
 use super::super::store::State;
 use super::super::tiers::{Core, Order, blocking, order_all};
-use super::drive::{Buffer, Fault, Reason};
-use super::format::{ENTRY_BYTES, Geometry, Name, PAGE_BYTES, SegmentId, pages};
+use super::drive::{Fault, Reason};
+use super::format::{ENTRY_BYTES, Geometry, Name, PAGE_BYTES, SegmentId};
 use super::pieces::Stretch;
 use super::{Disk, Library};
 use crate::stats::metric;
@@ -148,8 +148,9 @@ async fn append(
 ) -> u64 {
     let (group, mut saved) = (blocks[0].0.group, 0);
     while !blocks.is_empty() {
-        let is_usable =
-            |open: &Open| open.room() > 0 && library.catalog.lock().is_own(open.id, &open.geometry);
+        let is_usable = |open: &Open| {
+            open.room() > 0 && library.catalog.lock().may_fill(open.id, &open.geometry)
+        };
         let (mut open, is_new) = match files.remove(&group).filter(is_usable) {
             Some(open) => (open, false),
             None => match library.in_folder(move |folder| folder.create(group)).await {
@@ -241,10 +242,7 @@ impl Open {
             (library.site.clone(), self.id, self.geometry.table().start + start);
         let entries = self.table[start as usize..].to_vec();
         blocking(move || {
-            let mut buffer = Buffer::default();
-            let padded = buffer.first(pages(entries.len() as u64));
-            padded[..entries.len()].copy_from_slice(&entries);
-            Ok(site.drive.write(&site.drive.open(id, true)?, offset, padded)?)
+            Ok(site.drive.write_padded(&site.drive.open(id, true)?, offset, &entries)?)
         })
         .await
     }
