@@ -112,7 +112,7 @@ pub trait SchedulerSide: Send {
     fn reset(&mut self);
 
     /// Says what computes the KV from now on. A host calls this before its first request, and
-    /// after the [`reset`](Self::reset) for each change.
+    /// after each [`reset`](Self::reset). Until then, a store uses neither its disk nor its peers.
     fn identify(&mut self, _fingerprint: &Fingerprint) {}
 
     /// The host has begun to pause, and waits for every request's blocks; or it has resumed.

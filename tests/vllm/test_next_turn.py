@@ -213,3 +213,20 @@ def test_a_running_request_takes_a_holds_blocks_and_is_not_preempted(connect):
     request = chat.decode.add(new_prompt(20), max_tokens=100)
     drain(chat.decode)
     assert (request.num_output_tokens, request.num_preemptions) == (100, 0)
+
+
+def test_a_reset_of_the_prefix_cache_ends_the_holds_that_refuse_it(connect):
+    chat = connect()
+    chat.begin(new_prompt(70), 10)
+    assert not chat.decode.scheduler.reset_prefix_cache()
+    drain(chat.decode)
+    assert chat.decode.scheduler.reset_prefix_cache()
+
+
+def test_nothing_is_kept_of_a_prompt_that_came_without_its_media(connect):
+    chat, prompt = connect(), new_prompt(100)
+    with mock.patch.object(Prompt, "_media", return_value=[("cat", 70, 20)]):
+        params = chat.prefill.prefill(prompt)
+    assert chat.decode.decode(prompt, params) == 1
+    drain(chat.prefill, chat.decode)
+    assert chat.decode.stat("kvferry_connector_refused_offers_total") == 1

@@ -365,3 +365,19 @@ def test_an_instance_takes_as_many_ports_as_the_docs_say(start, tmp_path, prompt
     for port in range(19000, 19012):
         with pytest.raises(OSError, match="in use"):
             socket.create_server(("127.0.0.1", port))
+
+
+@pytest.mark.parametrize(
+    ("call", "is_trusted"),
+    [("check_health", True), ("sync_policy", False), ("apply_model", False), (print, False)],
+)
+def test_a_reset_after_a_call_that_may_have_changed_the_weights_puts_the_disk_in_doubt(
+    disk, call, is_trusted
+):
+    instance, (old, new) = disk.start(), (new_prompt(65), new_prompt(65))
+    assert not disk.loads(instance, old)
+    core_of(instance).collective_rpc(call)
+    assert instance.scheduler.reset_prefix_cache(reset_connector=True)
+    assert disk.loads(instance, old) == is_trusted
+    assert not disk.loads(instance, new)
+    assert disk.loads(disk.start(), new) == is_trusted

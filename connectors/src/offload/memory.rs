@@ -36,7 +36,7 @@ impl Memory {
         self.store.lock().1.clone()
     }
 
-    /// Empties the store, since the tiers may have filled it under the former one since a reset.
+    /// Empties the store, whose blocks are known only by the former one.
     pub fn identify(&self, fingerprint: Option<Fingerprint>, also: impl FnOnce()) {
         let mut guard = self.store.lock();
         guard.0.clear();

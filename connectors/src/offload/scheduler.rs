@@ -446,7 +446,9 @@ impl SchedulerSide for OffloadScheduler {
             tracked.hashes.clear();
         }
         self.take_back_promises();
-        self.memory.lock().clear();
+        // The weights may be others now, so the disk and peers wait until the host has said.
+        self.fingerprint = None;
+        self.memory.identify(None, || {});
         self.update_gauges();
     }
 

@@ -40,6 +40,7 @@ pub struct Host {
     gone: BTreeMap<String, Served>,
     /// The stream's position before the last step, which the device may still be running.
     last_step: usize,
+    fingerprint: Option<Fingerprint>,
 }
 
 impl Host {
@@ -53,8 +54,9 @@ impl Host {
         let workers = (0..instance.ranks).map(|rank| connector.worker(instance, rank));
         let workers = workers.collect::<Result<_, _>>()?;
         let (pool, tally) = (Pool::new(instance, setup.pool_blocks), Tally::new(instance.ranks));
-        let (jobs, gone, last_step) = Default::default();
-        let mut host = Self { setup, scheduler, workers, pool, tally, jobs, gone, last_step };
+        let (jobs, gone, last_step, fingerprint) = Default::default();
+        let mut host =
+            Self { setup, scheduler, workers, pool, tally, jobs, gone, last_step, fingerprint };
         host.register()?;
         host.keep_pins();
         Ok(host)
@@ -229,14 +231,21 @@ impl Host {
         self.scheduler.take_store_events()
     }
 
-    /// Makes the connector forget what it has stored.
+    /// Makes the connector forget what it has stored, and tells it that the weights are the same.
     pub fn reset(&mut self) {
         self.scheduler.reset();
+        self.fingerprint.iter().for_each(|fingerprint| self.scheduler.identify(fingerprint));
+    }
+
+    /// As [`reset`](Self::reset), for weights that it has yet to [identify](Self::identify).
+    pub fn change_weights(&mut self) {
+        self.fingerprint = None;
+        self.reset();
     }
 
     /// Tells the connector what computes the KV from now on.
     pub fn identify(&mut self, fingerprint: &Fingerprint) {
-        self.scheduler.identify(fingerprint);
+        self.scheduler.identify(self.fingerprint.insert(fingerprint.clone()));
     }
 
     /// Tells the connector that the host waits for every request's blocks, or no longer does.

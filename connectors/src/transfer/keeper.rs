@@ -160,15 +160,17 @@ impl Keeper {
         holds.iter_mut().find(|held| held.is_claimed()).map(|held| held.recall(shared)).is_some()
     }
 
+    /// Lets a drain end, which waits for the holds that are claimed.
+    pub fn give_all_up(&mut self, shared: &Shared) {
+        let waiting = self.held.values_mut().filter(|held| held.stage == Stage::Waiting);
+        waiting.for_each(|held| held.give_up(shared));
+    }
+
     /// Lets a pause end.
     pub fn wind_down(&mut self, shared: &Shared) {
-        for held in self.held.values_mut() {
-            if held.stage == Stage::Waiting {
-                held.give_up(shared);
-            } else if held.is_claimed() {
-                held.recall(shared);
-            }
-        }
+        self.give_all_up(shared);
+        let claimed = self.held.values_mut().filter(|held| held.is_claimed());
+        claimed.for_each(|held| held.recall(shared));
     }
 
     pub fn reset(&mut self, shared: &Shared) {
@@ -269,7 +271,7 @@ fn final_tokens(
     } else if tokens > request.tokens() {
         Err("a window or a state has moved past the sequence's end")
     } else if !request.is_offerable() {
-        Err("the host's way of decoding leaves no window or state for the sequence's end")
+        Err("the host cannot vouch for the KV of a sequence that was decoded in this way")
     } else {
         Ok(tokens)
     }

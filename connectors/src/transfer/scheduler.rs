@@ -142,6 +142,9 @@ impl SchedulerSide for TransferScheduler {
         if let Some(error) = self.shared.engine.failure() {
             return Err(error);
         }
+        if self.shared.engine.is_draining() {
+            self.keeper.give_all_up(&self.shared);
+        }
         if self.paused {
             self.producer.wind_down(&self.shared, GRACE_IN_A_PAUSE);
             self.keeper.wind_down(&self.shared);

@@ -247,6 +247,17 @@ fn a_reset_ends_decodes_holds_and_keeps_nothing_of_what_was_running() {
 }
 
 #[test]
+fn a_drain_does_not_wait_for_a_next_turn() {
+    let mut pair = dense();
+    let reply = first_turn(&mut pair, "a", 100, 150);
+    let address = format!("127.0.0.1:{}", reply["remote_port"]);
+    let operator = Engine::builder(engine_config()).transports(transports(&pair.mock));
+    operator.start().unwrap().set_draining_at(&address, true).unwrap();
+    pair.settle();
+    assert!(labelled(&pair.decode, RELEASES, "given_up") > 0);
+}
+
+#[test]
 fn a_pause_does_not_wait_to_recall_an_unclaimed_hold() {
     let mut pair = dense();
     first_turn(&mut pair, "a", 100, 150);

@@ -90,7 +90,7 @@ fn blocks_are_known_by_what_computed_them_and_by_how_they_are_hashed() {
     hit(&mut host, text(0));
     let fp8 = Fingerprint::new([("weights", "first"), ("cache_dtype", "fp8")]).unwrap();
     for (fingerprint, expected) in [(weights("second"), 0), (fp8, 0), (weights("first"), 160)] {
-        host.reset();
+        host.change_weights();
         host.identify(&fingerprint);
         assert_eq!(hit(&mut host, text(0)), [0, expected, 0]);
     }
@@ -116,13 +116,16 @@ fn an_adapter_is_known_by_its_weights_although_the_hosts_hashes_are_equal() {
 }
 
 #[test]
-fn a_host_with_no_fingerprint_neither_writes_nor_reads() {
+fn a_host_with_no_fingerprint_since_its_start_or_its_reset_neither_writes_nor_reads() {
     let folder = tempdir().unwrap();
-    hit(&mut on_disk(folder.path(), Setup::dense(1)), text(0));
-    let before = bytes_in(folder.path());
-    let mut host = Host::start(&store(1 << 20).disk(disk(folder.path())), Setup::dense(1)).unwrap();
-    assert_eq!([0, 1, 1].map(|it| hit(&mut host, text(it))), [[0; 3], [0; 3], [160, 0, 0]]);
-    assert_eq!(bytes_in(folder.path()), before);
+    let mut changed = on_disk(folder.path(), Setup::dense(1));
+    hit(&mut changed, text(0));
+    changed.change_weights();
+    let unknown = Host::start(&store(1 << 20).disk(disk(folder.path())), Setup::dense(1)).unwrap();
+    for mut host in [unknown, changed] {
+        assert_eq!([0, 1, 1].map(|it| hit(&mut host, text(it))), [[0; 3], [0; 3], [160, 0, 0]]);
+    }
+    assert_eq!(StoreFolder::new(folder.path()).contents().unwrap().models[0].blocks, 10);
 }
 
 #[test]
@@ -181,6 +184,23 @@ fn the_budget_holds_across_restarts_and_only_the_stores_own_files_go() {
     assert!(store.trim(1 << 16).unwrap() > 0 && (1..=1 << 16).contains(&bytes_in(&path)));
     store.trim(0).unwrap();
     assert_eq!(path.read_dir().unwrap().count(), others.len());
+}
+
+#[test]
+fn a_quiet_server_does_not_go_on_filling_a_file_that_a_busy_one_is_about_to_evict() {
+    let folder = tempdir().unwrap();
+    let store = store(1 << 20).disk(DiskConfig::new(folder.path(), ByteSize(2 << 20)));
+    let [mut quiet, mut busy] = [(); 2].map(|()| start(&store, Setup::dense(1)));
+    hit(&mut quiet, 900_000..900_017);
+    let (first, mut texts) = (files(folder.path()).remove(0), 1..);
+    while bytes_in(folder.path()) < 7 << 18 {
+        hit(&mut busy, text(texts.next().unwrap()));
+    }
+    hit(&mut quiet, text(0));
+    while first.exists() {
+        hit(&mut busy, text(texts.next().unwrap()));
+    }
+    assert_eq!(hit(&mut busy, text(0)), [0, 160, 0]);
 }
 
 #[test]

@@ -44,6 +44,11 @@ impl Engine {
         self.runtime.enquiries.set_draining(draining)
     }
 
+    /// Whether it has been told to [drain](Self::set_draining), by its host or by an operator.
+    pub fn is_draining(&self) -> bool {
+        self.running().is_some_and(|runtime| runtime.basics.standing.is_draining())
+    }
+
     /// Its holds, pulls and peers. Blocks until its actors have answered.
     ///
     /// # Errors

@@ -99,6 +99,8 @@ def _collective_rpc(
 ) -> Iterator[None]:
     name = method if isinstance(method, str) else getattr(method, "__name__", "")
     if not _WRITES_WEIGHTS.search(name):
+        if not _is_vllms(method):
+            listener.identity.unknown_call_made()
         yield
         return
     goes_on = name in ("update_weights", "finish_weight_update")
@@ -114,6 +116,13 @@ def _collective_rpc(
     # Media's embeddings are of the old weights too, but a running request may count on them.
     if name not in _LEAVES_THEM_HALF_WRITTEN and not core.scheduler.has_unfinished_requests():
         core.reset_encoder_cache()
+
+
+def _is_vllms(method: Any) -> bool:
+    """Whether a call on the ranks runs only vLLM's own code. An extension is one more base class."""
+    bases = pkgutil.resolve_name(_WORKER).__mro__
+    own = (vars(base) for base in bases if base.__module__.startswith("vllm."))
+    return isinstance(method, str) and method != "apply_model" and any(method in it for it in own)
 
 
 @contextmanager
@@ -151,6 +160,7 @@ def _set_pause_state(listener: Listener, scheduler: Any, pause_state: Any) -> It
 def _reset_prefix_cache(
     listener: Listener, scheduler: Any, reset_running_requests: bool
 ) -> Iterator[None]:
+    listener.end_kept_holds()
     if reset_running_requests:
         listener.end_streams()
     yield

@@ -36,7 +36,7 @@ class Identity:
         self._facets["weights"] = facets.of_weights(config, settings)
         # The ranks remember where they last reloaded from, but only in their own configs.
         self._reloaded_from: str | None = None
-        self._has_reloaded = False
+        self._has_reloaded = self._had_unknown_call = self._may_have_changed = False
         self._secret = secrets.token_bytes(16)
         self._checksums: Checksums | None = None
         self.is_updating_drafter = False
@@ -66,6 +66,7 @@ class Identity:
         digest = _read(lambda: facets.of_weights(self._config, self._settings, self._reloaded_from))
         self._facets["weights"] = digest
         del self._facets[_UPDATE]
+        self._had_unknown_call = self._may_have_changed = False
         self._begin_anew()
 
     def weights_named(self, version: str) -> None:
@@ -73,7 +74,20 @@ class Identity:
         update = f"{_VERSION}{version}"
         if self._facets.pop(_DRAFTERS_UPDATE, None) or self._facets.get(_UPDATE) != update:
             self._facets[_UPDATE], self._checksums = update, None
+            self._had_unknown_call = self._may_have_changed = False
             self._begin_anew()
+
+    def unknown_call_made(self) -> None:
+        """The ranks have run code that is not vLLM's, under a name that tells nothing."""
+        self._had_unknown_call = True
+
+    def cache_reset(self) -> None:
+        """A pause or a sleep does this too, so by itself it is no sign of other weights."""
+        if self._had_unknown_call:
+            self._had_unknown_call, self._may_have_changed = False, True
+            self._secret = secrets.token_bytes(16)
+        self._side.reset()
+        self._side.identify(self._facets)
 
     def resolve(self) -> None:
         """Identifies weights that were updated and given no version. They must not be asleep."""
@@ -142,6 +156,8 @@ class Identity:
             is_adapter_unread and self._reloads[number]
         ):
             return "weights that cannot be read have been reloaded, and may have changed"
+        if self._may_have_changed:
+            return "an extension may have changed the weights; give them a new `weight_version`"
         if self._settings.model_name:
             return None
         if is_unread or is_adapter_unread:

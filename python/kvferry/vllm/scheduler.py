@@ -29,6 +29,7 @@ from kvferry.vllm.request import Prompt, can_be_cut, cut
 from kvferry.vllm.settings import Settings
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+_ALL_BLOCKS = 2**32 - 1
 # By a store's tier. A ticket's tokens have none.
 _SOURCES = {
     "memory": CacheHitSource.HOST,
@@ -137,7 +138,11 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
             request.kv_transfer_params.pop(MROPE_POSITION_DELTA_KEY, None)
         may_be_kept = self._settings.is_bidirectional and bool(params) and not offered
         live = _Live(request, Prompt(request, self.identity), offered, may_be_kept)
-        live.prompt.is_offerable = not may_be_kept or self._instance.can_offer_decoded
+        # No digest covers the positions that a client gives for absent media, and vLLM counts a
+        # resumable request's last step as undone while a state still absorbs it.
+        is_unsure = live.prompt.absent_until or request.resumable
+        can_be_kept = self._instance.can_offer_decoded and not is_unsure
+        live.prompt.is_offerable = not may_be_kept or can_be_kept
         self._live[request.request_id] = live
         if live.prompt.absent_until and request.skip_reading_external_kv:
             self._doom(live)
@@ -260,6 +265,10 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
             live.request.status == RequestStatus.PREEMPTED for live in streaming
         )
 
+    def end_kept_holds(self) -> None:
+        """vLLM refuses a reset while they last. Their blocks come back with the next steps."""
+        self._scheduler.reclaim(_ALL_BLOCKS)
+
     def end_streams(self) -> None:
         """vLLM is about to preempt all that runs, and fails if any block is still in use then."""
         running = self._pins.requests & self._live.keys()
@@ -328,5 +337,5 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.saved(request_id)
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
+        self.identity.cache_reset()
         return True
