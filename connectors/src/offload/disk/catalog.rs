@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::super::blocks::Key;
-use super::super::journal::Journal;
 use super::edition::{Edition, Recipe};
 use super::format::{Geometry, Name, SegmentId};
+use crate::offload::blocks::Key;
+use crate::offload::journal::Journal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Place {

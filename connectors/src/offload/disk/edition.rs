@@ -8,9 +8,9 @@ use kvferry_engine::plan::Plan;
 use kvferry_engine::transfer::Transfer;
 use kvferry_engine::{Digest, Error, Fingerprint};
 
-use super::super::blocks::check_hashing;
 use super::format::{Description, PAGE_BYTES, Piece, StoredGroup, pages};
 use crate::Instance;
+use crate::offload::blocks::check_hashing;
 
 /// How this instance keeps blocks, whatever computes them.
 pub(super) struct Shape {

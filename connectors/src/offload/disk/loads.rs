@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use kvferry_engine::Fingerprint;
 
-use super::super::blocks::Key;
-use super::super::memory::Pins;
-use super::super::slabs::Slot;
-use super::super::tiers::{Core, Order, order_all};
 use super::catalog::Found;
 use super::drive::{Fault, Reason};
 use super::pieces::{Reads, Stretch};
 use super::{Disk, Library};
+use crate::offload::blocks::Key;
+use crate::offload::memory::Pins;
+use crate::offload::slabs::Slot;
+use crate::offload::tiers::{Core, Order, order_all};
 
 /// Over all ranks. A request waits for the drive only as long as a batch may take.
 const BATCH_BYTES: u64 = 16 << 20;

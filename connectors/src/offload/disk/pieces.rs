@@ -10,12 +10,12 @@ use kvferry_engine::transfer::Transfer;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use super::super::DiskConfig;
-use super::super::arena::Arena;
-use super::super::slabs::Slot;
-use super::super::tiers::blocking;
 use super::drive::{Buffer, Drive, Fault, Reason};
 use super::format::{Geometry, Name, PieceId, SegmentId};
+use crate::offload::DiskConfig;
+use crate::offload::arena::Arena;
+use crate::offload::slabs::Slot;
+use crate::offload::tiers::blocking;
 
 /// One system call moves about this much: long enough for the drive, short enough for the CPU's cache.
 const STRETCH_BYTES: u64 = 2 << 20;

@@ -9,15 +9,15 @@ use kvferry_engine::Fingerprint;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::super::blocks::Key;
-use super::super::memory::{Memory, Pins};
-use super::super::slabs::Slot;
-use super::super::store::State;
-use super::super::tiers::{Core, Order, blocking, order_all};
 use super::drive::{Fault, Reason};
 use super::format::{ENTRY_BYTES, Geometry, Name, PAGE_BYTES, SegmentId};
 use super::pieces::Stretch;
 use super::{Disk, Library};
+use crate::offload::blocks::Key;
+use crate::offload::memory::{Memory, Pins};
+use crate::offload::slabs::Slot;
+use crate::offload::store::State;
+use crate::offload::tiers::{Core, Order, blocking, order_all};
 use crate::stats::metric;
 
 /// One rank's bytes in a batch. The drive rests while a batch is being listed, so it is large.

@@ -10,14 +10,14 @@ use kvferry_engine::layout::Wanted;
 use kvferry_engine::{Error, ErrorKind, Fingerprint, Ticket};
 use tokio::time::timeout;
 
-use super::super::blocks::{Chain, Key};
-use super::super::memory::Pins;
-use super::super::slabs::{NULL_BLOCK, Slot};
-use super::super::store::State;
-use super::super::tiers::{Awaited, Core, Fetched, Order, Want, order_all, within};
 use super::directory::Peer;
 use super::protocol::{Answer, MAX_HASHES, Question, Wish, encode};
 use crate::instance::round_down;
+use crate::offload::blocks::{Chain, Key};
+use crate::offload::memory::Pins;
+use crate::offload::slabs::{NULL_BLOCK, Slot};
+use crate::offload::store::State;
+use crate::offload::tiers::{Awaited, Core, Fetched, Order, Want, order_all, within};
 use crate::stats::metric;
 use crate::{GroupShape, Supply, Tier};
 

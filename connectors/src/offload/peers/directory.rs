@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use super::super::tiers::{Core, blocking};
 use super::protocol::{Answer, Question, Wish, decode, encode};
+use crate::offload::tiers::{Core, blocking};
 use crate::stats::metric;
 
 /// How long a name's addresses are used before a request has it looked up again.

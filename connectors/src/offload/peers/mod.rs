@@ -7,6 +7,7 @@ mod answer;
 mod ask;
 mod directory;
 mod protocol;
+mod quota;
 
 pub(super) use answer::answer;
 pub(super) use ask::load;

@@ -8,10 +8,10 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
-use super::super::blocks::{Chain, Key};
-use super::super::memory::Pins;
-use super::super::peers;
 use super::Core;
+use crate::offload::blocks::{Chain, Key};
+use crate::offload::memory::Pins;
+use crate::offload::peers;
 use crate::{Supply, Tier};
 
 /// The shares in which requests take the store.

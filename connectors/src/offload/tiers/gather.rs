@@ -5,11 +5,11 @@ use std::sync::Arc;
 use kvferry_engine::layout::BlockId;
 use kvferry_engine::{Error, ErrorKind, Fingerprint};
 
-use super::super::blocks::{Chain, Key};
-use super::super::memory::Pins;
-use super::super::slabs::{NULL_BLOCK, Slot};
-use super::super::store::{State, Store};
 use super::Core;
+use crate::offload::blocks::{Chain, Key};
+use crate::offload::memory::Pins;
+use crate::offload::slabs::{NULL_BLOCK, Slot};
+use crate::offload::store::{State, Store};
 
 /// Pinned slots for some blocks, earliest tokens first, as far as there was room.
 pub(in crate::offload) struct Gathered {

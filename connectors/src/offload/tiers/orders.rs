@@ -11,8 +11,8 @@ use kvferry_engine::{Claim, Error, Line};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::super::disk::{Faults, Reads, Stretch};
-use super::super::peers::{decode, encode};
+use crate::offload::disk::{Faults, Reads, Stretch};
+use crate::offload::peers::{decode, encode};
 
 /// Between attempts to reach a rank.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);

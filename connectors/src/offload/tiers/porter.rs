@@ -9,13 +9,13 @@ use kvferry_engine::memory::Cache;
 use kvferry_engine::{Call, Desk, Engine, Error, ErrorKind, Pull, Role};
 use tokio::sync::{OnceCell, mpsc};
 
-use super::super::arena::Arena;
-use super::super::disk::{Faults, Pieces};
-use super::super::peers::{decode, encode};
-use super::super::settings::Settings;
 use super::background::{Background, blocking, logging_a_panic};
 use super::events::{Awaited, Watched};
 use super::orders::{Envelope, Order, Outcome};
+use crate::offload::arena::Arena;
+use crate::offload::disk::{Faults, Pieces};
+use crate::offload::peers::{decode, encode};
+use crate::offload::settings::Settings;
 use crate::step::foreign_message;
 
 pub(in crate::offload) struct Porter {

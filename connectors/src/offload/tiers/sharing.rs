@@ -7,8 +7,8 @@ use kvferry_engine::layout::{GroupKind, Layout};
 use kvferry_engine::{Error, ErrorKind};
 use tokio::time::timeout;
 
-use super::super::slabs::NULL_BLOCK;
 use super::{Core, Order, order_all};
+use crate::offload::slabs::NULL_BLOCK;
 
 /// After a start that failed, as for want of a port.
 const PAUSE: Duration = Duration::from_secs(30);

@@ -1,25 +1,24 @@
 //! Answers lookups from the index, and plans each step's copies.
 
-use std::cmp::Reverse;
+mod keeping;
+mod loading;
+mod opening;
+
 use std::collections::HashMap;
 use std::mem;
 use std::sync::Arc;
 
-use kvferry_engine::layout::BlockId;
 use kvferry_engine::{Error, Fingerprint};
 
-use super::blocks::{Chain, Computed, Key};
-use super::journal::{Journal, Presence};
+use super::blocks::{Chain, Computed};
+use super::journal::Journal;
 use super::memory::Memory;
-use super::saves::{Saves, Stay};
+use super::saves::Saves;
 use super::settings::Settings;
-use super::slabs::Slabs;
-use super::step::{Move, Registration, Report, Step};
-use super::store::State;
+use super::step::{Registration, Report, Step};
 use super::tiers::{Front, Tiers};
 use super::tracked::Tracked;
 use crate::stats::{Meter, metric};
-use crate::step::foreign_message;
 use crate::{
     Allocation, Arrival, Blocks, Completion, Finish, Finished, Instance, Message, Outcome, Params,
     Progress, Request, RequestId, SchedulerSide, Source, Stat, StoreEvent, Supply, Tier,
@@ -79,167 +78,6 @@ impl OffloadScheduler {
         let result = work(self, &id, &mut tracked);
         self.requests.insert(id, tracked);
         Some(result)
-    }
-
-    /// Returns whether the lower tiers have brought what they have, and starts them if need be.
-    fn has_fetched(&self, tracked: &mut Tracked, limit: u32, have: &[u32]) -> bool {
-        let Some(tiers) = &self.tiers else { return true };
-        let first = self.instance.first_token(have);
-        tracked.fetching.poll(first, || {
-            let is_idle = !self.requests.values().any(Tracked::is_running);
-            tiers.fetch(&tracked.hashes, have, limit, is_idle)
-        })
-    }
-
-    /// Pins the longest hit in host memory.
-    fn promise(&self, tracked: &mut Tracked, limit: u32, have: &[u32]) {
-        let (chain, mut store) = (Chain::new(&self.instance, &tracked.hashes), self.memory.lock());
-        tracked.supply = chain.longest_hit(limit, have, |key| store.find(key).is_some());
-        (tracked.have, tracked.used_at) = (have.into(), store.tick());
-        let mut slots = Vec::new();
-        for key in chain.promised(have, tracked.supply) {
-            slots.extend(store.find(&key));
-            store.touch(&key, chain.recency(&key, tracked.used_at));
-        }
-        tracked.repin(&mut store, slots);
-        drop(store);
-        tracked.fetching.unpin();
-    }
-
-    /// Pins what it reads, and returns the copies with each one's block.
-    fn plan_load(
-        &self,
-        tracked: &mut Tracked,
-        allocation: Allocation<'_>,
-    ) -> Result<Vec<(Key, Move)>, Error> {
-        let wanted = self.instance.wanted(&tracked.have, allocation);
-        let (chain, mut store) = (Chain::new(&self.instance, &tracked.hashes), self.memory.lock());
-        let missing = || {
-            Error::invalid(format!(
-                "{} tokens were asked for and are not stored",
-                allocation.tokens
-            ))
-        };
-        let mut moves = Vec::new();
-        for key in chain.keys(wanted.iter().map(|it| it.tokens.clone())).ok_or_else(missing)? {
-            let (Key { group, position, .. }, slot) = (key, store.find(&key).ok_or_else(missing)?);
-            let shape = self.instance.groups[group];
-            let block = *wanted[group].blocks.get(position as usize).ok_or_else(|| {
-                Error::invalid(format!("the table of group {group} has no block {position}"))
-            })?;
-            // A host whose window is a token shorter leaves its first block out.
-            let left_out = shape.is_window() && Some(block) == shape.null_block;
-            if !left_out || moves.last().is_some_and(|(last, _): &(Key, _)| last.group == group) {
-                moves.push((key, Move { group, block, slot }));
-            }
-        }
-        tracked.repin(&mut store, moves.iter().map(|(_, moved)| moved.slot).collect());
-        Ok(moves)
-    }
-
-    /// Saves the blocks after `tracked.considered` that are not stored, as far as there is room.
-    fn save(
-        &mut self,
-        id: &RequestId,
-        tracked: &mut Tracked,
-        computed: Computed,
-        tables: &[Vec<BlockId>],
-    ) {
-        if tracked.outdated {
-            return;
-        }
-        let (chain, mut store) = (Chain::new(&self.instance, &tracked.hashes), self.memory.lock());
-        let mut missing = Vec::new();
-        for (group, shape) in self.instance.groups.iter().enumerate() {
-            for position in chain.savable(group, tracked.considered, computed) {
-                let Some(key) = chain.key(group, position) else { continue };
-                let recency = chain.recency(&key, tracked.used_at);
-                let block = tables.get(group).and_then(|table| table.get(position as usize));
-                let stay = if tracked.finished { Stay::Whole } else { chain.stay(&key) };
-                // Such a host takes these back before any rank can say that it has them.
-                let doomed = self.instance.zeroes_before_step
-                    && matches!(stay, Stay::UntilToken(token) if token <= computed.end);
-                if !store.touch(&key, recency) && !doomed && block.copied() != shape.null_block {
-                    missing.extend(block.map(|&block| (Reverse(recency), key, block, stay)));
-                }
-            }
-        }
-        tracked.considered = chain.hashed(computed.end);
-
-        // Early tokens first, so that what fits of a prefix has no gap.
-        missing.sort_by_key(|&(recency, ..)| recency);
-        let reserved = missing.into_iter().map_while(|(Reverse(recency), key, block, stay)| {
-            let slot = store.reserve(key, recency, State::Saving)?;
-            Some((stay, Move { group: key.group, block, slot }))
-        });
-        self.saves.issue(id, reserved.collect());
-    }
-
-    /// The whole request counts as just used.
-    fn touch_all(&self, tracked: &mut Tracked) {
-        let (chain, mut store) = (Chain::new(&self.instance, &tracked.hashes), self.memory.lock());
-        tracked.used_at = store.tick();
-        chain
-            .all_keys()
-            .for_each(|key| _ = store.touch(&key, chain.recency(&key, tracked.used_at)));
-        drop(store);
-        if let Some(tiers) = &self.tiers {
-            tiers.keep(chain.all_keys());
-        }
-    }
-
-    fn presence(&self, key: &Key) -> Presence {
-        let state = self.memory.lock().state(key).filter(|state| *state != State::Arriving);
-        [state.is_some(), self.tiers.as_ref().is_some_and(|it| it.disk_has_or_awaits(key, state))]
-    }
-
-    fn announce(&self, request: &dyn Request, id: &RequestId, tracked: &mut Tracked) {
-        let Some(journal) = self.journal.as_ref().filter(|_| !tracked.outdated) else { return };
-        tracked.fetch_hashes(request);
-        let hosts_hashes = request.block_hashes(0);
-        let [chain, hosts] =
-            [&tracked.hashes, &hosts_hashes].map(|it| Chain::new(&self.instance, it));
-        let block =
-            |key: Key| Some((key, hosts.key(key.group, key.position)?.hash, self.presence(&key)));
-        journal.announce(id, &Vec::from_iter(chain.all_keys().filter_map(block)));
-    }
-
-    fn rank_registered(&mut self, registration: Registration) -> Result<(), Error> {
-        let (groups, rank, password) =
-            (self.instance.groups.len(), registration.rank, registration.password);
-        let fits =
-            registration.block_bytes.len() == groups && registration.slots.groups.len() == groups;
-        let known = self.registrations.get_mut(rank as usize).filter(|_| fits);
-        let former = known.ok_or_else(foreign_message)?.replace(registration);
-        if self.has_budget && former.is_some_and(|former| former.password != password) {
-            tracing::warn!("a rank has started anew: offload is empty, and uses no disk or peer");
-            self.reset();
-            if let Some(tiers) = &mut self.tiers {
-                tiers.retire(rank);
-            }
-        }
-        let all: Option<Vec<_>> = self.registrations.iter().cloned().collect();
-        let Some(ranks) = all.filter(|_| !self.has_budget) else { return Ok(()) };
-        let largest =
-            |group: usize| ranks.iter().map(|rank| rank.block_bytes[group]).max().unwrap_or(0);
-        self.memory
-            .lock()
-            .open(Slabs::new(self.budget_bytes, &Vec::from_iter((0..groups).map(largest))));
-        self.has_budget = true;
-        if let Some(front) = self.front.take() {
-            let Self { settings, instance, memory, meter, .. } = &*self;
-            self.tiers = settings
-                .start(|| Tiers::start(front, (settings, instance), ranks, memory, meter))?;
-            self.identify_tiers();
-        }
-        Ok(())
-    }
-
-    fn identify_tiers(&mut self) {
-        if let (Some(tiers), Some(fingerprint)) = (&mut self.tiers, &self.fingerprint) {
-            tiers.identify(fingerprint);
-            self.take_back_promises();
-        }
     }
 
     /// The store has been emptied, so the next lookup starts afresh.
