@@ -150,6 +150,8 @@ def test_another_tenant_loads_nothing(connect):
         assert chat.loaded_back(history + new_prompt(9), reply, cache_salt=salt) == loaded
 
 
+# Without that list, decode takes it that the image has come with the prompt.
+@mock.patch.object(Prompt, "media_params", lambda _: {})
 def test_the_match_ends_before_another_image(connect):
     chat = connect()
     for name, loaded in ("dog", 64), ("cat", 109):

@@ -119,7 +119,7 @@ def _collective_rpc(
 
 
 def _is_vllms(method: Any) -> bool:
-    """Whether a call on the ranks runs only vLLM's own code. An extension is one more base class."""
+    """Whether the ranks run only vLLM's own code for it. An extension is one more base class."""
     bases = pkgutil.resolve_name(_WORKER).__mro__
     own = (vars(base) for base in bases if base.__module__.startswith("vllm."))
     return isinstance(method, str) and method != "apply_model" and any(method in it for it in own)

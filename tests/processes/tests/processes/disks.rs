@@ -168,3 +168,16 @@ fn a_file_system_without_direct_io_is_a_fallback_that_can_be_forbidden() {
     assert_eq!(counts, [0, 0]);
     assert_logged_once(&store, "`allow_fallback`");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn another_users_files_are_neither_read_nor_deleted_even_by_root() {
+    let (setup, folder) = (setup("tcp", NEVER), tempdir().unwrap());
+    start(&setup, folder.path()).serve_and_save(0);
+    let files = || folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let theirs = Vec::from_iter(files());
+    theirs.iter().for_each(|file| std::os::unix::fs::chown(file, Some(4242), None).unwrap());
+    assert_eq!(start(&setup, folder.path()).serve_and_save(0), COMPUTED);
+    assert!(StoreFolder::new(&folder).trim(0).unwrap() > 0);
+    assert!(files().count() == theirs.len() && theirs.iter().all(|file| file.exists()));
+}
