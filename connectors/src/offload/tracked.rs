@@ -64,8 +64,9 @@ impl Tracked {
 
     /// Ends all that was kept or begun for its load.
     pub fn let_go(&mut self, memory: &Memory) {
-        self.fetching = Fetching::default();
+        // Whoever gets its room next must find the slots free.
         self.repin(&mut memory.lock(), Vec::new());
+        self.fetching = Fetching::default();
     }
 }
 

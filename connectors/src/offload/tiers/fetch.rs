@@ -14,7 +14,7 @@ use crate::offload::memory::Pins;
 use crate::offload::peers;
 use crate::{Supply, Tier};
 
-/// The shares in which requests take the store.
+/// The shares in which requests take half the store. The rest is for saves and for peers.
 pub(super) const ROOM: u32 = 1 << 24;
 /// The whole of a fetch may take so many `load_timeout`s, however steadily its blocks come.
 const TIMEOUTS_PER_FETCH: u32 = 15;
@@ -167,7 +167,7 @@ impl Want {
 
     fn share_of_room(&self, core: &Core, supply: Supply) -> u32 {
         let keys = Chain::new(&core.instance, &self.hashes).promised(&self.have, supply);
-        let share = u128::from(core.bytes_of(&keys)) * u128::from(ROOM);
+        let share = u128::from(core.bytes_of(&keys)) * u128::from(2 * ROOM);
         share.div_ceil(core.capacity_bytes.into()).min(ROOM.into()) as u32
     }
 
