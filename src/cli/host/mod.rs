@@ -157,9 +157,10 @@ impl Host {
         }
     }
 
-    /// Empties the host memory of its stores.
+    /// Empties the host memory of its stores. The weights stay the same.
     pub fn reset(&mut self) {
         self.scheduler.reset();
+        self.identify();
     }
 
     /// The sum of a metric of the scheduler side.
