@@ -21,6 +21,7 @@ mod tiers;
 mod tracked;
 mod worker;
 
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,6 +49,11 @@ pub struct OffloadConnector {
     size: ByteSize,
     settings: Settings,
 }
+
+// Callers rely on these, which the transports' factories would take away. No method changes it
+// through a reference, so a panic cannot leave it half changed.
+impl UnwindSafe for OffloadConnector {}
+impl RefUnwindSafe for OffloadConnector {}
 
 impl OffloadConnector {
     /// A store of at most `size`, which the instance's ranks share evenly.
