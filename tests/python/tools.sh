@@ -28,6 +28,12 @@ install_vllm() {
     ray==2.61.0 msgpack==1.2.4
 }
 
+# usage: install_sglang [MORE...]
+install_sglang() {
+  install_into "$KVFERRY_CACHE/sglang" -r tests/sglang/rig/requirements.txt pytest==9.2.0 "$@"
+  install_into "$KVFERRY_CACHE/sglang" --no-deps sglang==0.5.23 sglang-router==0.3.2
+}
+
 # usage: install_kvferry ENVIRONMENT
 # The wheel is a debug build, in the target folder that cargo uses.
 install_kvferry() {
