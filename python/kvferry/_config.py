@@ -1,15 +1,26 @@
 """Turns a config that was built in Python into the values that a file could hold."""
 
+import json
 import math
 import os
 from collections.abc import Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from kvferry._errors import ConfigError
 
 # Far more than a config needs. One that contains itself would otherwise exhaust the stack.
 _DEEPEST = 64
+
+Config = Mapping[str, Any] | str | os.PathLike[str]
+
+
+def source(config: Config | None) -> str | Path:
+    """Called from Rust, which reads the JSON or the file."""
+    if isinstance(config, str | os.PathLike):
+        return Path(config)
+    return json.dumps(plain(dict(config or {})))
 
 
 def plain(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,7 @@
 """The engine, with what is best said in Python: its config, `with` and `await`."""
 
-import json
 import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from kvferry import _config, _logs, _native
 from kvferry._events import Event
@@ -22,19 +19,15 @@ class Engine(_native.Engine):
 
     def __new__(
         cls,
-        config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        config: _config.Config | None = None,
         *,
         role: Literal["solo", "scheduler", "rank"] = "solo",
         rank: int = 0,
         ranks: int = 1,
         secret: bytes | None = None,
     ) -> Self:
-        if isinstance(config, str | os.PathLike):
-            source: str | Path = Path(config)
-        else:
-            source = json.dumps(_config.plain(dict(config or {})))
         _logs.forward()
-        return super().__new__(cls, source, role, rank, ranks, secret)
+        return super().__new__(cls, config, role, rank, ranks, secret)
 
     def __enter__(self) -> Self:
         return self

@@ -2,22 +2,21 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use kvferry::config::Secret;
 use kvferry::layout::{BlockId, Wanted};
-use kvferry::{Advance, Config, Digest, Error, Event, Fingerprint, Offer, Pull, Role, Whole};
+use kvferry::{Advance, Digest, Error, Event, Fingerprint, Offer, Pull, Role, Whole};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods};
 use serde::Serialize;
 
 use crate::cache::Cache;
+use crate::config::to_config;
 use crate::errors::{exception, raise};
 use crate::events::to_event;
 use crate::memory::CudaEvent;
@@ -47,7 +46,7 @@ pub fn to_python<'py>(py: Python<'py>, value: &impl Serialize) -> PyResult<Bound
     py.import("json")?.call_method1("loads", (to_json(value)?,))
 }
 
-fn to_tables(tables: &[Bound<'_, PyAny>]) -> PyResult<Vec<Vec<BlockId>>> {
+pub fn to_tables(tables: &[Bound<'_, PyAny>]) -> PyResult<Vec<Vec<BlockId>>> {
     tables.iter().map(block_table).collect()
 }
 
@@ -87,7 +86,7 @@ impl Engine {
     #[new]
     fn new(
         py: Python<'_>,
-        config: &Bound<'_, PyAny>,
+        config: Option<&Bound<'_, PyAny>>,
         role: &str,
         rank: i64,
         ranks: i64,
@@ -105,12 +104,7 @@ impl Engine {
                 ))));
             }
         };
-        let config = match config.extract::<&str>() {
-            Ok(text) => text.parse(),
-            Err(_) => Config::load(config.extract::<PathBuf>()?),
-        };
-        let mut config = config.map_err(raise)?;
-        config.engine.secret = secret.map(Secret::new);
+        let config = to_config(py, config, secret)?;
         let engine = Arc::new(py.detach(|| config.start(role)).map_err(raise)?);
         Ok(Self { engine, role, undelivered: Mutex::default() })
     }

@@ -4,6 +4,7 @@
 
 mod cache;
 mod checkpoint;
+mod config;
 mod engine;
 mod errors;
 mod events;
@@ -33,7 +34,7 @@ mod _native {
     #[pymodule_export]
     use crate::memory::CudaEvent;
     #[pymodule_export]
-    use crate::stack::{SchedulerSide, Stack, WorkerSide};
+    use crate::stack::{SchedulerSide, Stack, WorkerSide, read_vllm_config};
     #[pymodule_export]
     use crate::tickets::{Claim, Ticket};
 

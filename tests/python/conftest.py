@@ -2,7 +2,7 @@ import pytest
 
 import kvferry
 
-pytest.register_assert_rewrite("handoffs")
+pytest.register_assert_rewrite("handoffs", "stack_host")
 
 
 @pytest.fixture
@@ -19,3 +19,19 @@ def start():
     yield start
     for engine in engines:
         engine.shutdown()
+
+
+@pytest.fixture
+def host():
+    """Starts hosts of a stack, and shuts them down after the test."""
+    from stack_host import Host
+
+    hosts = []
+
+    def host(*arguments, **options):
+        hosts.append(Host(*arguments, **options))
+        return hosts[-1]
+
+    yield host
+    for each in hosts:
+        each.shutdown()

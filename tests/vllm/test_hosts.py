@@ -10,7 +10,7 @@ from hosts import HERE, RAY, THERE, follower, on, ray_cluster, second_host
 from servers import PORTS, Server, eventually, hand_over, new_prompt, running, store
 
 from kvferry import ConfigError
-from kvferry._native import Stack
+from kvferry._native import read_vllm_config
 
 TOKEN_BYTES = 2 * 2 * 2 * 32 * 4
 SECRET = {"KVFERRY_SECRET": "a secret that both hosts know"}
@@ -79,7 +79,7 @@ def addresses(options, head, role="kv_producer"):
     """Those of a rank on this host, whose scheduler has read `head` and is on the other."""
     entry = as_nixl(**options) | {"kv_role": role}
     server = {"head": {"node": THERE, "addresses": head}}
-    found = Stack(json.dumps(entry), json.dumps(server)).settings["addresses"]
+    found = read_vllm_config(json.dumps(entry), json.dumps(server))[1]["addresses"]
     return {key: address for key, address in found.items() if address}
 
 

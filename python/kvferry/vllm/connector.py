@@ -29,7 +29,7 @@ class KvFerryConnector(InScheduler, InRank):
         self._settings = Settings(self._kv_transfer_config)
         self._instance = layout.Instance(vllm_config, kv_cache_config, self._settings)
         stack = self._settings.stack(vllm_config)
-        if stack.offloaders:
+        if self._settings.offloads:
             layout.check_offloadable(kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
             self._start_scheduler(stack)

@@ -12,7 +12,7 @@ from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash, to_event_extra
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
-from kvferry._native import SchedulerSide
+from kvferry.connectors import Removed, SchedulerSide
 from kvferry.vllm.layout import Instance
 from kvferry.vllm.request import Prompt
 
@@ -44,24 +44,25 @@ class Events:
         return events
 
     def _collect(self, request: Request | None, prompt: Prompt | None) -> None:
-        for tier, group, positions, removed in self._side.take_store_events():
+        for event in self._side.take_store_events():
+            tier, group = event.tier, event.group
             step, rest = divmod(
                 self._instance.groups[group].tokens_per_block, self._instance.hash_tokens
             )
             if rest:
                 continue  # Its blocks have no hashes of their own, so vLLM tells of none either.
-            if removed:
-                self._removed(tier, group, removed)
+            if isinstance(event, Removed):
+                self._removed(tier, group, event.hashes)
             elif request and prompt:
                 keys = prompt.block_hashes(0)[step - 1 :: step]
                 hashes = request.block_hashes[step - 1 :: step]
                 self._hash_bytes = len(hashes[0])
                 self._originals |= {
                     (tier, group, keys[at]): hashes[at]
-                    for at in positions
+                    for at in event.positions
                     if keys[at] != hashes[at]
                 }
-                self._stored(tier, group, request, hashes, range(positions[0], positions[-1] + 1))
+                self._stored(tier, group, request, hashes, event.positions)
 
     def _removed(self, tier: str, group: int, keys: list[bytes]) -> None:
         hashes = (self._originals.pop((tier, group, key), key[: self._hash_bytes]) for key in keys)

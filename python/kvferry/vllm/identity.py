@@ -10,7 +10,7 @@ from vllm.lora.request import LoRARequest
 
 from kvferry._errors import Error
 from kvferry._logs import logger
-from kvferry._native import SchedulerSide
+from kvferry.connectors import SchedulerSide
 from kvferry.vllm import facets
 from kvferry.vllm.settings import Settings
 

@@ -21,8 +21,7 @@ from vllm.v1.kv_cache_interface import (
     MLAAttentionSpec,
 )
 
-from kvferry._layout import Attention, Group, Layer
-from kvferry._native import Cache
+from kvferry import Attention, Cache, Group, Layer, connectors
 from kvferry.vllm.settings import Settings, config_error
 
 _NULL_BLOCK = 0
@@ -96,27 +95,27 @@ def _delta_product(channels: int, values: int, steps: int) -> list[tuple[str, in
     ]
 
 
-class Instance:
-    """What the scheduler and the ranks alike know of the cache. Its groups list no layers."""
+class Instance(connectors.Instance):
+    """What the scheduler and the ranks alike know of vLLM's cache."""
 
     def __init__(self, config: VllmConfig, cache: KVCacheConfig, settings: Settings) -> None:
         parallel = config.parallel_config
         for name in ("decode_context_parallel_size", "prefill_context_parallel_size"):
             if getattr(parallel, name) > 1:
                 raise config_error(f"context parallelism is not supported yet; set {name} to 1")
-        self.ranks: int = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+        self.ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         self.groups = [_group(group) for group in cache.transfer_groups]
-        self.hash_tokens: int = cache.hash_block_size or config.cache_config.block_size
+        self.hash_tokens = cache.hash_block_size or config.cache_config.block_size
         self.hashing = _hashing(config)
         self.elastic = settings.elastic
         # vLLM zeroes new blocks, and copies partial hits into them, before a step's first hook.
         copies = any(group.tokens_per_block > self.hash_tokens for group in self.groups)
-        self.zeroes_before_step: bool = cache.needs_kv_cache_zeroing or copies
+        self.zeroes_before_step = cache.needs_kv_cache_zeroing or copies
         # Decode reruns the prompt's last token. A state that has absorbed it cannot, and a window
         # that has moved past it has freed the oldest token that it attends to.
         self.stops_short = any(group.recurrent or group.window is not None for group in self.groups)
         # A drafter that looks further ahead rewrites the KV of the last few tokens.
-        self.withhold_tokens: int = max(int(self.stops_short), config.num_reprefillable_tokens)
+        self.withhold_tokens = max(int(self.stops_short), config.num_reprefillable_tokens)
         # After decoding, a state may lie in the block of an accepted draft, or lag behind a ring of
         # inputs. A window cannot be offered without the tokens that a drafter will rewrite.
         moves_state = config.speculative_config is not None or config.cache_config.use_replayssm

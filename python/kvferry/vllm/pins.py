@@ -6,7 +6,7 @@ from collections.abc import KeysView
 
 from vllm.v1.core.block_pool import BlockPool
 
-from kvferry._native import SchedulerSide
+from kvferry.connectors import SchedulerSide
 
 # The ranks let go within milliseconds, unless one hangs.
 _PATIENCE_SECONDS = 5
@@ -26,8 +26,9 @@ class Pins:
         return self._counts.keys()
 
     def update(self) -> None:
-        for request_id, pins, numbers in self._side.take_pins():
-            blocks = [self._pool.blocks[number] for number in numbers]
+        for change in self._side.take_pins():
+            request_id, pins = change.request, change.pinned
+            blocks = [self._pool.blocks[number] for table in change.blocks for number in table]
             if pins:
                 self._pool.touch(blocks)
             else:

@@ -9,7 +9,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
 )
 
-from kvferry._native import Cache, CudaEvent, Stack
+from kvferry import Cache, CudaEvent
+from kvferry.connectors import Stack
 from kvferry.vllm import layout
 from kvferry.vllm.messages import Reports, Step
 from kvferry.vllm.settings import Settings
@@ -81,13 +82,18 @@ class InRank(KVConnectorBase_V1):
         return CudaEvent(torch.cuda.current_stream(self._cuda_device))
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        loaded, failed, saved, report = self._worker.poll()
-        if report:
-            self._reports.append(report)
+        output = self._worker.poll()
+        if output.report:
+            self._reports.append(output.report)
+        saved: set[str] = set()
+        received: set[str] = set()
+        failed: set[str] = set()
+        for completion in output.completions:
+            (saved if completion.outcome == "saved" else received).add(completion.request)
+            if completion.outcome == "load_failed":
+                failed.add(completion.request)
         return KVConnectorTransferResults(
-            finished_sending=set(saved),
-            finished_recving={*loaded, *failed},
-            failed_recving=set(failed),
+            finished_sending=saved, finished_recving=received, failed_recving=failed
         )
 
     def build_connector_worker_meta(self) -> Reports | None:

@@ -12,8 +12,9 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.utils import MROPE_POSITION_DELTA_KEY
 from vllm.v1.request import Request
 
+from kvferry import connectors
 from kvferry.vllm.identity import Identity
-from kvferry.vllm.routing import Place, place_of
+from kvferry.vllm.routing import place_of
 
 _CHILD_ID = re.compile(r"\d+_(.+)", re.DOTALL)
 # The transfer param that lists a prompt's media, for a decode that gets only their placeholders.
@@ -25,17 +26,14 @@ Medium = tuple[str, int, int]
 """An item's identifier, first token and length."""
 
 
-class Prompt:
-    """Rust calls the methods of a request's view, and only when it needs the answer."""
-
+class Prompt(connectors.Request):
     def __init__(self, request: Request, identity: Identity) -> None:
-        self.id: str = request.request_id
+        self.id = request.request_id
         self._request, self._identity = request, identity
         self._clients_salt = request.cache_salt or None
         self._absent_media: list[Medium] = []
         self.absent_until: float = 0
         """Tokens before this one cannot be computed here, since their media did not come."""
-        self.is_offerable = True
 
         params = request.kv_transfer_params or {}
         if not request.mm_features and (
@@ -84,7 +82,7 @@ class Prompt:
         return int(self._request.num_tokens)
 
     @property
-    def place(self) -> Place:
+    def place(self) -> connectors.Place:
         return place_of(self.id)
 
     def digest(self, tokens: int) -> bytes | None:

@@ -1,10 +1,12 @@
 """What a vLLM request's id and params say of its place in a handoff."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm import envs
 from vllm.v1.request import Request
+
+from kvferry.connectors import Place
 
 _SAMPLE = re.compile(r"([0-9]{1,9})_(.+)", re.DOTALL)
 _RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
@@ -13,12 +15,6 @@ _FROM_HEADER = re.compile(r"cmpl-(.+)-([0-9]{1,9})|(?:chatcmpl|generate-tokens)-
 # The param that names the one request of a response which the other params are meant for.
 _FIRST_TURN = "kvferry_first_turn"
 _ROUTERS_PREFIX = "___prefill_addr_"
-
-
-class Place(NamedTuple):
-    call: str
-    prompt: int
-    sample: int
 
 
 def _without_suffix(request_id: str) -> str:

@@ -19,7 +19,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from kvferry import _logs
-from kvferry._native import Stack
+from kvferry.connectors import Completion, Source, Stack
 from kvferry.vllm import hooks, layout, routing
 from kvferry.vllm.events import Events
 from kvferry.vllm.identity import Identity
@@ -52,7 +52,7 @@ class _Live:
     is_doomed: bool = False
     preemptions: int = 0
     local_tokens: int = 0
-    sources: list[tuple[str | None, int]] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)
 
 
 class InScheduler(KVConnectorBase_V1, SupportsHMA):
@@ -62,7 +62,7 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
     _instance: layout.Instance
 
     def _start_scheduler(self, stack: Stack) -> None:
-        self._offloads = bool(stack.offloaders)
+        self._offloads = self._settings.offloads
         self._scheduler = stack.scheduler(self._instance)
         self._live: dict[str, _Live] = {}
         self._has_kv = self._is_paused = self._is_making_room = False
@@ -230,8 +230,8 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
         split: Counter[CacheHitSource] = Counter()
-        for tier, tokens in self._live[request.request_id].sources:
-            split[_SOURCES[tier]] += tokens
+        for source in self._live[request.request_id].sources:
+            split[_SOURCES[source.tier]] += source.tokens
         return dict(split)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
@@ -300,12 +300,12 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         completed = request.status in _COMPLETED and not (live and live.is_doomed)
         if not completed and request.request_id in self._pins.requests:
             self._pins.aborted.add(request.request_id)
-        held, params = self._scheduler.finished(
-            prompt,
-            self._transferred(block_ids) if completed else None,
-            settled if live else 0,
-            request.num_in_flight_tokens,
-        )
+        if completed:
+            tables, in_flight = self._transferred(block_ids), request.num_in_flight_tokens
+            end = self._scheduler.finished(prompt, tables, settled if live else 0, in_flight)
+        else:
+            end = self._scheduler.aborted(prompt)
+        held, params = end.blocks == "after_save", end.params
         if self._events:
             self._events.finished(request, prompt)
         if live and live.offered:
@@ -332,9 +332,10 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         self._absorb(connector_output.kv_connector_worker_meta)
         for request_id in connector_output.finished_recving or ():
-            self._scheduler.loaded(request_id, request_id in connector_output.failed_recving)
+            failed = request_id in connector_output.failed_recving
+            self._scheduler.completed(Completion(request_id, "load_failed" if failed else "loaded"))
         for request_id in connector_output.finished_sending or ():
-            self._scheduler.saved(request_id)
+            self._scheduler.completed(Completion(request_id, "saved"))
 
     def reset_cache(self) -> bool:
         self.identity.cache_reset()

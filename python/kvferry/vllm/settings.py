@@ -14,7 +14,8 @@ from vllm.utils.network_utils import get_ip
 
 from kvferry._config import plain
 from kvferry._errors import of_kind
-from kvferry._native import Stack
+from kvferry._native import read_vllm_config
+from kvferry.connectors import Stack
 from kvferry.vllm import _SCHEDULERS_HOST, _SIDE_CHANNEL_HOST
 
 
@@ -36,13 +37,14 @@ class Settings:
             "kv_connector_extra_config": plain(config.kv_connector_extra_config),
         }
         # Only the whole server's config says which allocator holds the cache.
-        settings = self._stack(stable_pool=True).settings
+        _, settings = self._read(stable_pool=True)
         self.model_name: str | None = settings["model_name"]
         self.hash_all_weights: bool = settings["hash_all_weights"]
         self.elastic: bool = settings["elastic"]
         self.stream_layers: bool = settings["stream_layers"]
         self.unpinned: bool = settings["unpinned"]
         self.is_bidirectional: bool = settings["is_bidirectional"]
+        self.offloads: bool = settings["offloads"]
         self.has_disk: bool = settings["has_disk"]
         self.has_tiers: bool = self.has_disk or settings["has_peers"]
         """Whether a store looks for KV that another process may have computed."""
@@ -67,16 +69,16 @@ class Settings:
         }
         may_span_hosts = parallel.use_ray or parallel.nnodes_within_dp > 1
         if not may_span_hosts or not parallel_state.model_parallel_is_initialized():
-            return self._stack(**server)
+            return self._read(**server)[0]
         schedulers = os.environ.get(_SCHEDULERS_HOST)
-        addresses = self._stack(**server, side_channel_host=schedulers).settings["addresses"]
+        addresses = self._read(**server, side_channel_host=schedulers)[1]["addresses"]
         head = _from_rank_0({"node": _node(parallel), "addresses": addresses})
         own = os.environ.get(_SIDE_CHANNEL_HOST, schedulers)
-        return self._stack(**server, side_channel_host=own, head=head)
+        return self._read(**server, side_channel_host=own, head=head)[0]
 
-    def _stack(self, **server: object) -> Stack:
+    def _read(self, **server: object) -> tuple[Stack, dict[str, Any]]:
         server["on_gpu"] = current_platform.device_type != "cpu"
-        return Stack(json.dumps(self._entry), json.dumps(server))
+        return read_vllm_config(json.dumps(self._entry), json.dumps(server))
 
 
 def _node(parallel: ParallelConfig) -> Any:

@@ -1,277 +1,182 @@
-//! The two sides of a stack, as the vLLM adapter drives them.
+//! The two sides of a stack. Their doc comments are Python's docstrings.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 
 use kvferry::connectors::{
-    self, Allocation, Blocks, Completion, Finish, Message, Outcome, Params, PinChange, Place,
-    Progress, Stat, StoreEvent, Tier,
+    self, Allocation, Completion, Finish, Message, Outcome, Progress, Request as _,
 };
 use kvferry::layout::BlockId;
-use kvferry::{Digest, Error, ErrorKind, Fingerprint};
-use parking_lot::Mutex;
+use kvferry::{Error, ErrorKind, Role};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyTuple};
 
 use super::params::to_params;
+use super::request::Request;
+use super::results::{self, Object};
+use super::running::Running;
 use crate::cache::Cache;
-use crate::engine::{Facets, to_digest, to_fingerprint, to_python};
+use crate::engine::{Facets, to_fingerprint, to_tables};
 use crate::errors::raise;
 use crate::memory::CudaEvent;
+use crate::numbers::argument;
 
-type Tables = Vec<Vec<BlockId>>;
+type Objects<'py> = PyResult<Vec<Bound<'py, PyAny>>>;
 
-/// A tier, a group, the places in its table that were stored, and the hashes that were removed.
-type Change = (&'static str, usize, Vec<u32>, Vec<[u8; 32]>);
-
-/// A worker side's report, and why each of its failed loads failed: vLLM itself carries only ids.
+/// A worker side's report, and why each of its failed loads failed: a host may carry only ids.
 type Report = (Message, Vec<(String, Error)>);
 
 fn encode(report: &Report) -> PyResult<Vec<u8>> {
     Ok(Message::encode(report).map_err(raise)?.as_bytes().into())
 }
 
-/// A block hash as it is, so that events can give it back. Users' disks have these as their keys.
-fn padded(hash: &[u8]) -> PyResult<Digest> {
-    let mut bytes = hash.to_vec();
-    bytes.resize(hash.len().max(size_of::<Digest>()), 0);
-    to_digest(&bytes)
+fn tables(blocks: &Bound<'_, PyAny>) -> PyResult<Vec<Vec<BlockId>>> {
+    to_tables(&blocks.extract::<Vec<_>>()?)
 }
 
-/// A side until it is shut down, and what it had counted when last asked.
-struct Side<T: Send> {
-    /// Never contended, since Python lends a side's class out exclusively. It makes `T` shareable.
-    running: Mutex<Option<T>>,
-    reported: HashMap<String, u64>,
+/// A `kvferry.connectors.Completion`.
+#[derive(FromPyObject)]
+struct CompletionSpec {
+    request: String,
+    outcome: String,
 }
 
-impl<T: Send> Side<T> {
-    fn new(side: T) -> Self {
-        Self { running: Mutex::new(Some(side)), reported: HashMap::new() }
-    }
-
-    fn get(&mut self) -> PyResult<&mut T> {
-        let stopped = || raise(Error::new(ErrorKind::EngineStopped, "the connector has shut down"));
-        self.running.get_mut().as_mut().ok_or_else(stopped)
-    }
-
-    /// How each statistic has moved since the last call, keyed `name,label=value,...`.
-    fn changes(&mut self, stats: Vec<Stat>) -> HashMap<String, i64> {
-        let change = |stat: Stat| {
-            let mut key = format!("{},connector={}", stat.name, stat.connector);
-            key.extend(stat.labels.iter().map(|(label, value)| format!(",{label}={value}")));
-            let before = self.reported.insert(key.clone(), stat.value);
-            (before != Some(stat.value))
-                .then(|| (key, stat.value.wrapping_sub(before.unwrap_or(0)).cast_signed()))
-        };
-        stats.into_iter().filter_map(change).collect()
-    }
-
-    fn shutdown(&mut self, py: Python<'_>) {
-        let side = self.running.get_mut().take();
-        py.detach(|| drop(side));
-    }
-}
-
-impl<T: Send> Drop for Side<T> {
-    fn drop(&mut self) {
-        Python::try_attach(|py| self.shutdown(py));
-    }
-}
-
-/// A `kvferry.vllm.request.Prompt`. What its methods raise is kept until the connector returns.
-struct Request<'py> {
-    object: Bound<'py, PyAny>,
-    id: String,
-    tokens: u32,
-    raised: RefCell<Option<PyErr>>,
-}
-
-impl<'py> Request<'py> {
-    /// Runs `call` on a view of `object`.
-    fn lend<T>(object: Bound<'py, PyAny>, call: impl FnOnce(&Self) -> T) -> PyResult<T> {
-        let id = object.getattr("id")?.extract()?;
-        let tokens = object.getattr("tokens")?.extract()?;
-        let request = Self { object, id, tokens, raised: RefCell::default() };
-        let result = call(&request);
-        request.raised.into_inner().map_or(Ok(result), Err)
-    }
-
-    fn ask<T: Default>(&self, call: impl FnOnce(&Bound<'py, PyAny>) -> PyResult<T>) -> T {
-        call(&self.object).unwrap_or_else(|error| {
-            self.raised.replace(Some(error));
-            T::default()
-        })
-    }
-}
-
-impl connectors::Request for Request<'_> {
-    fn id(&self) -> &str {
-        &self.id
-    }
-
-    fn tokens(&self) -> u32 {
-        self.tokens
-    }
-
-    fn digest(&self, tokens: u32) -> Option<Digest> {
-        self.ask(|object| {
-            let bytes: Option<PyBackedBytes> =
-                object.call_method1("digest", (tokens,))?.extract()?;
-            bytes.map(|bytes| to_digest(&bytes)).transpose()
-        })
-    }
-
-    fn prefix_digests(&self, ends: &[u32]) -> Vec<Digest> {
-        self.ask(|object| {
-            let digests: Vec<PyBackedBytes> =
-                object.call_method1("prefix_digests", (ends,))?.extract()?;
-            digests.iter().map(|bytes| to_digest(bytes)).collect()
-        })
-    }
-
-    fn block_hashes(&self, first: usize) -> Vec<Digest> {
-        self.ask(|object| {
-            let hashes: Vec<PyBackedBytes> =
-                object.call_method1("block_hashes", (first,))?.extract()?;
-            hashes.iter().map(|hash| padded(hash)).collect()
-        })
-    }
-
-    fn family(&self) -> Option<String> {
-        self.ask(|object| object.call_method0("family")?.extract())
-    }
-
-    fn facets(&self) -> Option<Fingerprint> {
-        self.ask(|object| {
-            let facets: Option<Facets> = object.call_method0("facets")?.extract()?;
-            facets.map(to_fingerprint).transpose()
-        })
-    }
-
-    fn place(&self) -> Option<Place> {
-        self.ask(|object| {
-            let (call, prompt, sample): (String, _, _) = object.getattr("place")?.extract()?;
-            Ok(Some(Place::new(call, prompt, sample)))
-        })
-    }
-
-    fn is_offerable(&self) -> bool {
-        self.ask(|object| object.getattr("is_offerable")?.extract())
-    }
-}
-
-/// See `kvferry::connectors::SchedulerSide`.
-#[pyclass(module = "kvferry._native")]
+/// Decides what is loaded and saved. It sees block ids, never memory, and no call waits.
+/// Block tables are always one for each group, from token 0 on. One thread at a time may call it.
+#[pyclass(module = "kvferry.connectors")]
 pub struct SchedulerSide {
-    side: Side<Box<dyn connectors::SchedulerSide>>,
+    side: Running<Box<dyn connectors::SchedulerSide>>,
     /// The first error of each load that has yet to end on its other ranks.
     failures: HashMap<String, Error>,
 }
 
 impl SchedulerSide {
     pub(super) fn new(side: Box<dyn connectors::SchedulerSide>) -> Self {
-        Self { side: Side::new(side), failures: HashMap::new() }
+        Self { side: Running::new(side), failures: HashMap::new() }
+    }
+
+    fn finish<'py>(&mut self, request: Bound<'py, PyAny>, finish: Finish<'_>) -> Object<'py> {
+        let (py, side) = (request.py(), self.side.get()?);
+        results::finished(py, Request::lend(request, |request| side.finished(request, finish))?)
     }
 }
 
 #[pymethods]
 impl SchedulerSide {
-    /// Returns how many tokens to cut from the prompt.
-    fn arrived(&mut self, request: Bound<'_, PyAny>, params: Bound<'_, PyDict>) -> PyResult<u32> {
-        let (side, params) = (self.side.get()?, to_params(&params));
+    /// A request has joined the queue, with its client's `params`, which may be anything.
+    /// Returns how many tokens to cut from the prompt's end, since another instance computes them.
+    #[pyo3(signature = (request, params=None))]
+    fn arrived(
+        &mut self,
+        request: Bound<'_, PyAny>,
+        params: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<u32> {
+        let (side, params) = (self.side.get()?, params.map(to_params).unwrap_or_default());
         Request::lend(request, |request| side.arrived(request, &params).withhold_tokens)
     }
 
-    fn lookup(&mut self, request: Bound<'_, PyAny>, have: Vec<u32>) -> PyResult<Option<u32>> {
-        let side = self.side.get()?;
+    /// How many tokens it can add to the host's own prefix hit, which `have` gives for each group.
+    /// `None` means that it does not know yet: run a step, and ask again.
+    #[pyo3(signature = (request, have=None))]
+    fn lookup(
+        &mut self,
+        request: Bound<'_, PyAny>,
+        have: Option<Vec<i64>>,
+    ) -> PyResult<Option<u32>> {
+        let have = have.into_iter().flatten().map(|tokens| argument("a hit", tokens));
+        let (side, have) = (self.side.get()?, have.collect::<PyResult<Vec<_>>>()?);
         Request::lend(request, |request| side.lookup(request, &have).map(|supply| supply.tokens))
     }
 
-    /// Returns each share's tier, if it is from a store, and its tokens.
-    fn allocated(
+    /// The request has its blocks, and wants `tokens` of what `lookup` offered. Call it even for
+    /// none. For any, each rank completes one load, and the result says whose tokens they are.
+    fn allocated<'py>(
         &mut self,
-        request: Bound<'_, PyAny>,
-        tables: Tables,
-        tokens: u32,
-    ) -> PyResult<Vec<(Option<&'static str>, u32)>> {
-        let (side, allocation) = (self.side.get()?, Allocation::new(&tables, tokens));
+        request: Bound<'py, PyAny>,
+        blocks: &Bound<'_, PyAny>,
+        tokens: i64,
+    ) -> Objects<'py> {
+        let (py, side, tables) = (request.py(), self.side.get()?, tables(blocks)?);
+        let allocation = Allocation::new(&tables, argument("tokens", tokens)?);
         let sources = Request::lend(request, |request| side.allocated(request, allocation))?;
-        Ok(sources.iter().map(|source| (source.tier.map(Tier::name), source.tokens)).collect())
+        sources.into_iter().map(|source| results::source(py, source)).collect()
     }
 
+    /// The running request with this id has lost its blocks. The step being built may reuse them.
     fn preempted(&mut self, request: &str) -> PyResult<()> {
         self.side.get().map(|side| side.preempted(request))
     }
 
-    /// `tables` is called with the request's id, and only if they are needed.
+    /// The step being built computes the request's tokens from `start` up to `end`. Most steps do
+    /// not need its `blocks`, so they may be a function, which is called with the request's id.
     fn computed(
         &mut self,
         request: Bound<'_, PyAny>,
-        start: u32,
-        end: u32,
-        tables: Bound<'_, PyAny>,
+        start: i64,
+        end: i64,
+        blocks: Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        let side = self.side.get()?;
+        let (side, tokens) = (self.side.get()?, argument("start", start)?..argument("end", end)?);
+        if start > end {
+            return Err(raise(Error::invalid(format!("start is {start}, past the end, {end}"))));
+        }
         Request::lend(request, |request| {
-            let fetch = || request.ask(|_| tables.call1((&request.id,))?.extract());
-            side.computed(request, Progress::new(start..end, &fetch));
+            let fetch = || {
+                request.ask(|_| match blocks.is_callable() {
+                    true => tables(&blocks.call1((request.id(),))?),
+                    false => tables(&blocks),
+                })
+            };
+            side.computed(request, Progress::new(tokens, &fetch));
         })
     }
 
-    /// Returns whether the blocks are held for a save, and the params for the client. A request
-    /// without `tables` was aborted.
+    /// The request has run to its end. The KV of its first `settled_tokens` is final, and a step in
+    /// flight may compute `in_flight_tokens` more. The result says when its blocks may be freed.
+    #[pyo3(signature = (request, blocks, settled_tokens, in_flight_tokens=0))]
     fn finished<'py>(
         &mut self,
         request: Bound<'py, PyAny>,
-        tables: Option<Tables>,
-        settled_tokens: u32,
-        in_flight_tokens: u32,
-    ) -> PyResult<(bool, Bound<'py, PyAny>)> {
-        let (py, side) = (request.py(), self.side.get()?);
-        let finish = tables.as_ref().map_or(Finish::aborted(), |tables| {
-            Finish::ran_to_end(tables, settled_tokens).in_flight(in_flight_tokens)
-        });
-        let finished = Request::lend(request, |request| side.finished(request, finish))?;
-        let params = finished.params.unwrap_or_else(|error| {
-            tracing::error!(%error, "a finished request gets no transfer params");
-            Params::new()
-        });
-        Ok((finished.blocks == Blocks::AfterSave, to_python(py, &params)?))
+        blocks: &Bound<'_, PyAny>,
+        settled_tokens: i64,
+        in_flight_tokens: i64,
+    ) -> Object<'py> {
+        let tables = tables(blocks)?;
+        let finish = Finish::ran_to_end(&tables, argument("settled_tokens", settled_tokens)?);
+        self.finish(request, finish.in_flight(argument("in_flight_tokens", in_flight_tokens)?))
     }
 
+    /// The request was aborted, failed or was rejected, at whatever stage. Nothing more of it is
+    /// saved or offered. The result says when its blocks may be freed.
+    fn aborted<'py>(&mut self, request: Bound<'py, PyAny>) -> Object<'py> {
+        self.finish(request, Finish::aborted())
+    }
+
+    /// What every rank's `begin_step` must get. Keep running steps, empty if need be, while any
+    /// request waits for a completion. If it raises, the stack has failed for good.
     fn build_step(&mut self) -> PyResult<Vec<u8>> {
         Ok(self.side.get()?.build_step().map_err(raise)?.as_bytes().into())
     }
 
-    /// Returns each change's request, whether it pins or unpins, and its blocks.
-    fn take_pins(&mut self) -> PyResult<Vec<(String, bool, Vec<BlockId>)>> {
-        let flat = |change| match change {
-            PinChange::Pin { request, blocks } => (request.to_string(), true, blocks.concat()),
-            PinChange::Unpin { request, blocks } => (request.to_string(), false, blocks.concat()),
-        };
-        Ok(self.side.get()?.take_pins().into_iter().map(flat).collect())
+    /// The pins that have begun and ended since the last call, in order. Call it at start-up, and
+    /// after each `build_step` before freeing any block. A host that never does gets no streaming.
+    fn take_pins<'py>(&mut self, py: Python<'py>) -> Objects<'py> {
+        self.side.get()?.take_pins().into_iter().map(|it| results::pin_change(py, it)).collect()
     }
 
-    fn reclaim(&mut self, blocks: u32) -> PyResult<bool> {
-        self.side.get().map(|side| side.reclaim(blocks))
+    /// The host lacks about so many blocks, so holds that only wait for a next turn should end.
+    /// Returns whether blocks are about to be freed.
+    fn reclaim(&mut self, blocks: i64) -> PyResult<bool> {
+        Ok(self.side.get()?.reclaim(argument("blocks", blocks)?))
     }
 
-    /// Call it after each `finished`, since what was stored is then of that request.
-    fn take_store_events(&mut self) -> PyResult<Vec<Change>> {
-        let flat = |event| match event {
-            StoreEvent::Stored { tier, group, positions, .. } => {
-                Some((tier.name(), group, positions.collect(), Vec::new()))
-            }
-            StoreEvent::Removed { tier, group, hashes, .. } => {
-                Some((tier.name(), group, Vec::new(), hashes.iter().map(|hash| hash.0).collect()))
-            }
-            _ => None,
-        };
-        Ok(self.side.get()?.take_store_events().into_iter().filter_map(flat).collect())
+    /// What its stores have gained and lost since the last call, in order. The first call turns
+    /// these events on.
+    fn take_store_events<'py>(&mut self, py: Python<'py>) -> Objects<'py> {
+        let events = self.side.get()?.take_store_events();
+        events.into_iter().filter_map(|event| results::store_event(py, event).transpose()).collect()
     }
 
+    /// Takes one rank's report, before any completion that came with it.
     fn absorb(&mut self, report: &[u8]) -> PyResult<()> {
         let (report, failures): Report = Message::from(report.to_vec()).decode().map_err(raise)?;
         for (request, error) in failures {
@@ -280,106 +185,162 @@ impl SchedulerSide {
         self.side.get()?.absorb(&report).map_err(raise)
     }
 
-    fn loaded(&mut self, request: &str, failed: bool) -> PyResult<()> {
-        let outcome = match (failed, self.failures.remove(request)) {
-            (false, _) => Outcome::Loaded,
-            (true, Some(error)) => Outcome::LoadFailed(error),
-            (true, None) => {
-                Outcome::LoadFailed(Error::new(ErrorKind::Transport, "no rank reported a cause"))
+    /// Every rank has given this completion. One that it does not wait for is ignored.
+    fn completed(&mut self, completion: CompletionSpec) -> PyResult<()> {
+        let CompletionSpec { request, outcome } = completion;
+        let unreported = || Error::new(ErrorKind::Transport, "no rank reported a cause");
+        let outcome = match outcome.as_str() {
+            "saved" => Outcome::Saved,
+            "loaded" => {
+                self.failures.remove(&request);
+                Outcome::Loaded
+            }
+            "load_failed" => {
+                Outcome::LoadFailed(self.failures.remove(&request).unwrap_or_else(unreported))
+            }
+            _ => {
+                return Err(raise(Error::invalid(format!(
+                    "the outcome is {outcome:?}; it must be \"loaded\", \"load_failed\" or \"saved\""
+                ))));
             }
         };
         self.side.get().map(|side| side.completed(&Completion::new(request, outcome)))
     }
 
-    fn saved(&mut self, request: &str) -> PyResult<()> {
-        self.side.get().map(|side| side.completed(&Completion::new(request, Outcome::Saved)))
-    }
-
+    /// Forgets all KV computed so far, as when the weights change. A load under way still ends.
     fn reset(&mut self) -> PyResult<()> {
         self.side.get().map(|side| side.reset())
     }
 
+    /// Says what computes the KV from now on. Call it before the first request, and after each
+    /// `reset`. Until then, a store uses neither its disk nor its peers.
     fn identify(&mut self, facets: Facets) -> PyResult<()> {
         let fingerprint = to_fingerprint(facets)?;
         self.side.get().map(|side| side.identify(&fingerprint))
     }
 
+    /// The host has begun to pause, and waits for every request's blocks; or it has resumed.
     fn set_paused(&mut self, paused: bool) -> PyResult<()> {
         self.side.get().map(|side| side.set_paused(paused))
     }
 
-    fn stat_changes(&mut self) -> PyResult<HashMap<String, i64>> {
-        let stats = self.side.get()?.stats();
-        Ok(self.side.changes(stats))
+    /// What it has counted since it started.
+    fn stats<'py>(&mut self, py: Python<'py>) -> Objects<'py> {
+        let latest = self.side.get()?.stats();
+        self.side.stats(py, latest)
     }
 
+    /// How far each statistic has moved since the last call, keyed `name,label=value,...`.
+    fn stat_changes(&mut self) -> PyResult<HashMap<String, i64>> {
+        let latest = self.side.get()?.stats();
+        Ok(self.side.changes(latest))
+    }
+
+    /// Ends all its work. Any later call but this raises `EngineStoppedError`.
     fn shutdown(&mut self, py: Python<'_>) {
         self.side.shutdown(py);
     }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&mut self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) {
+        self.shutdown(py);
+    }
 }
 
-/// The requests loaded, failed and saved, and a report for the scheduler side.
-type Polled = (Vec<String>, Vec<String>, Vec<String>, Vec<u8>);
-
-/// See `kvferry::connectors::WorkerSide`.
-#[pyclass(module = "kvferry._native")]
-pub struct WorkerSide(Side<Box<dyn connectors::WorkerSide>>);
+/// Moves one rank's bytes. A step is `begin_step`, `start_loads`, the forward pass and
+/// `start_saves`. One thread at a time may call it.
+#[pyclass(module = "kvferry.connectors")]
+pub struct WorkerSide {
+    side: Running<Box<dyn connectors::WorkerSide>>,
+    role: Role,
+}
 
 impl WorkerSide {
-    pub(super) fn new(side: Box<dyn connectors::WorkerSide>) -> Self {
-        Self(Side::new(side))
+    pub(super) fn new(side: Box<dyn connectors::WorkerSide>, role: Role) -> Self {
+        Self { side: Running::new(side), role }
     }
 }
 
 #[pymethods]
 impl WorkerSide {
+    /// Takes the rank's cache. Returns a report for `absorb`, best delivered before the first step.
     fn register(&mut self, py: Python<'_>, cache: &Cache) -> PyResult<Vec<u8>> {
-        let side = self.0.get()?;
+        cache.check_defaults(self.role).map_err(raise)?;
+        let side = self.side.get()?;
         encode(&(py.detach(|| side.register(cache.memory.clone())).map_err(raise)?, Vec::new()))
     }
 
+    /// Lets go of the cache, if it has one. Loads and saves that this ends still complete once.
     fn deregister(&mut self, py: Python<'_>) -> PyResult<()> {
-        let side = self.0.get()?;
+        let side = self.side.get()?;
         py.detach(|| side.deregister()).map_err(raise)
     }
 
+    /// Takes what `build_step` gave, before that step writes the cache. It may wait for local
+    /// copies out of blocks that the step reuses, but never for the network.
     fn begin_step(&mut self, py: Python<'_>, metadata: &[u8]) -> PyResult<()> {
-        let (side, metadata) = (self.0.get()?, Message::from(metadata.to_vec()));
+        let (side, metadata) = (self.side.get()?, Message::from(metadata.to_vec()));
         py.detach(|| side.begin_step(&metadata)).map_err(raise)
     }
 
+    /// Starts the step's loads, which write nothing until `after` has completed.
+    #[pyo3(signature = (after=None))]
     fn start_loads(&mut self, after: Option<&CudaEvent>) -> PyResult<()> {
-        self.0.get().map(|side| side.start_loads(after.map(CudaEvent::shared)))
+        self.side.get().map(|side| side.start_loads(after.map(CudaEvent::shared)))
     }
 
+    /// The step's KV in this layer is whole once `after` has completed. A host need not say so.
+    #[pyo3(signature = (layer, after=None))]
     fn layer_written(&mut self, layer: &str, after: Option<&CudaEvent>) -> PyResult<()> {
-        self.0.get().map(|side| side.layer_written(layer, after.map(CudaEvent::shared)))
+        self.side.get().map(|side| side.layer_written(layer, after.map(CudaEvent::shared)))
     }
 
+    /// Starts the step's saves, which read nothing until `after` has completed.
+    #[pyo3(signature = (after=None))]
     fn start_saves(&mut self, after: Option<&CudaEvent>) -> PyResult<()> {
-        self.0.get().map(|side| side.start_saves(after.map(CudaEvent::shared)))
+        self.side.get().map(|side| side.start_saves(after.map(CudaEvent::shared)))
     }
 
-    fn poll(&mut self) -> PyResult<Polled> {
-        let output = self.0.get()?.poll().map_err(raise)?;
-        let (mut loaded, mut failures, mut saved) = (Vec::new(), Vec::new(), Vec::new());
-        for Completion { request, outcome, .. } in output.completions {
-            match outcome {
-                Outcome::Loaded => loaded.push(request.to_string()),
-                Outcome::LoadFailed(error) => failures.push((request.to_string(), error)),
-                Outcome::Saved => saved.push(request.to_string()),
-            }
-        }
-        let failed = failures.iter().map(|(request, _)| request.clone()).collect();
-        Ok((loaded, failed, saved, encode(&(output.report, failures))?))
+    /// What has ended since the last call. It never waits, and may be called between steps.
+    /// If it raises, the stack has failed for good, and may still touch the cache.
+    fn poll<'py>(&mut self, py: Python<'py>) -> Object<'py> {
+        let output = self.side.get()?.poll().map_err(raise)?;
+        let failure = |completion: &Completion| match &completion.outcome {
+            Outcome::LoadFailed(error) => Some((completion.request.to_string(), error.clone())),
+            _ => None,
+        };
+        let failures = output.completions.iter().filter_map(failure).collect();
+        results::output(py, &output.completions, encode(&(output.report, failures))?)
     }
 
+    /// What it has counted since it started.
+    fn stats<'py>(&mut self, py: Python<'py>) -> Objects<'py> {
+        let latest = self.side.get()?.stats();
+        self.side.stats(py, latest)
+    }
+
+    /// How far each statistic has moved since the last call, keyed `name,label=value,...`.
     fn stat_changes(&mut self) -> PyResult<HashMap<String, i64>> {
-        let stats = self.0.get()?.stats();
-        Ok(self.0.changes(stats))
+        let latest = self.side.get()?.stats();
+        Ok(self.side.changes(latest))
     }
 
+    /// Ends all its work and lets go of the cache. Any later call but this raises
+    /// `EngineStoppedError`.
     fn shutdown(&mut self, py: Python<'_>) {
-        self.0.shutdown(py);
+        self.side.shutdown(py);
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&mut self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) {
+        self.shutdown(py);
     }
 }

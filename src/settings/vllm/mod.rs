@@ -60,12 +60,11 @@ pub struct Settings {
     options: Options,
     unpinned: bool,
     is_bidirectional: bool,
+    offloads: bool,
     has_disk: bool,
     has_peers: bool,
     /// The names of the flags of vLLM's `KVCacheAccess`.
     cache_access: &'static [&'static str],
-    /// The names of the stack's offload connectors.
-    pub offloaders: Vec<String>,
     addresses: Addresses,
 }
 
@@ -124,10 +123,10 @@ impl Adapter {
             options: self.options.clone(),
             unpinned: self.unpinned,
             is_bidirectional: members.is_bidirectional,
+            offloads: !members.stores.is_empty(),
             has_disk: !members.disks.is_empty(),
             has_peers: members.has_peers,
             cache_access: self.cache_access(pinned, members.transfers.iter().any(may_map))?,
-            offloaders: members.stores.into_iter().map(|(name, _)| name).collect(),
             addresses: Addresses::of(&self.config),
         };
         Ok((connector, settings))
