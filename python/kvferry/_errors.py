@@ -96,5 +96,9 @@ class CancelledError(Error, kind="cancelled"):
     """The caller cancelled, or deregistered the cache."""
 
 
+class TimedOutError(CancelledError, TimeoutError):
+    """A blocking pull was cancelled at its `timeout`."""
+
+
 class EngineStoppedError(Error, kind="engine_stopped", remedy="restart"):
     """The engine has shut down or failed."""

@@ -1,16 +1,10 @@
 //! The engine, and what its calls take and return.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::AsRawFd;
-use std::pin::pin;
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::thread;
-use std::time::{Duration, Instant};
 
 use kvferry::layout::{BlockId, Wanted};
-use kvferry::{Advance, Digest, Error, Event, Fingerprint, Offer, Pull, Role, Whole};
-use parking_lot::Mutex;
+use kvferry::{Advance, Digest, Error, Fingerprint, Offer, Pull, Role, Whole};
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods};
 use serde::Serialize;
@@ -18,11 +12,12 @@ use serde::Serialize;
 use crate::cache::Cache;
 use crate::config::to_config;
 use crate::errors::{exception, raise};
-use crate::events::to_event;
+use crate::inbox::Inbox;
 use crate::memory::CudaEvent;
-use crate::numbers::{argument, block_table, setting};
+use crate::mock::transports_for;
+use crate::numbers::{argument, block_table, setting, to_duration, to_timeout};
 use crate::tickets::{Claim, Ticket, to_json, to_meeting};
-use crate::waiting::{SIGNAL_INTERVAL, interruptibly, unparker};
+use crate::waiting::interruptibly;
 
 /// A 32-byte digest of `data`, for offers and claims.
 #[pyfunction]
@@ -50,12 +45,6 @@ pub fn to_tables(tables: &[Bound<'_, PyAny>]) -> PyResult<Vec<Vec<BlockId>>> {
     tables.iter().map(block_table).collect()
 }
 
-fn to_duration(name: &str, seconds: f64) -> PyResult<Duration> {
-    Duration::try_from_secs_f64(seconds).map_err(|_| {
-        raise(Error::invalid(format!("{name} is {seconds}; it must be seconds, from 0")))
-    })
-}
-
 /// A `kvferry.Wanted`.
 #[derive(FromPyObject)]
 struct WantedSpec<'py> {
@@ -63,22 +52,34 @@ struct WantedSpec<'py> {
     blocks: Bound<'py, PyAny>,
 }
 
+fn to_pull(
+    claim: &Claim,
+    wanted: Vec<WantedSpec<'_>>,
+    after: Option<&CudaEvent>,
+    wait_for_attachment: bool,
+) -> PyResult<Pull> {
+    let wanted = wanted.into_iter().map(|WantedSpec { tokens, blocks }| {
+        match (tokens.start()?.try_into(), tokens.stop()?.try_into(), tokens.step()?) {
+            (Ok(start), Ok(end), 1) => Ok(Wanted::new(start..end, block_table(&blocks)?)),
+            _ => Err(raise(Error::invalid(format!("{tokens} is not a stretch of tokens")))),
+        }
+    });
+    let mut pull = Pull::new(&claim.0, wanted.collect::<PyResult<_>>()?);
+    if let Some(event) = after {
+        pull = pull.after(event.shared());
+    }
+    if wait_for_attachment {
+        pull = pull.wait_for_attachment();
+    }
+    Ok(pull)
+}
+
 /// The base of `kvferry.Engine`, which documents it.
 #[pyclass(frozen, subclass, module = "kvferry._native")]
 pub struct Engine {
     engine: Arc<kvferry::Engine>,
     role: Role,
-    /// Events that were taken from the engine just as a signal's handler raised.
-    undelivered: Mutex<VecDeque<Event>>,
-}
-
-impl Engine {
-    /// A handler that ran on the way back to the caller would drop the event, so those that are due
-    /// run here, where it can be kept for the next call.
-    fn deliver<'py>(&self, py: Python<'py>, event: Event) -> PyResult<Bound<'py, PyAny>> {
-        let object = to_event(py, event.clone()).and_then(|it| py.check_signals().map(|()| it));
-        object.inspect_err(|_| self.undelivered.lock().push_front(event))
-    }
+    inbox: Inbox,
 }
 
 #[pymethods]
@@ -104,9 +105,10 @@ impl Engine {
                 ))));
             }
         };
-        let config = to_config(py, config, secret)?;
-        let engine = Arc::new(py.detach(|| config.start(role)).map_err(raise)?);
-        Ok(Self { engine, role, undelivered: Mutex::default() })
+        let mut config = to_config(py, config, secret)?;
+        let transports = transports_for(&mut config);
+        let engine = Arc::new(py.detach(|| config.start_with(role, transports)).map_err(raise)?);
+        Ok(Self { inbox: Inbox::new(engine.clone(), &config.engine.limits), engine, role })
     }
 
     /// The `HOST:PORT` at which peers reach it.
@@ -305,20 +307,26 @@ impl Engine {
         after: Option<&CudaEvent>,
         wait_for_attachment: bool,
     ) -> PyResult<u64> {
-        let wanted = wanted.into_iter().map(|WantedSpec { tokens, blocks }| {
-            match (tokens.start()?.try_into(), tokens.stop()?.try_into(), tokens.step()?) {
-                (Ok(start), Ok(end), 1) => Ok(Wanted::new(start..end, block_table(&blocks)?)),
-                _ => Err(raise(Error::invalid(format!("{tokens} is not a stretch of tokens")))),
-            }
-        });
-        let mut pull = Pull::new(&claim.0, wanted.collect::<PyResult<_>>()?);
-        if let Some(event) = after {
-            pull = pull.after(event.shared());
-        }
-        if wait_for_attachment {
-            pull = pull.wait_for_attachment();
-        }
+        let pull = to_pull(claim, wanted, after, wait_for_attachment)?;
         self.engine.pull(pull).map(u64::from).map_err(raise)
+    }
+
+    /// As `pull`, but blocks until the pull has ended. Returns its `Pulled`, or raises its error.
+    ///
+    /// A signal or the `timeout` cancels the pull, and is raised once nothing writes the blocks.
+    /// It takes the events of this pull and of its claim, and leaves all others.
+    #[pyo3(signature = (claim, wanted, *, timeout=None, after=None, wait_for_attachment=false))]
+    fn pull_and_wait<'py>(
+        &self,
+        py: Python<'py>,
+        claim: &Claim,
+        wanted: Vec<WantedSpec<'_>>,
+        timeout: Option<f64>,
+        after: Option<&CudaEvent>,
+        wait_for_attachment: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let pull = to_pull(claim, wanted, after, wait_for_attachment)?;
+        self.inbox.pull(py, (claim.0.id(), pull), to_timeout(timeout)?)
     }
 
     /// Stops a pull. Its blocks are safe to reuse once its event has come.
@@ -328,8 +336,7 @@ impl Engine {
 
     /// The next event, if there is one now.
     fn poll<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let undelivered = self.undelivered.lock().pop_front();
-        undelivered.or_else(|| self.engine.poll()).map(|event| self.deliver(py, event)).transpose()
+        self.inbox.poll(py)
     }
 
     /// The next event, or `None` after `timeout` seconds or once the engine has stopped.
@@ -339,24 +346,7 @@ impl Engine {
         py: Python<'py>,
         timeout: Option<f64>,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let timeout = timeout
-            .filter(|seconds| *seconds != f64::INFINITY)
-            .map_or(Ok(Duration::MAX), |seconds| to_duration("timeout", seconds))?;
-        let (started, waker) = (Instant::now(), unparker());
-        loop {
-            py.check_signals()?;
-            let left = timeout.saturating_sub(started.elapsed());
-            if left.is_zero() || self.engine.has_stopped() || !self.undelivered.lock().is_empty() {
-                return self.poll(py);
-            }
-            // The future is not polled after the sleep, so the event that ends the sleep stays in
-            // the engine, and its descriptor readable, until the signals have been handled.
-            let mut next = pin!(self.engine.next_event());
-            if let Poll::Ready(event) = next.as_mut().poll(&mut Context::from_waker(&waker)) {
-                return event.map(|event| self.deliver(py, event)).transpose();
-            }
-            py.detach(|| thread::park_timeout(left.min(SIGNAL_INTERVAL)));
-        }
+        self.inbox.wait(py, to_timeout(timeout)?)
     }
 
     /// Whether it has shut down or failed, and ended its work. Events may be left to take.
@@ -366,7 +356,7 @@ impl Engine {
 
     /// A descriptor for `select` and its like: readable while events wait, and once it has stopped.
     fn fileno(&self) -> PyResult<i32> {
-        Ok(self.engine.event_fd()?.as_raw_fd())
+        Ok(self.inbox.descriptor()?)
     }
 
     /// Its holds, pulls and peers.

@@ -8,8 +8,10 @@ mod config;
 mod engine;
 mod errors;
 mod events;
+mod inbox;
 mod logs;
 mod memory;
+mod mock;
 mod numbers;
 mod stack;
 mod tickets;
@@ -33,6 +35,8 @@ mod _native {
     use crate::logs::Logs;
     #[pymodule_export]
     use crate::memory::CudaEvent;
+    #[pymodule_export]
+    use crate::mock::{Gate, Mock, Read, Script};
     #[pymodule_export]
     use crate::stack::{SchedulerSide, Stack, WorkerSide, read_vllm_config};
     #[pymodule_export]

@@ -1,6 +1,7 @@
-//! Python's integers as the engine's, with errors that name the one that does not fit.
+//! Python's numbers as the engine's, with errors that name the one that does not fit.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use kvferry::Error;
 use kvferry::layout::BlockId;
@@ -21,6 +22,18 @@ pub fn setting(name: &str, value: i64) -> PyResult<u32> {
 /// A number that describes a request.
 pub fn argument(name: &str, value: i64) -> PyResult<u32> {
     value.try_into().map_err(|_| raise(Error::invalid(out_of_range(name, value))))
+}
+
+pub fn to_duration(name: &str, seconds: f64) -> PyResult<Duration> {
+    Duration::try_from_secs_f64(seconds).map_err(|_| {
+        raise(Error::invalid(format!("{name} is {seconds}; it must be seconds, from 0")))
+    })
+}
+
+/// None is as good as an endless one.
+pub fn to_timeout(seconds: Option<f64>) -> PyResult<Duration> {
+    let finite = seconds.filter(|seconds| *seconds != f64::INFINITY);
+    finite.map_or(Ok(Duration::MAX), |seconds| to_duration("timeout", seconds))
 }
 
 pub fn block_table(table: &Bound<'_, PyAny>) -> PyResult<Vec<BlockId>> {

@@ -6,7 +6,7 @@ mod results;
 mod running;
 mod sides;
 
-use kvferry::connectors::{Connector, Instance};
+use kvferry::connectors::{Connector, ConnectorRegistry, Instance};
 use kvferry::{Config, Error, Role};
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
@@ -16,6 +16,7 @@ use crate::cache::GroupSpec;
 use crate::config::to_config;
 use crate::engine::to_python;
 use crate::errors::raise;
+use crate::mock::transports_for;
 use crate::numbers::setting;
 
 /// A `kvferry.connectors.Instance`.
@@ -58,8 +59,9 @@ impl Stack {
         config: Option<&Bound<'_, PyAny>>,
         secret: Option<&[u8]>,
     ) -> PyResult<Self> {
-        let config = to_config(py, config, secret)?;
-        py.detach(|| config.connector()).map(Self).map_err(raise)
+        let mut config = to_config(py, config, secret)?;
+        let registry = ConnectorRegistry::new(transports_for(&mut config));
+        py.detach(|| config.connector_with(&registry)).map(Self).map_err(raise)
     }
 
     /// Whether it registers the cache's pages, so that an allocator must not remap them.

@@ -1,6 +1,7 @@
 import pytest
 
 import kvferry
+from kvferry.testing import Mock
 
 pytest.register_assert_rewrite("handoffs", "stack_host")
 
@@ -19,6 +20,13 @@ def start():
     yield start
     for engine in engines:
         engine.shutdown()
+
+
+@pytest.fixture
+def mock():
+    """The transport of every engine and stack that the test makes."""
+    with Mock() as mock:
+        yield mock
 
 
 @pytest.fixture
