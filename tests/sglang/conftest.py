@@ -11,8 +11,13 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",
+    SGLANG_CPU_OMP_THREADS_BIND="|".join(
+        "0" * 8
+    ),  # It wants an entry for each rank, and binds none.
     SGLANG_EXTERNAL_MODEL_PACKAGE="sglang_cpu_kernels",
     SGLANG_HOST_IP="127.0.0.1",
+    SGLANG_MAMBA_CONV_DTYPE="float32",
+    SGLANG_NCCL_SO_PATH=os.devnull,  # Ranks then use Gloo.
     SGLANG_USE_CPU_ENGINE="1",
     TORCHDYNAMO_DISABLE="1",
 )

@@ -26,6 +26,7 @@ def serve(arguments, env, log):
     from sglang.launch_server import run_server
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import prepare_server_args
+    from sglang.srt.utils import kill_process_tree
 
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -40,7 +41,10 @@ def serve(arguments, env, log):
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *args, **kwargs: None
     load_plugins()
-    run_server(prepare_server_args(arguments))
+    try:
+        run_server(prepare_server_args(arguments))
+    finally:
+        kill_process_tree(os.getpid(), include_parent=False)
 
 
 def main():

@@ -1,4 +1,20 @@
-"""Real SGLang servers and the real router, on a CPU."""
+"""Real SGLang servers and the real router, on a CPU.
+
+The models are `llama`, `retrained` (other weights), `qwen`, `mla`, `window` and `mamba`. These run:
+
+| What | Flags |
+|---|---|
+| The overlap scheduler | On by default, though a CPU's steps are synchronous |
+| Page size 1 | `--page-size 1` |
+| Tensor parallelism | `--tp-size 2` |
+| Pipeline stages | `--pp-size 2` |
+| Data-parallel attention | `qwen` or `mla` with `--tp-size 2 --attn-dp-size 2` |
+| Data-parallel replicas | `--dp-size 2` |
+| Mamba2 states | `mamba` with `--disable-radix-cache`, or with `MAMBA_RADIX` |
+| A draft model with its own cache | `llama` with `EAGLE` |
+
+These lack stand-ins: Mamba's `extra_buffer` snapshots, GDN, and drafts of more than one step.
+"""
 
 import contextlib
 import functools
@@ -26,6 +42,16 @@ START_SECONDS = 600
 PATIENCE_SECONDS = 120
 
 POOL_TOKENS = 8192
+
+MAMBA_RADIX = (
+    *("--page-size", 1, "--mamba-radix-cache-strategy", "no_buffer"),
+    "--disable-overlap-schedule",
+)
+EAGLE = (
+    *("--speculative-algorithm", "EAGLE", "--speculative-draft-model-path", MODELS / "eagle"),
+    *("--speculative-num-steps", 1, "--speculative-eagle-topk", 1),
+    *("--speculative-num-draft-tokens", 2),
+)
 
 # The suite has a network namespace to itself. These lie below the ports that the kernel hands out,
 # and far enough apart for those that SGLang derives from a server's port.
@@ -193,7 +219,7 @@ class Server(Process):
             *("--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native"),
             *("--context-length", 4096, "--max-total-tokens", POOL_TOKENS),
             *("--max-running-requests", 16, "--page-size", 16, "--chunked-prefill-size", 256),
-            *("--disaggregation-bootstrap-port", self.bootstrap_port, "--nccl-port", port + 2),
+            *("--disaggregation-bootstrap-port", self.bootstrap_port, "--max-mamba-cache-size", 64),
             *("--grammar-backend", "none", "--skip-server-warmup", "--sleep-on-idle", *flags),
         ]
         # A health check would otherwise be a request, and take a second.

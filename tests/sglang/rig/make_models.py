@@ -30,6 +30,7 @@ HEADS = {"num_key_value_heads": 2, "head_dim": 32}
 TINY = {
     "llama": transformers.LlamaConfig(**COMMON, **HEADS, num_hidden_layers=4),
     "retrained": transformers.LlamaConfig(**COMMON, **HEADS, num_hidden_layers=4),
+    "qwen": transformers.Qwen3Config(**COMMON, **HEADS, num_hidden_layers=4),
     "window": transformers.Gemma3TextConfig(
         **COMMON,
         **HEADS,
@@ -61,6 +62,21 @@ TINY = {
             "original_max_position_embeddings": 4096,
         },
     ),
+    "mamba": transformers.GraniteMoeHybridConfig(
+        **COMMON,
+        num_key_value_heads=2,
+        num_hidden_layers=4,
+        layer_types=["mamba", "attention"] * 2,
+        shared_intermediate_size=128,
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        mamba_n_heads=8,
+        mamba_d_head=32,
+        mamba_d_state=16,
+        mamba_n_groups=2,
+        mamba_chunk_size=16,
+        position_embedding_type="rope",
+    ),
 }
 
 
@@ -75,11 +91,24 @@ def tokenizer():
     )
 
 
+def save_draft(folder):
+    """An EAGLE head for `llama`."""
+    torch.manual_seed(2)
+    config = transformers.LlamaConfig(**COMMON, **HEADS, num_hidden_layers=1)
+    head = transformers.LlamaModel(config)
+    head.fc = torch.nn.Linear(2 * config.hidden_size, config.hidden_size)
+    del head.norm, head.layers[0].input_layernorm
+    head.save_pretrained(folder)
+    config.architectures = ["LlamaForCausalLMEagle"]
+    config.save_pretrained(folder)
+
+
 def main(folder):
     for name, config in TINY.items():
         torch.manual_seed(name == "retrained")
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / name)
         tokenizer().save_pretrained(folder / name)
+    save_draft(folder / "eagle")
     # See sglang_cpu_kernels/models.py.
     file = folder / "window/config.json"
     file.write_text(file.read_text().replace("Gemma3ForCausalLM", "TwoPoolForCausalLM"))

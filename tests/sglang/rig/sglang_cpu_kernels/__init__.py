@@ -32,10 +32,26 @@ def read_window_pool(attend, backend, query, output, keys, values, slots, *args,
     return attend(backend, query, output, keys, values, slots, *args, **kwargs)
 
 
+def extend_by_drafts(backend, batch):
+    """Stock torch attention knows no drafts. A chain of them is an ordinary extension."""
+    if batch.forward_mode.is_target_verify():
+        batch.extend_prefix_lens = batch.seq_lens
+        batch.extend_seq_lens = batch.seq_lens * 0 + batch.spec_info.draft_token_num
+
+
+def attend_to_drafts(attend, backend, query, output, keys, values, slots, rows, _, *args, **kwargs):
+    prefixes, extensions, *_ = args
+    lengths = prefixes + extensions
+    return attend(backend, query, output, keys, values, slots, rows, lengths, *args, **kwargs)
+
+
 def register():
     import torch
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.mem_cache.pool_host import base, common, mha, mla
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    from sglang_cpu_kernels import mamba
 
     def without_cuda(send, *args, **kwargs):
         empty = torch.empty
@@ -53,6 +69,16 @@ def register():
         HookRegistry.register(f"{prefill}.{name}", without_cuda, HookType.AROUND)
     for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
         HookRegistry.register(f"{attention}.{name}", read_window_pool, HookType.AROUND)
+    HookRegistry.register(f"{attention}.init_forward_metadata", extend_by_drafts, HookType.BEFORE)
+    HookRegistry.register(
+        f"{attention}._run_sdpa_forward_extend", attend_to_drafts, HookType.AROUND
+    )
+    # With none, a draft model keeps the attention that it has.
+    drafts = "sglang.srt.speculative.draft_utils.DraftBackendFactory.create_draft_extend_backend"
+    HookRegistry.register(drafts, lambda factory: None, HookType.REPLACE)
+    mamba.register()
+    # Data-parallel attention pads a rank's batch with requests of this length.
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
 
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # Otherwise a host pool needs 10 GiB to stay free.
     common._cuda_host_register = lambda *args, **kwargs: None
