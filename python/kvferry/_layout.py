@@ -14,7 +14,10 @@ class Layer:
     name: str
     """The same on every rank that holds some of this layer."""
     array: Any = field(repr=False)
-    """A numpy array or a torch tensor. It is not copied, and must not be resized."""
+    """A torch tensor, or anything with the buffer protocol, DLPack or the CUDA array interface.
+
+    It is not copied, and must not be resized.
+    """
     _: KW_ONLY
     replicas: int = 1
     """How many consecutive ranks hold the same heads or channels: `tp_size` for MLA."""

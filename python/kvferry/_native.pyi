@@ -64,7 +64,7 @@ class Cache:
 
 @final
 class CudaEvent:
-    def __new__(cls, stream: Any) -> Self: ...
+    def __new__(cls, stream: Any, *, device: int | None = None) -> Self: ...
 
 @final
 class Ticket:

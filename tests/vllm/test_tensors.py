@@ -35,6 +35,45 @@ def test_tensors_of_types_that_numpy_lacks_are_pulled_in_place():
     assert torch.equal(target[1], expected)
 
 
+def exporter_of(tensor):
+    return SimpleNamespace(__dlpack__=tensor.__dlpack__, __dlpack_device__=tensor.__dlpack_device__)
+
+
+def pull_block(source, target):
+    digest = kvferry.digest(b"prompt")
+    with kvferry.Engine() as producer, kvferry.Engine() as consumer:
+        for engine, array in ((producer, source), (consumer, target)):
+            engine.register(
+                kvferry.Cache("m", [kvferry.Group([kvferry.Attention("0", array)], 16)])
+            )
+        claim = consumer.claim("d", producer.offer("p", 16, digest, [[2]]), digest)
+        consumer.pull_and_wait(claim, [kvferry.Wanted(range(16), [1])])
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "bfloat16",
+        "float16",
+        "int8",
+        "float8_e4m3fn",
+        "float8_e4m3fnuz",
+        "float8_e5m2",
+        "float8_e5m2fnuz",
+        "float8_e8m0fnu",
+        "float4_e2m1fn_x2",
+    ],
+)
+def test_a_tensor_and_a_dlpack_export_of_its_type_are_alike(dtype):
+    source = torch.randint(1, 256, (4, 2, 16, 8), dtype=torch.uint8)
+    target = torch.zeros(5, 16, 2, 8, dtype=torch.uint8)[1:].transpose(1, 2)
+    dtype = getattr(torch, dtype)
+    pull_block(source.view(dtype), exporter_of(target.view(dtype)))
+    assert torch.equal(target[1], source[2])
+    with pytest.raises(kvferry.IncompatibleError, match="uint8"):
+        pull_block(source, exporter_of(target.view(dtype)))
+
+
 def test_a_tensor_with_no_memory_behind_it_is_refused():
     freed = torch.zeros(4, 2, 16, 8)
     freed.untyped_storage().resize_(0)
