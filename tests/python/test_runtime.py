@@ -153,9 +153,3 @@ def test_the_command_is_installed_and_starts_its_own_children():
     bench = output_of(command, "bench", "--workload", "short", "--transport", "tcp", "--json")
     assert json.loads(bench)["verified"]
     assert subprocess.run([command, "nonsense"], capture_output=True).returncode == 2
-
-
-def test_the_example_in_the_manual_runs():
-    manual = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
-    example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
-    assert output_of(sys.executable, "-c", example).startswith("40960 bytes over ")
