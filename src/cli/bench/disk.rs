@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::Tier;
 use super::measure::{WARM_UPS, note_debug_build};
-use super::workload::{Scenario, Workload};
+use super::workload::{Heading, Scenario};
 use crate::cli::handoff::check_room;
 use crate::cli::host::{Blocks, Geometry, Host, Prompt, Served};
 use crate::cli::output::{Report, count, progress, size, table};
@@ -31,11 +31,8 @@ const KEPT_BYTES: u64 = 300 << 20;
 
 #[derive(Serialize)]
 pub struct Measurement {
-    #[serde(skip)]
-    title: String,
-    workload: Option<Workload>,
-    model: String,
-    tokens: u32,
+    #[serde(flatten)]
+    heading: Heading,
     tier: Tier,
     direct_io: bool,
     bytes: u64,
@@ -104,10 +101,7 @@ pub fn measure(
     );
     let rate = |spread: Spread| bytes as f64 / spread.median_ms / 1e6;
     Ok(Measurement {
-        title: scenario.title(),
-        workload: scenario.workload,
-        model: loading.model().to_string(),
-        tokens: *tokens,
+        heading: scenario.heading(),
         tier: Tier::Disk,
         direct_io: writer.total(telemetry::FALLBACKS) == 0,
         bytes,
@@ -189,7 +183,12 @@ impl Report for Measurement {
             format!("{median_ms:.3} ms, {rate:.2} GB/s; middle half {p25_ms:.3} to {p75_ms:.3} ms")
         };
         let rounds = count(self.rounds.into(), "round");
-        writeln!(out, "{}, {} a request; medians of {rounds}", self.title, size(self.bytes))?;
+        writeln!(
+            out,
+            "{}, {} a request; medians of {rounds}",
+            self.heading.title,
+            size(self.bytes)
+        )?;
         let rows = [
             ("disk", if self.direct_io { "direct I/O" } else { "no direct I/O" }.into()),
             ("save", time(self.save, self.save_gb_per_s)),

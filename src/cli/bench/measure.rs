@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::source::Source;
 use super::stream::Streamed;
-use super::workload::{Scenario, Workload};
+use super::workload::{Heading, Scenario};
 use crate::cli::handoff::{Handoff, Instance, Memory, distinct};
 use crate::cli::output::{Report, count, progress, size, table};
 use crate::cli::spread::{Spread, millis};
@@ -28,11 +28,8 @@ pub struct Rounds {
 
 #[derive(Serialize)]
 pub struct Measurement {
-    #[serde(skip)]
-    title: String,
-    workload: Option<Workload>,
-    model: String,
-    tokens: u32,
+    #[serde(flatten)]
+    heading: Heading,
     memory: Memory,
     transport: String,
     path: Option<String>,
@@ -82,10 +79,7 @@ pub fn measure(
     let spread = Spread::of(timed.iter().map(Handoff::elapsed));
     let median_us = |calls: Vec<Duration>| (Spread::of(calls).median_ms * 1e6).round() / 1e3;
     Ok(Measurement {
-        title: scenario.title(),
-        workload: scenario.workload,
-        model: scenario.decode.deployment.model().to_string(),
-        tokens: scenario.tokens,
+        heading: scenario.heading(),
         memory: scenario.decode.memory,
         transport: distinct(ranks().map(|rank| &rank.transport)),
         path: Some(distinct(ranks().flat_map(|rank| &rank.path))).filter(|path| !path.is_empty()),
@@ -131,7 +125,7 @@ impl Report for Measurement {
             Some(_) => "WRONG".to_owned(),
             None => format!("verified in {checked}"),
         };
-        writeln!(out, "{}, {} a pull", self.title, size(self.bytes))?;
+        writeln!(out, "{}, {} a pull", self.heading.title, size(self.bytes))?;
         let rounds = count(self.rounds.into(), "pull");
         let rows = [
             ("transport", format!("{}{path}", self.transport)),

@@ -30,6 +30,16 @@ pub struct Scenario {
     pub decode: Pools,
 }
 
+/// How every measurement begins.
+#[derive(Serialize)]
+pub struct Heading {
+    #[serde(skip)]
+    pub title: String,
+    workload: Option<Workload>,
+    model: String,
+    tokens: u32,
+}
+
 impl Workload {
     /// The request's tokens, the blocks in a pool, and prefill's and decode's deployments.
     pub fn shape(self) -> Result<(u32, u32, [Deployment; 2]), Error> {
@@ -74,6 +84,11 @@ impl Scenario {
             pools.blocks = blocks;
         }
         Ok(())
+    }
+
+    pub fn heading(&self) -> Heading {
+        let (title, model) = (self.title(), self.decode.deployment.model().to_string());
+        Heading { title, workload: self.workload, model, tokens: self.tokens }
     }
 
     /// Names what both ends of a run between hosts must agree on.
