@@ -16,8 +16,7 @@ use crate::instance::round_down;
 use crate::offload::blocks::{Chain, Key};
 use crate::offload::memory::Pins;
 use crate::offload::slabs::{NULL_BLOCK, Slot};
-use crate::offload::store::State;
-use crate::offload::tiers::{Awaited, Core, Fetched, Order, Want, order_all, within};
+use crate::offload::tiers::{Awaited, Core, Fetched, Gathered, Order, Want, order_all, within};
 use crate::stats::metric;
 use crate::{GroupShape, Supply, Tier};
 
@@ -177,7 +176,9 @@ async fn pull(
         let pins = core.pin(&want.fingerprint, &keys)?;
         return Ok(Some(Brought { pins, keys: Vec::new(), is_last: false }));
     }
-    let (pins, slots) = reserve(core, &want.fingerprint, chain, &keys)?;
+    // A pull has no gaps, so even a block that is here already gets a slot.
+    let Gathered { pins, missing: slots } =
+        core.reserve(&want.fingerprint, chain, &keys, Pins::new(&core.memory))?;
     let fits = slots.len() == keys.len();
     let slots = if fits { slots } else { whole_prefix(core, chain, slots) };
     if slots.is_empty() {
@@ -202,29 +203,6 @@ async fn pull(
         keys: slots.into_iter().map(|(key, _)| key).collect(),
         is_last: is_last || !fits,
     }))
-}
-
-/// A slot for each of `keys`, as far as there is room. A pull has no gaps, so even a block that is
-/// here already gets one.
-fn reserve(
-    core: &Core,
-    fingerprint: &Fingerprint,
-    chain: Chain<'_>,
-    keys: &[Key],
-) -> Result<(Pins, Vec<(Key, Slot)>), Error> {
-    let mut pins = Pins::new(&core.memory);
-    let mut store = core.memory.lock_as(fingerprint)?;
-    let used_at = store.tick();
-    let slot_for = |&key: &Key| {
-        let recency = chain.recency(&key, used_at);
-        store.touch(&key, recency);
-        let slot = store.reserve(key, recency, State::Arriving)?;
-        pins.adopt(slot);
-        Some((key, slot))
-    };
-    let slots = keys.iter().map_while(slot_for).collect();
-    drop(store);
-    Ok((pins, slots))
 }
 
 /// Of the first blocks of an offer, those of the full-attention groups that end together.

@@ -52,14 +52,25 @@ impl Core {
     ) -> Result<Gathered, Error> {
         keys.sort_by_key(|key| chain.end_token(key.group, key.position));
         self.await_arrivals(&keys).await?;
-        let (mut pins, mut missing) = (self.pin(fingerprint, &keys)?, Vec::new());
-        let mut store = self.memory.lock_as(fingerprint)?;
+        self.reserve(fingerprint, chain, &keys, self.pin(fingerprint, &keys)?)
+    }
+
+    /// Reserves a slot for each of `keys` that `pins` does not hold, as far as there is room.
+    pub fn reserve(
+        &self,
+        fingerprint: &Fingerprint,
+        chain: Chain<'_>,
+        keys: &[Key],
+        mut pins: Pins,
+    ) -> Result<Gathered, Error> {
+        let (mut store, mut missing) = (self.memory.lock_as(fingerprint)?, Vec::new());
         let used_at = store.tick();
-        for key in keys {
+        for &key in keys {
             if store.find(&key).is_some_and(|slot| pins.has(slot)) {
                 continue;
             }
             let recency = chain.recency(&key, used_at);
+            store.touch(&key, recency);
             let Some(slot) = store.reserve(key, recency, State::Arriving) else { break };
             pins.adopt(slot);
             missing.push((key, slot));

@@ -22,6 +22,7 @@ use self::background::Background;
 pub(super) use self::background::{blocking, within};
 pub(super) use self::events::{Awaited, Watched};
 pub(super) use self::fetch::{Fetch, Fetched, Want};
+pub(super) use self::gather::Gathered;
 pub(super) use self::orders::{Order, Rank, order_all};
 pub(super) use self::porter::Porter;
 use self::sharing::Sharing;
