@@ -3,7 +3,6 @@
 //! A host builds one [`Connector`] in each process, by hand or from a [`StackConfig`]. Its
 //! scheduler starts the [`SchedulerSide`], each rank starts a [`WorkerSide`], and the host carries
 //! [`Message`]s between them with each step.
-#![forbid(unsafe_code)]
 
 mod config;
 mod connector;

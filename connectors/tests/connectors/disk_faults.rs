@@ -20,8 +20,8 @@ const TABLE: u64 = 4096;
 const RECORDS: u64 = TABLE + 512 * 40;
 const RECORD_BYTES: u64 = 4096;
 
-type Spoil = fn(&Path);
-type Run<'a> = &'a mut dyn FnMut(usize) -> io::Result<()>;
+pub type Spoil = fn(&Path);
+pub type Run<'a> = &'a mut dyn FnMut(usize) -> io::Result<()>;
 
 fn scripted(
     store: OffloadConnector,
@@ -39,36 +39,36 @@ fn on_disk(folder: &Path) -> Host {
 
 /// Makes whoever passes wait while it is shut.
 #[derive(Clone, Default)]
-struct Gate(Arc<(AtomicBool, AtomicU32)>);
+pub struct Gate(Arc<(AtomicBool, AtomicU32)>);
 
 impl Gate {
-    fn shut(&self, is_shut: bool) {
+    pub fn shut(&self, is_shut: bool) {
         self.0.0.store(is_shut, SeqCst);
     }
 
-    fn pass(&self) {
+    pub fn pass(&self) {
         self.0.1.fetch_add(self.0.0.load(SeqCst).into(), SeqCst);
         while self.0.0.load(SeqCst) {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 
-    fn stopped(&self) -> u32 {
+    pub fn stopped(&self) -> u32 {
         self.0.1.load(SeqCst)
     }
 }
 
-fn edit(path: &Path) -> File {
+pub fn edit(path: &Path) -> File {
     File::options().read(true).write(true).open(path).unwrap()
 }
 
-fn flip(path: &Path, offset: u64) {
+pub fn flip(path: &Path, offset: u64) {
     let (file, mut byte) = (edit(path), [0]);
     file.read_exact_at(&mut byte, offset).unwrap();
     file.write_all_at(&[byte[0] ^ 4], offset).unwrap();
 }
 
-fn swap(path: &Path, [a, b]: [u64; 2], bytes: u64) {
+pub fn swap(path: &Path, [a, b]: [u64; 2], bytes: u64) {
     let [a, b, len] = [a, b, bytes].map(|it| it as usize);
     let mut contents = fs::read(path).unwrap();
     let (head, tail) = contents.split_at_mut(b);

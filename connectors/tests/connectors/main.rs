@@ -6,6 +6,7 @@ mod config;
 mod conformance;
 mod disk;
 mod disk_faults;
+mod disk_in_place;
 mod events;
 mod fingerprints;
 mod multi;

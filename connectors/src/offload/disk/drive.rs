@@ -2,15 +2,15 @@
 
 use std::fmt;
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::{Advice, MmapMut};
 use rustix::fs::{FallocateFlags, OFlags};
-use rustix::io::Errno;
+use rustix::io::{Errno, preadv, pwritev, retry_on_intr};
 use serde::{Deserialize, Serialize};
 
 use super::format::{Flaw, PAGE_BYTES, SegmentId, pages};
@@ -77,6 +77,11 @@ pub(in crate::offload) struct Fault {
 impl Fault {
     pub fn new(reason: Reason, cause: impl ToString) -> Self {
         Self { reason, cause: cause.to_string() }
+    }
+
+    /// One that has no reason of its own.
+    pub fn other(cause: impl ToString) -> Self {
+        Self::new(Reason::Io, cause)
     }
 }
 
@@ -226,18 +231,57 @@ impl Drive {
         bytes: u64,
         buffer: &'a mut Buffer,
     ) -> io::Result<&'a [u8]> {
-        let bytes = bytes.min(file.metadata()?.len().saturating_sub(offset));
-        let into = buffer.first(bytes - bytes % PAGE_BYTES);
-        self.scripted(Access::Read(into.len()), &mut |len| {
-            file.read_exact_at(&mut into[..len], offset)
-        })?;
+        let into = buffer.first(readable(file, offset, bytes)?);
+        self.fill(file, offset, into.len(), &mut [into])?;
         Ok(into)
     }
 
-    /// `bytes` are whole pages of a [`Buffer`].
-    pub fn write(&self, file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.scripted(Access::Write(bytes.len()), &mut |len| {
-            file.write_all_at(&bytes[..len], offset)
+    /// As [`Self::read`], into `spans` of whole pages in turn. Returns how many bytes the file has.
+    pub fn read_into(&self, file: &File, offset: u64, spans: &mut [&mut [u8]]) -> io::Result<u64> {
+        let bytes = readable(file, offset, spans.iter().map(|span| span.len() as u64).sum())?;
+        self.fill(file, offset, bytes as usize, spans).map(|()| bytes)
+    }
+
+    fn fill(
+        &self,
+        file: &File,
+        offset: u64,
+        bytes: usize,
+        spans: &mut [&mut [u8]],
+    ) -> io::Result<()> {
+        self.scripted(Access::Read(bytes), &mut |len| {
+            let mut share = sharing_out(len);
+            let slices = spans.iter_mut().map_while(|it| it.get_mut(..share(it.len())?));
+            let mut slices = Vec::from_iter(slices.map(IoSliceMut::new));
+            let (mut rest, mut at) = (&mut slices[..], offset);
+            while !rest.is_empty() {
+                let read = retry_on_intr(|| preadv(file, rest, at))?;
+                if read == 0 {
+                    return Err(ErrorKind::UnexpectedEof.into());
+                }
+                IoSliceMut::advance_slices(&mut rest, read);
+                at += read as u64;
+            }
+            Ok(())
+        })
+    }
+
+    /// Writes `spans` of whole pages in turn.
+    pub fn write(&self, file: &File, offset: u64, spans: &[&[u8]]) -> io::Result<()> {
+        self.scripted(Access::Write(spans.iter().map(|span| span.len()).sum()), &mut |len| {
+            let mut share = sharing_out(len);
+            let slices = spans.iter().map_while(|it| it.get(..share(it.len())?));
+            let mut slices = Vec::from_iter(slices.map(IoSlice::new));
+            let (mut rest, mut at) = (&mut slices[..], offset);
+            while !rest.is_empty() {
+                let written = retry_on_intr(|| pwritev(file, rest, at))?;
+                if written == 0 {
+                    return Err(ErrorKind::WriteZero.into());
+                }
+                IoSlice::advance_slices(&mut rest, written);
+                at += written as u64;
+            }
+            Ok(())
         })
     }
 
@@ -246,7 +290,7 @@ impl Drive {
         let mut buffer = Buffer::default();
         let padded = buffer.first(pages(bytes.len() as u64));
         padded[..bytes.len()].copy_from_slice(bytes);
-        self.write(file, offset, padded)
+        self.write(file, offset, &[padded])
     }
 
     fn scripted(
@@ -259,5 +303,20 @@ impl Drive {
             Some(Script(script)) => script(access, run),
             None => run(len),
         }
+    }
+}
+
+/// The whole pages that the file has of `bytes` from `offset` on.
+fn readable(file: &File, offset: u64, bytes: u64) -> io::Result<u64> {
+    let bytes = bytes.min(file.metadata()?.len().saturating_sub(offset));
+    Ok(bytes - bytes % PAGE_BYTES)
+}
+
+/// Gives each span in turn its share of the first `bytes`, and `None` once they are used up.
+fn sharing_out(mut bytes: usize) -> impl FnMut(usize) -> Option<usize> {
+    move |span| {
+        let share = (bytes > 0).then_some(span.min(bytes))?;
+        bytes -= share;
+        Some(share)
     }
 }

@@ -77,9 +77,9 @@ impl Folder {
         catalog: Arc<Mutex<Catalog>>,
     ) -> Result<Self, Fault> {
         let description = site.shape.describe(&fingerprint);
-        let (text, other) = (description.encode(), |cause| Fault::new(Reason::Io, cause));
+        let text = description.encode();
         let own = Edition::new(Digest::of(&text), description, &site.shape, &fingerprint);
-        let own = Arc::new(own.map_err(other)?);
+        let own = Arc::new(own.map_err(Fault::other)?);
         catalog.lock().add_edition(own.clone());
         let (editions, budget_bytes) =
             ([(own.digest, Some(own.clone()))].into(), site.budget_bytes);
@@ -234,7 +234,8 @@ impl Folder {
         Ok(bytes)
     }
 
-    /// Begins a file for blocks of `group`.
+    /// Begins a file for blocks of `group`. Another server may have taken the same room, so a
+    /// refresh must follow.
     pub fn create(&mut self, group: usize) -> Result<(SegmentId, Arc<Geometry>), Fault> {
         let site = self.site.clone();
         site.drive.make_folder()?;
@@ -289,8 +290,7 @@ impl Folder {
         site.drive.write_padded(&file, 0, &head).inspect_err(|_| drop(site.drive.remove(id)))?;
         self.files.insert(id, Known { bytes, state: State::Settled });
         self.catalog.lock().add_segment(id, &self.own.0, geometry.clone());
-        // Another server may have taken the same room.
-        self.refresh().map(|()| (id, geometry))
+        Ok((id, geometry))
     }
 
     fn geometry(&self, group: usize) -> Result<Geometry, Flaw> {

@@ -326,23 +326,33 @@ impl PieceId {
         [&name.encode()[..], numbers.as_flattened(), &self.description.0].concat()
     }
 
-    /// Completes an extent that begins with its payload.
-    pub fn seal(&self, name: &Name, extent: &mut [u8]) {
-        let (trailer, sum) = (extent.len() - TRAILER_BYTES, extent.len() - CHECKSUM_BYTES);
-        extent[self.bytes as usize..trailer].fill(0);
-        extent[trailer..sum].copy_from_slice(&self.label(name));
-        let checksum = checksum(&extent[..sum]);
-        extent[sum..].copy_from_slice(&checksum);
+    /// Fills `tail`, which is the rest of the extent that begins with `payload`.
+    pub fn seal(&self, name: &Name, payload: &[u8], tail: &mut [u8]) {
+        let (trailer, sum) = (tail.len() - TRAILER_BYTES, tail.len() - CHECKSUM_BYTES);
+        tail[..trailer].fill(0);
+        tail[trailer..sum].copy_from_slice(&self.label(name));
+        let checksum = checksum_of_both(payload, &tail[..sum]);
+        tail[sum..].copy_from_slice(&checksum);
+    }
+
+    /// Whether the two together are the extent of this piece of the block `name`.
+    pub(super) fn check(&self, name: &Name, payload: &[u8], tail: &[u8]) -> Result<(), Flaw> {
+        let is_whole = [payload, tail].map(|it| it.len() as u64)
+            == [self.bytes, self.extent_bytes() - self.bytes];
+        let is_intact = |(summed, sum)| checksum_of_both(payload, summed) == sum;
+        if !is_whole || !tail.split_last_chunk().map(|(it, sum)| (it, *sum)).is_some_and(is_intact)
+        {
+            return Err(damaged("it is torn or altered"));
+        } else if !tail[tail.len() - TRAILER_BYTES..].starts_with(&self.label(name)) {
+            return Err(damaged("it is another block"));
+        }
+        Ok(())
     }
 
     /// The payload, if the extent is this piece of the block `name`.
     pub(super) fn open<'a>(&self, name: &Name, extent: &'a [u8]) -> Result<&'a [u8], Flaw> {
-        if extent.len() as u64 != self.extent_bytes() || !is_intact(extent) {
-            return Err(damaged("it is torn or altered"));
-        } else if !extent[extent.len() - TRAILER_BYTES..].starts_with(&self.label(name)) {
-            return Err(damaged("it is another block"));
-        }
-        Ok(&extent[..self.bytes as usize])
+        let (payload, tail) = extent.split_at_checked(self.bytes as usize).unwrap_or_default();
+        self.check(name, payload, tail).map(|()| payload)
     }
 }
 
@@ -352,6 +362,13 @@ pub(super) fn pages(bytes: u64) -> u64 {
 
 fn checksum(bytes: &[u8]) -> [u8; CHECKSUM_BYTES] {
     XxHash3_128::oneshot(bytes).to_le_bytes()
+}
+
+fn checksum_of_both(first: &[u8], second: &[u8]) -> [u8; CHECKSUM_BYTES] {
+    let mut hasher = XxHash3_128::new();
+    hasher.write(first);
+    hasher.write(second);
+    hasher.finish_128().to_le_bytes()
 }
 
 fn is_intact(bytes: &[u8]) -> bool {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use kvferry_engine::Fingerprint;
 
 use super::catalog::Found;
-use super::drive::{Fault, Reason};
+use super::drive::Fault;
 use super::pieces::{Reads, Stretch};
 use super::{Disk, Library};
 use crate::offload::blocks::Key;
@@ -64,9 +64,7 @@ async fn read(core: Arc<Core>, library: Arc<Library>, batch: Vec<(Key, Slot)>, p
     let orders = orders.map(|reads| (!reads.is_empty()).then_some(Order::Read(reads)));
     let faults: HashMap<_, _> = match order_all(&core.ranks, orders.collect::<Vec<_>>()).await {
         Ok(faults) => faults.into_iter().collect(),
-        Err(error) => {
-            found.iter().map(|(_, slot, _)| (*slot, Fault::new(Reason::Io, &error))).collect()
-        }
+        Err(error) => found.iter().map(|(_, slot, _)| (*slot, Fault::other(&error))).collect(),
     };
     let mut written = Vec::new();
     for (key, slot, records) in &found {

@@ -5,11 +5,13 @@
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 
+use futures_util::future::{OptionFuture, join};
 use kvferry_engine::Fingerprint;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::drive::{Fault, Reason};
+use super::folder::Folder;
 use super::format::{ENTRY_BYTES, Geometry, Name, PAGE_BYTES, SegmentId};
 use super::pieces::Stretch;
 use super::{Disk, Library};
@@ -159,7 +161,8 @@ async fn append(
             },
         };
         let (now, later) = blocks.split_at(open.room().min(blocks.len()));
-        let (listed, fault) = open.write(core, library, now).await;
+        let refresh = OptionFuture::from(is_new.then(|| library.in_folder(Folder::refresh)));
+        let ((listed, fault), _) = join(open.write(core, library, now), refresh).await;
         saved += listed;
         match fault {
             // Another server has evicted it.
@@ -213,7 +216,7 @@ impl Open {
         let orders = by_rank.into_iter().map(|it| (!it.is_empty()).then_some(Order::Write(it)));
         let mut faults = match order_all(&core.ranks, orders.collect::<Vec<_>>()).await {
             Ok(faults) => faults,
-            Err(error) => return (0, Some(Fault::new(Reason::Io, error))),
+            Err(error) => return (0, Some(Fault::other(error))),
         };
         let (failed, mut written) =
             (HashSet::<Slot>::from_iter(faults.iter().map(|it| it.0)), Vec::<(u32, Name)>::new());

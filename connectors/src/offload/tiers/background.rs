@@ -1,5 +1,6 @@
-//! A thread for work that goes on between steps, and while the host sleeps.
+//! Threads for work that goes on between steps, and while the host sleeps.
 
+use std::io;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::thread::{self, JoinHandle};
@@ -7,8 +8,9 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use kvferry_engine::{Error, ErrorKind, process};
-use tokio::runtime::Handle;
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::oneshot;
+use tokio::task;
 
 pub(super) struct Background {
     pub handle: Handle,
@@ -17,10 +19,6 @@ pub(super) struct Background {
 
 impl Background {
     pub fn start(name: &str) -> Result<Self, Error> {
-        let refused = |cause| {
-            let cause = process::explain(&cause);
-            Error::new(ErrorKind::Overloaded, format!("cannot start a thread: {cause}"))
-        };
         let (runtime, (stop, stopped)) = (process::runtime().map_err(refused)?, oneshot::channel());
         let handle = runtime.handle().clone();
         let work = move || {
@@ -47,6 +45,40 @@ impl Drop for Background {
     }
 }
 
+/// Threads that may wait for the drive, and are started as they are needed. Each takes its next job
+/// by itself, so the drive does not rest until some other thread gets a core.
+pub(in crate::offload) struct Crew(Option<Runtime>);
+
+impl Crew {
+    pub fn new(name: &str, threads: usize) -> Result<Self, Error> {
+        let runtime =
+            Builder::new_current_thread().max_blocking_threads(threads).thread_name(name).build();
+        Ok(Self(Some(runtime.map_err(refused)?)))
+    }
+
+    /// Jobs start in the order in which they are given. Callers bound the queue.
+    pub fn start<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> impl Future<Output = T> {
+        end_of(self.0.as_ref().expect("only a drop takes it").spawn_blocking(job))
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        // A job that hangs is not waited for.
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+fn refused(cause: io::Error) -> Error {
+    let cause = process::explain(&cause);
+    Error::new(ErrorKind::Overloaded, format!("cannot start a thread: {cause}"))
+}
+
 /// After a panic it never ends, since nobody knows which slots are still in use. To those who wait
 /// for it, the tier is stalled.
 pub(super) async fn logging_a_panic<T>(work: impl Future<Output = T>) -> T {
@@ -61,7 +93,11 @@ pub(super) async fn logging_a_panic<T>(work: impl Future<Output = T>) -> T {
 pub(in crate::offload) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> T {
-    match tokio::task::spawn_blocking(work).await {
+    end_of(task::spawn_blocking(work)).await
+}
+
+async fn end_of<T>(job: task::JoinHandle<T>) -> T {
+    match job.await {
         Ok(result) => result,
         Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
         // The whole thread is stopping.

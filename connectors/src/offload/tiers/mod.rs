@@ -19,7 +19,7 @@ use kvferry_engine::{Desk, Digest, Engine, Error, Fingerprint, Role};
 use tokio::sync::{Semaphore, watch};
 
 use self::background::Background;
-pub(super) use self::background::{blocking, within};
+pub(super) use self::background::{Crew, blocking, within};
 pub(super) use self::events::{Awaited, Watched};
 pub(super) use self::fetch::{Fetch, Fetched, Want};
 pub(super) use self::gather::Gathered;

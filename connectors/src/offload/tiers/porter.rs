@@ -29,7 +29,7 @@ struct Hands {
     settings: Settings,
     role: Role,
     arena: Arc<Arena>,
-    pieces: Option<Arc<Pieces>>,
+    pieces: Option<Pieces>,
     sharing: OnceLock<Arc<Watched>>,
 }
 
@@ -44,7 +44,8 @@ impl Porter {
         let calls = desk.attend().expect("the desk is new");
         let reception =
             settings.builder(Role::Scheduler { ranks: 1 }).beside().desk(desk).start()?;
-        let pieces = settings.disk.as_ref().map(|disk| Pieces::new(disk, arena.clone()));
+        let pieces =
+            settings.disk.as_ref().map(|disk| Pieces::new(disk, arena.clone())).transpose()?;
         let (settings, arena, sharing) = (settings.clone(), arena.clone(), OnceLock::new());
         let hands = Arc::new(Hands { settings, role, arena, pieces, sharing });
         background.spawn(hands.clone().take_orders(calls, password));
