@@ -18,11 +18,14 @@ use crate::offload::arena::Arena;
 use crate::offload::slabs::Slot;
 use crate::offload::tiers::Crew;
 
-/// One system call moves about this much: long enough for the drive, short enough for the CPU's cache.
-const STRETCH_BYTES: u64 = 2 << 20;
-/// For reads, and again for writes. Each hashes what it moves, while the others keep the drive busy.
-/// A drive may end all its calls together, and then rests until the first thread has a new one.
-const THREADS: usize = 16;
+/// The most that one system call moves, unless one piece is longer. A drive may end all its calls
+/// together, and then rests until a thread has a new one, so a short request should take few.
+const STRETCH_BYTES: u64 = 4 << 20;
+/// Each thread hashes what it moves, while the others keep the drive busy.
+const READERS: u32 = 16;
+/// An instance's ranks share these, since a slow drive's reads wait behind all their writes.
+const WRITERS: u32 = 16;
+const LEAST_WRITERS_PER_RANK: u32 = 2;
 
 thread_local! {
     static BUFFER: RefCell<Buffer> = RefCell::default();
@@ -50,7 +53,7 @@ impl Stretch {
             Some(last)
                 if (last.segment, last.piece, last.offset + last.bytes())
                     == (segment, piece, offset)
-                    && last.bytes() < STRETCH_BYTES =>
+                    && last.bytes() + piece.extent_bytes() <= STRETCH_BYTES =>
             {
                 last.blocks.push(block);
             }
@@ -103,13 +106,13 @@ struct Ends {
 }
 
 impl Pieces {
-    pub fn new(config: &DiskConfig, arena: Arc<Arena>) -> Result<Self, Error> {
+    pub fn new(config: &DiskConfig, arena: Arc<Arena>, ranks: u32) -> Result<Self, Error> {
         // The scheduler side opens each file first, and is the one to report or refuse a fallback.
         let drive = Drive::new(&config.path, config.script.clone(), true);
         Ok(Self {
             ends: Arc::new(Ends { drive, arena }),
-            readers: Crew::new("kvferry-read", THREADS)?,
-            writers: Crew::new("kvferry-write", THREADS)?,
+            readers: Crew::new("kvferry-read", READERS)?,
+            writers: Crew::new("kvferry-write", (WRITERS / ranks).max(LEAST_WRITERS_PER_RANK))?,
         })
     }
 

@@ -50,9 +50,11 @@ impl Drop for Background {
 pub(in crate::offload) struct Crew(Option<Runtime>);
 
 impl Crew {
-    pub fn new(name: &str, threads: usize) -> Result<Self, Error> {
-        let runtime =
-            Builder::new_current_thread().max_blocking_threads(threads).thread_name(name).build();
+    pub fn new(name: &str, threads: u32) -> Result<Self, Error> {
+        let runtime = Builder::new_current_thread()
+            .max_blocking_threads(threads as usize)
+            .thread_name(name)
+            .build();
         Ok(Self(Some(runtime.map_err(refused)?)))
     }
 

@@ -44,8 +44,12 @@ impl Porter {
         let calls = desk.attend().expect("the desk is new");
         let reception =
             settings.builder(Role::Scheduler { ranks: 1 }).beside().desk(desk).start()?;
-        let pieces =
-            settings.disk.as_ref().map(|disk| Pieces::new(disk, arena.clone())).transpose()?;
+        let ranks = if let Role::Rank { ranks, .. } = role { ranks } else { 1 };
+        let pieces = settings
+            .disk
+            .as_ref()
+            .map(|disk| Pieces::new(disk, arena.clone(), ranks))
+            .transpose()?;
         let (settings, arena, sharing) = (settings.clone(), arena.clone(), OnceLock::new());
         let hands = Arc::new(Hands { settings, role, arena, pieces, sharing });
         background.spawn(hands.clone().take_orders(calls, password));
