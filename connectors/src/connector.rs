@@ -7,7 +7,7 @@ use kvferry_engine::{Error, Fingerprint};
 
 use crate::{
     Allocation, Arrival, Completion, Finish, Finished, Instance, Message, Output, Params,
-    PinChange, Progress, Request, Source, Stat, StoreEvent, Supply,
+    PinChange, Progress, Request, Snapshot, Source, Stat, StoreEvent, Supply,
 };
 
 /// A configured connector that has started nothing yet.
@@ -59,6 +59,14 @@ pub trait SchedulerSide: Send {
     /// A running request has lost its blocks. The step being built may already reuse them.
     fn preempted(&mut self, request: &str);
 
+    /// A block has one of the request's earlier states by the end of the step being built, and
+    /// nothing writes it again until it is freed. A connector that wants it asks for a
+    /// [pin](Self::take_pins).
+    ///
+    /// A host calls this before that step's [`computed`](Self::computed), or before
+    /// [`finished`](Self::finished). It may tell of one snapshot several times.
+    fn snapshot_taken(&mut self, _request: &dyn Request, _snapshot: Snapshot) {}
+
     /// The step being built computes some of a request's tokens.
     fn computed(&mut self, request: &dyn Request, progress: Progress<'_>);
 
@@ -76,9 +84,9 @@ pub trait SchedulerSide: Send {
 
     /// The pins that have begun and ended since the last call, in order.
     ///
-    /// A host that can keep pins calls this at start-up and after each `build_step`, before it
-    /// frees any block, and keeps running steps while it has a pin. Any other host gets no
-    /// streaming: its prompts are offered when they are whole.
+    /// A host that can keep pins calls this at start-up and after each `build_step` or
+    /// `snapshot_taken`, before it frees any block, and keeps running steps while it has a pin. Any
+    /// other host gets no streaming, and none of its snapshots is stored.
     fn take_pins(&mut self) -> Vec<PinChange> {
         Vec::new()
     }

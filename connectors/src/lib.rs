@@ -31,7 +31,7 @@ pub use offload::{DiskConfig, OffloadConnector};
 pub use registry::{BuildContext, ConnectorRegistry};
 pub use request::{
     Allocation, Arrival, Blocks, Finish, Finished, Params, PinChange, Place, Progress, Request,
-    RequestId, Source, Supply,
+    RequestId, Snapshot, Source, Supply,
 };
 pub use single_group::{SingleGroup, SingleGroupConnector, SingleGroupScheduler};
 pub use stats::{Stat, StatKind, metric};

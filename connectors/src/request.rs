@@ -181,13 +181,32 @@ impl<'a> Progress<'a> {
     }
 }
 
+/// A recurrent state that a host keeps beside the one that it computes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The recurrent group.
+    pub group: usize,
+    /// The block that has it, which need not be in the request's table.
+    pub block: BlockId,
+    /// It is the state after exactly this many tokens.
+    pub tokens: u32,
+}
+
+impl Snapshot {
+    /// That `block` of that `group` has the state after `tokens`.
+    pub fn new(group: usize, block: BlockId, tokens: u32) -> Self {
+        Self { group, block, tokens }
+    }
+}
+
 /// A change in the blocks that a host must keep as they are, even if their request is preempted or
 /// ends. A block may have several pins. A host must handle every case, so none will be added.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PinChange {
     /// Each of these gets one more pin.
     Pin {
-        /// The running request that has them.
+        /// The request that has them.
         request: RequestId,
         /// A list per group.
         blocks: Vec<Vec<BlockId>>,

@@ -8,7 +8,7 @@ use kvferry_engine::{Error, Fingerprint};
 
 use crate::{
     Allocation, Arrival, Completion, Finish, Finished, Instance, Message, Params, PinChange,
-    Progress, Request, SchedulerSide, Source, Stat, StoreEvent, Supply, WorkerSide,
+    Progress, Request, SchedulerSide, Snapshot, Source, Stat, StoreEvent, Supply, WorkerSide,
 };
 
 /// A [`Connector`](crate::Connector) for caches of one full-attention group. It is no connector
@@ -173,6 +173,9 @@ impl SchedulerSide for Adapter {
     fn preempted(&mut self, request: &str) {
         self.inner.preempted(request);
     }
+
+    /// Its one group is not recurrent.
+    fn snapshot_taken(&mut self, _: &dyn Request, _: Snapshot) {}
 
     fn computed(&mut self, request: &dyn Request, progress: Progress<'_>) {
         let blocks = || (progress.blocks)().into_iter().next().unwrap_or_default();

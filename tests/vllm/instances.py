@@ -2,6 +2,7 @@
 
 The model writes into each cell of the cache a number that depends on the tokens so far, the layer
 and the head, and checks every cell that it would attend to. Tests choose when each step runs.
+A "mamba2" layer is a "mamba" that also keeps its last whole block's state from within a step.
 """
 
 import collections
@@ -19,6 +20,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_planning, kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -32,7 +34,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
@@ -42,10 +44,10 @@ HEADS, HEAD_SIZE, WINDOW = 2, 4, 32
 MAMBA_HEADS, MAMBA_GROUPS, CONV_ROWS = 4, 2, 3
 
 
-def layer_config(kind, tp, block_size, **spec):
+def layer_config(kind, tp, block_size, drafts=0, **spec):
     heads = max(1, HEADS // tp)
     spec |= {"block_size": block_size}
-    if kind == "mamba":
+    if kind.startswith("mamba"):
         channels = (MAMBA_HEADS * 2 + 2 * MAMBA_GROUPS * 2) // tp
         state = MambaSpec(
             shapes=((CONV_ROWS, channels), (MAMBA_HEADS // tp, 2, 2)),
@@ -53,7 +55,13 @@ def layer_config(kind, tp, block_size, **spec):
             page_size_padded=block_size * heads * 2 * HEAD_SIZE * 4,
             **spec,
         )
-        return MambaManager.layer_config(state, enable_prefix_caching=True)
+        return MambaManager.layer_config(
+            state,
+            enable_prefix_caching=True,
+            num_speculative_blocks=drafts,
+            num_prefill_checkpoint_blocks=int(kind == "mamba2"),
+            prefill_checkpoint_alignment=1 if kind == "mamba2" else None,
+        )
     spec |= {"head_size": HEAD_SIZE, "dtype": torch.float32}
     if kind == "mla":
         latent = MLAAttentionSpec(num_kv_heads=1, max_tp_shards=1, **spec)
@@ -74,6 +82,11 @@ def make_config(role, options, tp=1, pp=1, blocks=64, block_size=16, layout="LBH
         kv_connector_extra_config={key: value for key, value in options.items() if value},
         kv_load_failure_policy=flags.pop("policy", "fail"),
     )
+    if flags.pop("under_multi", False):
+        child = {"kv_connector": "KvFerryConnector", "kv_role": role}
+        child["kv_connector_extra_config"] = transfer.kv_connector_extra_config
+        transfer.kv_connector = "MultiConnector"
+        transfer.kv_connector_extra_config = {"connectors": [child]}
     config = EngineArgs(
         model=str(flags.pop("model", MODELS / "llama")),
         skip_tokenizer_init=True,
@@ -114,6 +127,11 @@ class Rank:
         first = self.tp_rank * count // self.tp
         return torch.arange(first, first + max(1, count // self.tp))
 
+    def zero(self, blocks):
+        """As vLLM does to new attention blocks, before it calls any connector."""
+        for tensor in self.tensors.values():
+            tensor[blocks] = 0
+
     def run(self, batch):
         """Computes a layer for every request before the next, and tells of those that attend."""
         for index, group in enumerate(self.cache_config.kv_cache_groups):
@@ -127,7 +145,7 @@ class Rank:
         values = torch.tensor(prefixes, dtype=torch.float32) + int(name.split(".")[1]) * 1e5
         blocks = torch.tensor(table)[torch.arange(len(prefixes)) // group.block_size]
         if isinstance(spec, MambaSpec):
-            self.recur(self.tensors[name], values, blocks, start)
+            self.recur(self.tensors[name], group, values, table, start)
         else:
             self.attend(self.tensors[name], spec, group, values, blocks, start)
 
@@ -141,15 +159,26 @@ class Rank:
         assert torch.equal(cache[blocks[read], :, slots[read]], cells[read])
         cache[blocks[start:], :, slots[start:]] = cells[start:]
 
-    def recur(self, pages, values, blocks, start):
+    def recur(self, pages, group, values, table, start):
         groups = self.mine(MAMBA_GROUPS * 2)
         channels = torch.cat([self.mine(MAMBA_HEADS * 2), groups + 10, groups + 20])
         conv = channels + 100 * torch.arange(CONV_ROWS)[:, None]
         cells = torch.cat([conv.flatten(), self.mine(MAMBA_HEADS * 4) + 500])
         states = pages[:, 0, 0].view(torch.float32)[:, : len(cells)]
+        size, end, params = group.block_size, len(values), group.manager_config.params
         if start:
-            assert torch.equal(states[blocks[start - 1]], cells + values[start - 1])
-        states[blocks[-1]] = cells + values[-1]
+            assert torch.equal(states[table[(start - 1) // size]], cells + values[start - 1])
+        last, alignment = (end - 1) // size, params.prefill_checkpoint_alignment
+        (offset,), (column,) = compute_mamba_prefill_checkpoints(
+            [end], [end - start], size, size, alignment, size, 0
+        )
+        if offset and table[column]:
+            states[table[column]] = cells + values[start + offset - 1]
+        if params.num_speculative_blocks:
+            states[[block for block in table[last + 1 :] if block]] = -1  # Those of the drafts.
+            if start < last * size and end - start <= 1 + params.num_speculative_blocks:
+                states[table[last - 1]] = cells + values[last * size - 1]
+        states[table[last]] = cells + values[-1]
 
 
 class Instance:
@@ -161,12 +190,15 @@ class Instance:
         tp = config.parallel_config.tensor_parallel_size
         pp = config.parallel_config.pipeline_parallel_size
         block_size = config.cache_config.block_size
-        if "mamba" in layers:
+        self.drafts, self.accepts = config.num_speculative_tokens, 0
+        if any(kind.startswith("mamba") for kind in layers):
             config.cache_config.mamba_block_size = block_size
         places = [(tp_rank, stage) for stage in range(pp) for tp_rank in range(tp)]
         per_rank = [
             {
-                f"layers.{index}.mixer": layer_config(kind, tp, block_size, **spec or {})
+                f"layers.{index}.mixer": layer_config(
+                    kind, tp, block_size, self.drafts, **spec or {}
+                )
                 for index, kind in enumerate(layers)
                 if index * pp // len(layers) == stage
             }
@@ -215,23 +247,30 @@ class Instance:
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
 
     def step(self, scheduled=None):
+        if self.accepts and not scheduled:
+            self.propose()
         step = scheduled or self.scheduler.schedule()
         self.in_flight.append((step, self.execute(step)))
-        while len(self.in_flight) >= self.depth:
+        self.take_outputs(self.depth - 1)
+
+    def take_outputs(self, steps_left):
+        while len(self.in_flight) > steps_left:
             for outputs in self.scheduler.update_from_output(*self.in_flight.popleft()).values():
                 self.params |= {
                     each.request_id: each.kv_transfer_params for each in outputs.outputs
                 }
                 if stats := outputs.scheduler_stats:
-                    self.stats.update(stats.kv_connector_stats or {})
+                    counts = stats.kv_connector_stats or {}
+                    self.stats.update(counts.get("KvFerryConnector", counts))
                     self.sources.update(stats.connector_prefix_cache_stats.hits_by_source)
 
     def execute(self, step):
         for rank in self.ranks:
+            rank.zero(step.new_block_ids_to_zero or [])
             rank.driver.pre_forward(step)
         names = list(step.num_scheduled_tokens)
         batch, outputs = [], []
-        sampled = [self.forward(name, step.num_scheduled_tokens[name], batch) for name in names]
+        sampled = [self.forward(step, name, batch) for name in names]
         for rank in self.ranks:
             rank.run(batch)
             output = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
@@ -241,19 +280,26 @@ class Instance:
             outputs.append(output)
         return self.aggregator.aggregate(outputs)
 
-    def forward(self, name, count, batch):
+    def forward(self, step, name, batch):
         """Adds the request's work to `batch`, and returns the tokens that it samples."""
-        tokens, end = self.tokens[name], self.scheduler.requests[name].num_computed_tokens
+        tokens, count = self.tokens[name], step.num_scheduled_tokens[name]
+        start = self.scheduler.requests[name].num_computed_tokens - count
+        drafts = len(step.scheduled_spec_decode_tokens.get(name, ()))
+        end, known = start + count - drafts + min(drafts, self.accepts), len(tokens)
         prefixes = [0]
-        for token in tokens[:end]:
-            prefixes.append((prefixes[-1] * 31 + token) % 65521)
-        tables = self.scheduler.kv_cache_manager.get_block_ids(name)
-        batch.append((prefixes[1:], end - count, tables))
-        self.computed[name] += count
-        if end < len(tokens):
-            return []
-        tokens.append(3 + prefixes[-1] % 500)
-        return tokens[-1:]
+        for index in range(end):
+            prefixes.append((prefixes[-1] * 31 + tokens[index]) % 65521)
+            if index + 1 == len(tokens):
+                tokens.append(3 + prefixes[-1] % 500)
+        batch.append((prefixes[1:], start, self.scheduler.kv_cache_manager.get_block_ids(name)))
+        self.computed[name] += end - start
+        return tokens[known:]
+
+    def propose(self):
+        """Gives each running request its drafts. The model `accepts` some, whatever they are."""
+        names = [request.request_id for request in self.scheduler.running]
+        drafts = [[3] * self.drafts for _ in names]
+        self.scheduler.update_draft_token_ids(DraftTokenIds(names, drafts))
 
     def stat(self, name, *labels):
         keys = ((key, key.split(",")) for key in self.stats)

@@ -25,13 +25,9 @@ def sharing(port, *stores, host="127.0.0.1"):
     return ferry("kv_both", listen=f"{host}:{port}", connectors=stores)
 
 
-# On a CPU, vLLM's Mamba2 cannot keep a state from within a step, so each step is one block.
-BY_BLOCKS = ["--enable-prefix-caching", "--max-num-batched-tokens", 48]
-
-
-@pytest.mark.parametrize(("model", "flags"), [("window", []), ("mamba", BY_BLOCKS)])
-def test_a_hybrid_that_was_killed_comes_back_at_another_split_with_its_disk(model, flags, tmp_path):
-    port = next(PORTS)
+@pytest.mark.parametrize("model", ["window", "mamba"])
+def test_a_hybrid_that_was_killed_comes_back_at_another_split_with_its_disk(model, tmp_path):
+    port, flags = next(PORTS), ["--enable-prefix-caching"]
     with running(Server(model, sharing(port, store(tmp_path)), *TP2, *flags)) as (killed,):
         prompts = [new_prompt(241) for _ in range(2)]
         answers = [reuses(killed, prompt) for prompt in prompts]

@@ -90,6 +90,11 @@ def test_another_split_and_layout_loads_what_an_idle_instance_computed(tier, lay
     assert other.sources == {tier.source: 64, "host": 64}
 
 
+def test_a_state_from_within_a_step_is_loaded_at_another_split(tier, prompt):
+    assert not tier.loads(tier.start(("mamba2", "full"), tp=2), prompt)
+    assert tier.loads(tier.start(("mamba2", "full")), prompt)
+
+
 def test_a_salt_keeps_tenants_apart(tier, prompt):
     assert not tier.loads(tier.start(), prompt, cache_salt="ours")
     other = tier.start()

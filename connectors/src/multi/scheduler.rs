@@ -9,8 +9,8 @@ use super::{Bundle, Children, Step};
 use crate::instance::{common_multiple, hit, round_down};
 use crate::{
     Allocation, Arrival, Blocks, Completion, Finish, Finished, GroupShape, Instance, Message,
-    Outcome, Params, PinChange, Progress, Request, RequestId, SchedulerSide, Source, Stat,
-    StoreEvent, Supply,
+    Outcome, Params, PinChange, Progress, Request, RequestId, SchedulerSide, Snapshot, Source,
+    Stat, StoreEvent, Supply,
 };
 
 pub(super) struct MultiScheduler {
@@ -167,6 +167,10 @@ impl SchedulerSide for MultiScheduler {
 
     fn preempted(&mut self, request: &str) {
         self.children.iter_mut().for_each(|child| child.preempted(request));
+    }
+
+    fn snapshot_taken(&mut self, request: &dyn Request, snapshot: Snapshot) {
+        self.children.iter_mut().for_each(|child| child.snapshot_taken(request, snapshot));
     }
 
     fn computed(&mut self, request: &dyn Request, progress: Progress<'_>) {

@@ -8,7 +8,7 @@ use kvferry_engine::layout::{GroupKind, Wanted};
 use super::saves::Stay;
 use super::store::Recency;
 use crate::instance::{common_multiple, hit, round_down};
-use crate::{Allocation, GroupShape, Instance, Supply};
+use crate::{Allocation, GroupShape, Instance, Snapshot, Supply};
 
 /// Names a block's contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -200,6 +200,21 @@ impl<'a> Chain<'a> {
                 _ => computed.state_settled && end == u64::from(computed.end) && end == next_hit,
             }
         })
+    }
+
+    /// The block that a snapshot is, if a hit could end there.
+    pub fn key_of(&self, snapshot: Snapshot) -> Option<Key> {
+        let Snapshot { group, tokens, .. } = snapshot;
+        let shape = self.instance.groups.get(group)?;
+        let is_state = shape.kind == GroupKind::State && Some(snapshot.block) != shape.null_block;
+        let position = (tokens / shape.tokens_per_block).checked_sub(1)?;
+        self.key(group, position).filter(|_| is_state && tokens.is_multiple_of(self.hit_tokens))
+    }
+
+    /// Whether the block is part of the window of a hit that ends at token `end`.
+    pub fn is_in_window(&self, key: &Key, end: u32) -> bool {
+        self.instance.groups[key.group].is_window()
+            && self.needed(key.group, 0..end).is_some_and(|blocks| blocks.contains(&key.position))
     }
 
     pub fn stay(&self, key: &Key) -> Stay {

@@ -87,6 +87,11 @@ impl Store {
         self.index.get(key).copied().filter(|slot| self.entries[slot].state == State::Ready)
     }
 
+    /// Where a block is, or is going.
+    pub fn slot(&self, key: &Key) -> Option<Slot> {
+        self.index.get(key).copied()
+    }
+
     pub fn state(&self, key: &Key) -> Option<State> {
         self.index.get(key).map(|slot| self.entries[slot].state)
     }

@@ -31,8 +31,12 @@ pub(super) struct Tracked {
     pub failed_loads: u32,
     /// From the first token that it computed to the last, since it got its blocks.
     pub computed: Option<Range<u32>>,
+    /// Whether its latest step had draft tokens.
+    pub has_drafted: bool,
     /// Tokens whose blocks have been considered for saving.
     pub considered: u32,
+    /// The hits that its snapshots have made possible since it last computed.
+    pub snapshot_ends: Vec<u32>,
     pub has_blocks: bool,
     /// Its blocks hold KV from before a reset, which must not be stored again.
     pub outdated: bool,

@@ -11,7 +11,7 @@ use super::{Prompt, Served, Setup, Stage};
 use crate::instance::hit;
 use crate::{
     Allocation, Blocks, Completion, Connector, Finish, Outcome, Progress, Request, SchedulerSide,
-    Source, Stat, StoreEvent, Tally, WorkerSide, metric,
+    Snapshot, Source, Stat, StoreEvent, Tally, WorkerSide, metric,
 };
 
 /// Long enough for a very busy machine.
@@ -21,6 +21,8 @@ struct Job {
     prompt: Prompt,
     stage: Stage,
     tables: Tables,
+    /// Those of the step under way.
+    snapshots: Vec<Snapshot>,
     computed: u32,
     loading_from: Vec<Source>,
     /// The ranks that have given the completion that it waits for.
@@ -87,9 +89,10 @@ impl Host {
         prompt.hash_tokens = self.setup.instance.hash_tokens;
         let withheld = self.scheduler.arrived(&prompt, &prompt.params).withhold_tokens;
         prompt.chain.truncate((prompt.tokens() - withheld) as usize);
-        let (tables, computed, loading_from, reported, served) = Default::default();
+        let (tables, snapshots, computed, loading_from, reported, served) = Default::default();
         let (id, stage) = (prompt.id.clone(), Stage::Waiting);
-        let job = Job { prompt, stage, tables, computed, loading_from, reported, served };
+        let job =
+            Job { prompt, stage, tables, snapshots, computed, loading_from, reported, served };
         assert!(self.jobs.insert(id, job).is_none(), "the id is in use");
     }
 
@@ -243,6 +246,12 @@ impl Host {
         self.reset();
     }
 
+    /// As [`reset`](Self::reset), after an adapter's reload has given a request these `facets`.
+    pub fn change_facets(&mut self, id: &str, facets: Fingerprint) {
+        self.with_job(id, |_, job| job.prompt = job.prompt.clone().with_facets(facets));
+        self.reset();
+    }
+
     /// Tells the connector what computes the KV from now on.
     pub fn identify(&mut self, fingerprint: &Fingerprint) {
         self.scheduler.identify(self.fingerprint.insert(fingerprint.clone()));
@@ -276,7 +285,9 @@ impl Host {
 
     fn most_blocks(&self, prompt: &Prompt) -> u32 {
         let tokens = prompt.tokens() + prompt.generate + self.setup.lookahead_tokens;
-        self.setup.instance.groups.iter().map(|group| tokens.div_ceil(group.tokens_per_block)).sum()
+        let spare = u32::from(self.setup.takes_snapshots);
+        let groups = self.setup.instance.groups.iter();
+        groups.map(|group| tokens.div_ceil(group.tokens_per_block) + spare).sum()
     }
 
     /// Looks the request up, and gives it blocks if enough are left for it to run to its end.
@@ -322,6 +333,12 @@ impl Host {
         let tokens = job.computed..job.prompt.tokens().min((job.computed / chunk + 1) * chunk);
         self.pool.trim(&mut job.tables, job.computed);
         self.pool.extend(&mut job.tables, tokens.clone(), self.setup.lookahead_tokens);
+        if self.setup.takes_snapshots {
+            job.snapshots = self.pool.take_snapshots(tokens.clone());
+        }
+        for &snapshot in &job.snapshots {
+            self.scheduler.snapshot_taken(&job.prompt, snapshot);
+        }
         if !tokens.is_empty() {
             let blocks = || job.tables.clone();
             self.scheduler.computed(&job.prompt, Progress::new(tokens.clone(), &blocks));
@@ -331,12 +348,14 @@ impl Host {
 
     fn forward(&mut self, group: usize, batch: &[(String, Range<u32>)]) {
         for (id, tokens) in batch {
-            let Job { prompt, tables, .. } = &self.jobs[id];
+            let Job { prompt, tables, snapshots, .. } = &self.jobs[id];
             // Full attention is read only at the end, to keep long prompts cheap.
             if !self.setup.instance.groups[group].is_full() {
                 self.pool.context(Access::Expect, prompt, tables, group, tokens.start);
             }
             self.pool.tokens(Access::Write, prompt, tables, group, tokens.clone());
+            let snapshots = snapshots.iter().filter(|snapshot| snapshot.group == group);
+            snapshots.for_each(|&snapshot| self.pool.write_snapshot(prompt, snapshot));
         }
         if self.setup.tells_of_layers {
             let (layer, event) =
@@ -346,6 +365,7 @@ impl Host {
     }
 
     fn advance(&mut self, job: &mut Job, tokens: Range<u32>) {
+        job.snapshots.drain(..).for_each(|mut snapshot| self.pool.put(&mut snapshot.block));
         job.served.computed_tokens += tokens.end - tokens.start;
         job.computed = tokens.end;
         if job.computed < job.prompt.tokens() {

@@ -8,7 +8,8 @@ use kvferry_engine::memory::{Cache, Region};
 
 use super::Prompt;
 use super::device::Stream;
-use crate::{GroupShape, Instance, PinChange};
+use crate::instance::round_down;
+use crate::{GroupShape, Instance, PinChange, Snapshot};
 
 pub(super) const NULL_BLOCK: BlockId = 0;
 const HEADS: u32 = 2;
@@ -95,6 +96,25 @@ impl Pool {
         }
     }
 
+    /// Takes a block for each state at the last block's end that lies within `tokens`.
+    pub fn take_snapshots(&mut self, tokens: Range<u32>) -> Vec<Snapshot> {
+        let of_group = |(group, shape): (usize, GroupShape)| {
+            let end = round_down(tokens.end.saturating_sub(1), shape.tokens_per_block);
+            let is_passed = shape.kind == GroupKind::State && end > tokens.start;
+            is_passed.then_some((group, end))
+        };
+        let ends = self.groups.clone().into_iter().enumerate().filter_map(of_group);
+        ends.map(|(group, end)| Snapshot::new(group, self.take(), end)).collect()
+    }
+
+    pub fn write_snapshot(&self, prompt: &Prompt, snapshot: Snapshot) {
+        let Snapshot { group, block, tokens } = snapshot;
+        let blocks = tokens / self.groups[group].tokens_per_block;
+        let mut tables = vec![Vec::new(); self.groups.len()];
+        tables[group] = vec![block; blocks as usize];
+        self.context(Access::Write, prompt, &tables, group, tokens);
+    }
+
     /// Frees the blocks that no step from `computed` on reads.
     pub fn trim(&mut self, tables: &mut Tables, computed: u32) {
         for (group, table) in self.groups.clone().into_iter().zip(tables) {
@@ -116,7 +136,7 @@ impl Pool {
         block
     }
 
-    fn put(&mut self, block: &mut BlockId) {
+    pub fn put(&mut self, block: &mut BlockId) {
         let block = std::mem::replace(block, NULL_BLOCK);
         if self.pins.contains_key(&block) {
             self.orphans.insert(block);

@@ -26,6 +26,9 @@ pub struct Setup {
     pub keeps_pins: bool,
     /// Whether it tells of each layer that a step has written. A group has one.
     pub tells_of_layers: bool,
+    /// Whether a step that passes a block's end takes a snapshot of each recurrent state at the
+    /// last one. The host frees it right after that step.
+    pub takes_snapshots: bool,
 }
 
 impl Setup {
@@ -43,6 +46,7 @@ impl Setup {
             device_lag,
             keeps_pins: true,
             tells_of_layers: false,
+            takes_snapshots: false,
         }
     }
 

@@ -144,6 +144,7 @@ fn setup(random: &mut Rng, kinds: &[GroupKind]) -> Setup {
     setup.device_lag = Duration::from_micros(random.u64(..500));
     setup.keeps_pins = random.u8(..6) > 0;
     setup.tells_of_layers = random.bool();
+    setup.takes_snapshots = random.u8(..3) > 0;
     setup
 }
 

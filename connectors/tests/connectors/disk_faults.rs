@@ -13,7 +13,7 @@ use kvferry_connectors::{Access, OffloadConnector, Script, StoreFolder, metric};
 use tempfile::tempdir;
 
 use crate::support::labelled;
-use crate::tiers::{BLOCK_BYTES, by_tier, disk, files, flush, hit, start, store, text};
+use crate::tiers::{self, BLOCK_BYTES, by_tier, disk, files, flush, hit, start, store, text};
 
 /// The header, and then the table of 512 entries.
 const TABLE: u64 = 4096;
@@ -248,6 +248,24 @@ fn a_read_that_hangs_costs_one_request_its_timeout_and_keeps_its_slots_until_it_
     gate.shut(false);
     flush(&mut host);
     assert_eq!(hit(&mut host, text(2)), [0, 160, 0]);
+}
+
+#[test]
+fn a_request_whose_adapter_is_reloaded_while_it_waits_for_the_disk_is_the_new_ones() {
+    let (folder, gate) = (tempdir().unwrap(), Gate::default());
+    let mut writer = on_disk(folder.path());
+    writer.serve(tiers::adapted("first", "old"));
+    flush(&mut writer);
+    let waiting = gate.clone();
+    let mut host = scripted(store(1 << 20), folder.path(), move |access, run| {
+        if access == Access::Read(10 * RECORD_BYTES as usize) {
+            waiting.pass();
+        }
+        let (Access::Read(len) | Access::Write(len)) = access;
+        run(len)
+    });
+    gate.shut(true);
+    tiers::reload_adapter_in_a_fetch(&mut host, || gate.stopped() > 0, || gate.shut(false));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use kvferry_connectors::{
 use kvferry_engine::layout::{Group, GroupKind, Layout, Part, Span, Strides};
 use kvferry_engine::memory::{Cache, Region};
 
-use crate::support::{offload, start};
+use crate::support::{multi, offload, start};
 use crate::tiers;
 
 /// A block of [`Setup::dense`].
@@ -109,6 +109,64 @@ fn a_recurrent_hit_ends_where_a_state_was_kept_and_before_the_last_token() {
     assert_eq!(hit(&mut host, then_other(0..120, 1)), 64);
     assert_eq!(hit(&mut host, 0..192), 128);
     assert_eq!(hit(&mut host, 0..193), 192);
+}
+
+/// Its snapshots and windows are overwritten in the next step, long before its device has ended this.
+fn taking_snapshots() -> Setup {
+    let mut setup = Setup::hybrid(2);
+    (setup.takes_snapshots, setup.instance.zeroes_before_step) = (true, true);
+    (setup.chunk_tokens, setup.device_lag) = (256, Duration::from_millis(20));
+    setup
+}
+
+#[test]
+fn a_snapshot_from_within_a_step_is_a_hit_with_its_window() {
+    for connector in [offload(1 << 20), multi([multi([offload(1 << 20)])])] {
+        let mut host = start(connector, taking_snapshots());
+        // The state is one token old, and a block less one.
+        for (text, generated) in [(0..97, 0), (200..311, 0), (400..512, 3)] {
+            host.serve(Prompt::new("first", text.clone()).generating(generated));
+            host.settle();
+            assert_eq!(hit(&mut host, text), 96);
+        }
+    }
+}
+
+#[test]
+fn a_host_that_keeps_no_pins_has_no_snapshot_stored() {
+    let mut setup = taking_snapshots();
+    setup.keeps_pins = false;
+    let mut host = start(offload(1 << 20), setup);
+    assert_eq!([(); 2].map(|()| hit(&mut host, 0..100)), [0, 0]);
+}
+
+#[test]
+fn a_snapshot_that_is_taken_back_or_outdated_while_it_is_saved_is_never_a_wrong_hit() {
+    let after = |end: fn(&mut Host)| {
+        let mut host = start(offload(1 << 20), taking_snapshots());
+        host.submit(Prompt::new("first", 0..100).generating(2));
+        host.step();
+        end(&mut host);
+        host.settle();
+        hit(&mut host, 0..100)
+    };
+    // The host checks the bytes, should the save have ended in time.
+    assert!([0, 96].contains(&after(|host| host.abort("first"))));
+    assert_eq!(after(|host| host.preempt("first")), 96);
+    assert_eq!(after(Host::reset), 0);
+}
+
+#[test]
+fn an_elastic_cache_keeps_a_snapshot_pinned_until_it_is_saved() {
+    let mut setup = Setup::new(1, &[(GroupKind::State, 16)]);
+    (setup.takes_snapshots, setup.instance.elastic) = (true, true);
+    (setup.instance.zeroes_before_step, setup.device_lag) = (true, Duration::from_millis(20));
+    let mut host = start(offload(1 << 20), setup);
+    host.submit(Prompt::new("first", 0..30).generating(2));
+    host.step();
+    host.abort("first");
+    host.settle();
+    assert_eq!(hit(&mut host, 0..30), 16);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tempfile::tempdir;
 
 use crate::support::{engine_config, labelled, transports};
-use crate::tiers::{BLOCK_BYTES, by_tier, disk, flush, hit, start, store, text, weights};
+use crate::tiers::{self, BLOCK_BYTES, by_tier, disk, flush, hit, start, store, text, weights};
 
 /// An address that nothing listens on. Each has a host of its own, so no other test takes its port.
 pub fn address() -> SocketAddr {
@@ -258,6 +258,18 @@ fn a_pull_that_fails_or_hangs_is_a_miss_and_its_slots_wait_for_its_end() {
         assert_eq!(hit(&mut host, text(1)), [0, 0, 160]);
         await_unpinned(&peer);
     }
+}
+
+#[test]
+fn a_request_whose_adapter_is_reloaded_while_it_waits_for_a_peer_is_the_new_ones() {
+    let (mock, gate) = (Mock::new(), Gate::new());
+    let (mut peer, at) = holder(store(1 << 20), &mock, Setup::dense(1));
+    peer.serve(tiers::adapted("first", "old"));
+    flush(&mut peer);
+    let mut host = asker(store(1 << 20), &[at], &mock, Setup::dense(1));
+    mock.next_read(Script::new().wait(&gate));
+    tiers::reload_adapter_in_a_fetch(&mut host, || gate.arrivals() > 0, || gate.open());
+    await_unpinned(&peer);
 }
 
 #[test]

@@ -53,6 +53,27 @@ pub fn hit(host: &mut Host, tokens: impl IntoIterator<Item = u32>) -> [u32; 3] {
     by_tier(&served)
 }
 
+pub fn adapted(id: &str, adapter: &str) -> Prompt {
+    Prompt::new(id, text(0)).with_facets(weights(adapter))
+}
+
+/// Reloads the adapter of a request whose fetch of the old one's KV `is_held_up` until `release`.
+pub fn reload_adapter_in_a_fetch(
+    host: &mut Host,
+    is_held_up: impl Fn() -> bool,
+    release: impl Fn(),
+) {
+    host.submit(adapted("waiting", "old"));
+    host.step_until(|_| is_held_up());
+    host.change_facets("waiting", weights("new"));
+    host.step();
+    release();
+    flush(host);
+    assert_eq!(host.served("waiting").loaded_tokens(), 0);
+    assert_eq!(by_tier(&host.serve(adapted("new", "new"))), [160, 0, 0]);
+    assert_eq!(host.serve(adapted("old", "old")).loaded_tokens(), 160);
+}
+
 /// Ten blocks and a token.
 pub fn text(number: u32) -> Range<u32> {
     number * 1000..number * 1000 + 161

@@ -119,6 +119,8 @@ class Instance(connectors.Instance):
         # After decoding, a state may lie in the block of an accepted draft, or lag behind a ring of
         # inputs. A window cannot be offered without the tokens that a drafter will rewrite.
         moves_state = config.speculative_config is not None or config.cache_config.use_replayssm
+        # A stage other than the last learns only steps later which drafts were accepted.
+        self.settles_states_late: bool = moves_state and parallel.pipeline_parallel_size > 1
         self.can_offer_decoded = not (
             (moves_state and any(group.recurrent for group in self.groups))
             or (self.stops_short and config.num_reprefillable_tokens)

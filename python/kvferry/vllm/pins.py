@@ -1,4 +1,4 @@
-"""Keeps the blocks that decode is reading out of vLLM's free list."""
+"""Keeps the blocks that decode or a store is reading out of vLLM's free list."""
 
 import time
 from collections import Counter
@@ -18,7 +18,7 @@ class Pins:
         self._counts: Counter[str] = Counter()
         self.aborted: set[str] = set()
         """The requests that have ended unfinished, and whose pins are about to go."""
-        self.update()  # The connector streams only once it has been asked.
+        self.update()  # A connector pins only once it has been asked.
 
     @property
     def requests(self) -> KeysView[str]:
@@ -40,7 +40,7 @@ class Pins:
                 self.aborted.discard(request_id)
 
     def wait_out(self, requests: set[str]) -> None:
-        """Blocks until those requests, whose offers have been withdrawn, have no pins."""
+        """Blocks until those requests, which have been preempted or aborted, have no pins."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while requests & self.requests and time.monotonic() < deadline:
             time.sleep(0.001)

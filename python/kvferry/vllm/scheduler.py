@@ -27,6 +27,7 @@ from kvferry.vllm.messages import Reports, Step
 from kvferry.vllm.pins import Pins
 from kvferry.vllm.request import Prompt, can_be_cut, cut
 from kvferry.vllm.settings import Settings
+from kvferry.vllm.snapshots import Snapshots
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 _ALL_BLOCKS = 2**32 - 1
@@ -73,6 +74,7 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         self._counts: Counter[str] = Counter()
         """The adapter's own statistics, since they were last reported."""
         self._events: Events | None = None
+        self._snapshots: Snapshots | None = None
         self.identity = Identity(
             self._vllm_config, self._settings, self._scheduler, self._forget_kv
         )
@@ -89,6 +91,11 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         hooks.listen(kv_cache_manager, self)
         if self._offloads and kv_cache_manager.block_pool.enable_kv_cache_events:
             self._events = Events(
+                self._scheduler, self._instance, self._kv_cache_config, kv_cache_manager
+            )
+        has_states = any(group.recurrent for group in self._instance.groups)
+        if self._offloads and has_states and kv_cache_manager.enable_caching:
+            self._snapshots = Snapshots(
                 self._scheduler, self._instance, self._kv_cache_config, kv_cache_manager
             )
         if self._settings.is_bidirectional:
@@ -239,16 +246,22 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
             if live := self._live.get(request_id):
                 self._note_preemption(live)
         self._has_kv |= bool(scheduler_output.num_scheduled_tokens)
-        for request_id, tokens in scheduler_output.num_scheduled_tokens.items():
+        for request_id in scheduler_output.num_scheduled_tokens:
             live = self._live[request_id]
-            start = live.request.num_computed_tokens
-            if start < live.prompt.absent_until:
+            if live.request.num_computed_tokens < live.prompt.absent_until:
                 # vLLM has loaded less than it was offered, and has cached these blocks already.
                 self._doom(live)
                 live.prompt.isolate()
                 tables = self._kv_cache_manager.get_block_ids(request_id)
                 self._kv_cache_manager.evict_blocks({block for table in tables for block in table})
-            elif (live.offered or live.may_be_kept or self._offloads) and not live.is_doomed:
+        if self._snapshots:
+            for request_id, blocks in self._snapshots.of_step(scheduler_output).items():
+                if (live := self._live.get(request_id)) and not live.is_doomed:
+                    self._snapshots.tell(live.request, live.prompt, blocks)
+        for request_id, tokens in scheduler_output.num_scheduled_tokens.items():
+            live = self._live[request_id]
+            if (live.offered or live.may_be_kept or self._offloads) and not live.is_doomed:
+                start = live.request.num_computed_tokens
                 self._scheduler.computed(live.prompt, start, start + tokens, self._tables)
         self._is_making_room = False
         step = Step(self._scheduler.build_step())
@@ -273,7 +286,8 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         """vLLM is about to preempt all that runs, and fails if any block is still in use then."""
         running = self._pins.requests & self._live.keys()
         for request_id in running:
-            self._scheduler.preempted(request_id)
+            if self._live[request_id].request.status == RequestStatus.RUNNING:
+                self._scheduler.preempted(request_id)
         self._pins.wait_out(running | self._pins.aborted)
 
     def _note_preemption(self, live: _Live) -> None:
@@ -301,6 +315,9 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         if not completed and request.request_id in self._pins.requests:
             self._pins.aborted.add(request.request_id)
         if completed:
+            if self._snapshots:
+                self._snapshots.tell(request, prompt, self._snapshots.at_end(request))
+                self._pins.update()
             tables, in_flight = self._transferred(block_ids), request.num_in_flight_tokens
             end = self._scheduler.finished(prompt, tables, settled if live else 0, in_flight)
         else:
@@ -331,6 +348,8 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         self._absorb(connector_output.kv_connector_worker_meta)
+        if self._snapshots:
+            self._pins.update()  # So that a request's pins are gone when its blocks are freed.
         for request_id in connector_output.finished_recving or ():
             failed = request_id in connector_output.failed_recving
             self._scheduler.completed(Completion(request_id, "load_failed" if failed else "loaded"))

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use kvferry::connectors::{
-    self, Allocation, Completion, Finish, Message, Outcome, Progress, Request as _,
+    self, Allocation, Completion, Finish, Message, Outcome, Progress, Request as _, Snapshot,
 };
 use kvferry::layout::BlockId;
 use kvferry::{Error, ErrorKind, Role};
@@ -104,6 +104,20 @@ impl SchedulerSide {
     /// The running request with this id has lost its blocks. The step being built may reuse them.
     fn preempted(&mut self, request: &str) -> PyResult<()> {
         self.side.get().map(|side| side.preempted(request))
+    }
+
+    /// By the end of the step being built, `block` of the recurrent `group` has the request's state
+    /// after `tokens`, and nothing writes it again until it is freed. Call `take_pins` before that.
+    fn snapshot_taken(
+        &mut self,
+        request: Bound<'_, PyAny>,
+        group: i64,
+        block: i64,
+        tokens: i64,
+    ) -> PyResult<()> {
+        let (side, group) = (self.side.get()?, argument("group", group)? as usize);
+        let snapshot = Snapshot::new(group, argument("block", block)?, argument("tokens", tokens)?);
+        Request::lend(request, |request| side.snapshot_taken(request, snapshot))
     }
 
     /// The step being built computes the request's tokens from `start` up to `end`. Most steps do

@@ -5,6 +5,7 @@ the GPU back ends store it: `[blocks, heads, tokens, K then V]`, in any stride o
 """
 
 import contextlib
+import itertools
 import os
 import time
 from pathlib import Path
@@ -96,6 +97,27 @@ def mamba_scan(output, states, x, dt, a, b, c, d, z, starts):
             )
 
 
+def with_chunk_states(scan):
+    """vLLM's scan on a CPU ignores the call for each chunk's state, of which Mamba2 keeps one."""
+
+    def by_chunks(x, dt, a, b, c, chunk_size, out, **options):
+        if not options.pop("return_intermediate_states"):
+            return scan(x, dt, a, b, c, chunk_size, out, **options)
+        starts, initial = options["cu_seqlens"].tolist(), options["initial_states"]
+        states = []
+        for start, end in itertools.pairwise(options["cu_chunk_seqlens"].tolist()):
+            if start not in starts:
+                state = states[-1]
+            else:
+                state = None if initial is None else initial[starts.index(start)][None]
+            options |= {"initial_states": state, "cu_seqlens": torch.tensor([0, end - start])}
+            at = slice(start, end)
+            states.append(scan(x[at], dt[at], a, b[at], c[at], chunk_size, out[at], **options))
+        return torch.cat(states)
+
+    return by_chunks
+
+
 def mamba_update(states, x, dt, a, b, c, d, z, bias, softplus, sources, targets, null, output, *_):
     dt = dt.float() + (0 if bias is None else bias)
     dt = functional.softplus(dt) if softplus else dt
@@ -145,11 +167,14 @@ def register():
         setattr(ops, name, None)
 
     import vllm_cpu_ray  # noqa: F401
+    from vllm.model_executor.layers.mamba.ops.cpu import mamba_ssm
     from vllm.v1.attention.backends import cpu_attn
     from vllm.v1.kv_cache_layout import KVCacheLayout
     from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker.gpu.sample import sampler
 
+    scan = mamba_ssm._mamba_chunk_scan_combined_fwd_cpu
+    mamba_ssm._mamba_chunk_scan_combined_fwd_cpu = with_chunk_states(scan)
     cpu_attn.CPUAttentionBackendImpl.do_kv_cache_update = store_kv
     cpu_attn.CPUAttentionBackendImpl.forward = attend
     backend = cpu_attn.CPUAttentionBackend

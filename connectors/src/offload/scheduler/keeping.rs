@@ -11,7 +11,7 @@ use crate::offload::saves::Stay;
 use crate::offload::step::Move;
 use crate::offload::store::State;
 use crate::offload::tracked::Tracked;
-use crate::{Request, RequestId};
+use crate::{Request, RequestId, Snapshot};
 
 impl OffloadScheduler {
     /// Saves the blocks after `tracked.considered` that are not stored, as far as there is room.
@@ -32,7 +32,17 @@ impl OffloadScheduler {
                 let Some(key) = chain.key(group, position) else { continue };
                 let recency = chain.recency(&key, tracked.used_at);
                 let block = tables.get(group).and_then(|table| table.get(position as usize));
-                let stay = if tracked.finished { Stay::Whole } else { chain.stay(&key) };
+                let stay = match tracked.finished {
+                    true => Stay::Whole,
+                    // A snapshot is of no use without its window, which the step has moved past.
+                    _ if tracked.snapshot_ends.iter().any(|&end| chain.is_in_window(&key, end)) => {
+                        Stay::Pinned
+                    }
+                    _ => chain.stay(&key),
+                };
+                if stay == Stay::Pinned {
+                    self.saves.forget_if_overtaken(&key, &mut store);
+                }
                 // Such a host takes these back before any rank can say that it has them.
                 let doomed = self.instance.zeroes_before_step
                     && matches!(stay, Stay::UntilToken(token) if token <= computed.end);
@@ -50,6 +60,26 @@ impl OffloadScheduler {
             Some((stay, Move { group: key.group, block, slot }))
         });
         self.saves.issue(id, reserved.collect());
+    }
+
+    /// A host frees a snapshot as soon as the next step, even if its request is held.
+    pub(super) fn save_snapshot(
+        &mut self,
+        id: &RequestId,
+        tracked: &mut Tracked,
+        snapshot: Snapshot,
+    ) {
+        let (chain, mut store) = (Chain::new(&self.instance, &tracked.hashes), self.memory.lock());
+        let Some(key) = chain.key_of(snapshot) else { return };
+        tracked.snapshot_ends.push(snapshot.tokens);
+        self.saves.forget_if_overtaken(&key, &mut store);
+        let recency = chain.recency(&key, tracked.used_at);
+        if !store.touch(&key, recency)
+            && let Some(slot) = store.reserve(key, recency, State::Saving)
+        {
+            let moved = Move { group: key.group, block: snapshot.block, slot };
+            self.saves.issue(id, vec![(Stay::Pinned, moved)]);
+        }
     }
 
     /// The whole request counts as just used.

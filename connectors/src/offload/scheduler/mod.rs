@@ -21,7 +21,8 @@ use super::tracked::Tracked;
 use crate::stats::{Meter, metric};
 use crate::{
     Allocation, Arrival, Blocks, Completion, Finish, Finished, Instance, Message, Outcome, Params,
-    Progress, Request, RequestId, SchedulerSide, Source, Stat, StoreEvent, Supply, Tier,
+    PinChange, Progress, Request, RequestId, SchedulerSide, Snapshot, Source, Stat, StoreEvent,
+    Supply, Tier,
 };
 
 /// Failed loads after which a request is offered nothing more. The first may have been the fault
@@ -162,11 +163,22 @@ impl SchedulerSide for OffloadScheduler {
         }
     }
 
+    fn snapshot_taken(&mut self, request: &dyn Request, snapshot: Snapshot) {
+        self.with_request(request.id(), |this, id, tracked| {
+            let is_current = !tracked.finished && !tracked.outdated && tracked.loading.is_none();
+            if is_current && this.has_budget && this.saves.can_pin() {
+                tracked.fetch_hashes(request);
+                this.save_snapshot(id, tracked, snapshot);
+            }
+        });
+    }
+
     fn computed(&mut self, request: &dyn Request, progress: Progress<'_>) {
         let (step_start, end) = (progress.tokens.start, progress.tokens.end);
         self.with_request(request.id(), |this, id, tracked| {
             let first = tracked.computed.as_ref().map_or(step_start, |tokens| tokens.start);
             tracked.computed = Some(first..end);
+            tracked.has_drafted = end > request.tokens().max(step_start.saturating_add(1));
             let may_save = !tracked.finished && !this.instance.elastic && this.has_budget;
             if may_save && end.saturating_sub(tracked.considered) >= this.instance.hash_tokens {
                 tracked.fetch_hashes(request);
@@ -175,6 +187,7 @@ impl SchedulerSide for OffloadScheduler {
                     this.save(id, tracked, computed, &(progress.blocks)());
                 }
             }
+            tracked.snapshot_ends.clear();
             this.saves.advanced(id, end);
         });
     }
@@ -188,7 +201,9 @@ impl SchedulerSide for OffloadScheduler {
                 return Blocks::AfterSave;
             }
             tracked.let_go(&this.memory);
-            if !finish.aborted && this.has_budget {
+            if finish.aborted {
+                this.saves.give_pins_back(id);
+            } else if this.has_budget {
                 // It gets back what was evicted as it ran.
                 tracked.considered = 0;
                 tracked.fetch_hashes(request);
@@ -198,8 +213,9 @@ impl SchedulerSide for OffloadScheduler {
                     first: tracked.computed.as_ref().map_or(end, |tokens| tokens.start),
                     step_start: end.saturating_add(finish.in_flight_tokens),
                     end,
-                    // After a step with rejected drafts, the state may be in a scratch slot.
+                    // After a step with drafts, the state may be in a scratch slot.
                     state_settled: finish.in_flight_tokens == 0
+                        && !tracked.has_drafted
                         && tracked.computed.as_ref().is_none_or(|tokens| tokens.end == end),
                 };
                 this.save(id, tracked, computed, finish.blocks);
@@ -229,6 +245,10 @@ impl SchedulerSide for OffloadScheduler {
         }
         self.update_gauges();
         Message::encode(&step)
+    }
+
+    fn take_pins(&mut self) -> Vec<PinChange> {
+        self.saves.take_pins()
     }
 
     fn take_store_events(&mut self) -> Vec<StoreEvent> {
