@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.utils import MROPE_POSITION_DELTA_KEY
@@ -66,6 +67,8 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         self._offloads = self._settings.offloads
         self._scheduler = stack.scheduler(self._instance)
         self._live: dict[str, _Live] = {}
+        self._ended: WeakSet[Request] = WeakSet()
+        """Finished requests, for as long as vLLM may hold their blocks."""
         self._has_kv = self._is_paused = self._is_making_room = False
         self.reset_connectors: Callable[[], bool] = lambda: True
         """Reaches the other children of vLLM's MultiConnector too, once a step has run."""
@@ -121,6 +124,8 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
             for live in self._live.values():
                 if live.request.num_computed_tokens:
                     live.prompt.isolate()
+            for request in self._ended:
+                request.block_hashes = []  # vLLM caches a last state when it frees the blocks.
             if not self.reset_connectors():
                 _logs.logger.error("another connector keeps KV of weights that have changed")
 
@@ -309,6 +314,7 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         live = self._live.pop(request.request_id, None)
+        self._ended.add(request)
         settled = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
         prompt = live.prompt if live else Prompt(request, self.identity)
         completed = request.status in _COMPLETED and not (live and live.is_doomed)
