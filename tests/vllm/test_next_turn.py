@@ -125,6 +125,10 @@ def test_only_a_state_is_not_kept_under_speculation(connect):
     assert chat.begin(new_prompt(70), 5)[1] is None
     drain(chat.decode)
     assert chat.decode.stat("kvferry_connector_refused_offers_total") == 1
+    # Nor for params that only look like a router's call for an offer.
+    request = chat.decode.add(new_prompt(70), {"remote_decoder": {"kv_request_id": 7}})
+    run([chat.decode], request.is_finished)
+    assert chat.decode.params[request.request_id] is None
 
 
 def test_offload_supplies_the_first_prompt_and_decode_the_rest(connect):

@@ -65,7 +65,10 @@ def params_of(request: Request) -> dict[str, Any]:
 
 
 def asks_for_offer(params: dict[str, Any]) -> bool:
-    return bool(params.get("do_remote_decode") or params.get("remote_decoder"))
+    """As the transfer connector reads them. It may keep any other request for a next turn."""
+    decoder = params.get("remote_decoder")
+    room = decoder.get("kv_request_id") if isinstance(decoder, dict) else None
+    return bool(params.get("do_remote_decode") or (isinstance(room, str) and room))
 
 
 def leads_to_decode(params: dict[str, Any]) -> bool:
