@@ -268,6 +268,14 @@ pub(crate) struct HoldTerms {
     pub fingerprint: Option<Fingerprint>,
 }
 
+impl HoldTerms {
+    /// Without a secret anyone can seal a ticket, so only this shows that it is the hold's own. It
+    /// takes constant time.
+    pub fn has_seal(&self, seal: Seal) -> bool {
+        blake3::Hash::from(seal) == self.seal
+    }
+}
+
 /// From a rank to its scheduler.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Report {

@@ -26,6 +26,7 @@ use crate::shared::grants::GrantTable;
 use crate::shared::outlet::Outlet;
 use crate::shared::transports::CacheSlot;
 use crate::telemetry::{DROPPED_EVENTS, EARLY_MESSAGES};
+use crate::ticket::Seal;
 use crate::transport::GrantId;
 use crate::types::{Event, HoldStatus, ReleaseCause, Role};
 
@@ -37,7 +38,7 @@ pub(crate) enum LedgerInput {
     /// Of a hold that this engine has offered.
     Withdraw(HoldId),
     Recall(HoldId),
-    GiveUp(HoldId),
+    GiveUp(HoldId, Seal),
     Status(ReplyTo<LedgerStatus>),
     HoldsFor(Arc<str>, ReplyTo<Vec<HoldId>>),
     Stop,
@@ -171,9 +172,10 @@ impl Supervised for NotificationLedger {
             LedgerInput::Recall(hold) => {
                 (is_solo.then_some(ToLedger::Recall(hold)), Some(ToRoster::Recall(hold)))
             }
-            LedgerInput::GiveUp(hold) => {
-                (is_solo.then_some(ToLedger::GiveUp(hold)), Some(ToRoster::GiveUp(hold)))
-            }
+            LedgerInput::GiveUp(hold, seal) => (
+                is_solo.then_some(ToLedger::GiveUp(hold, seal)),
+                Some(ToRoster::GiveUp(hold, seal)),
+            ),
             LedgerInput::HoldsFor(request, reply) => {
                 return self.effects.push_back(LedgerEffect::HoldsFor(request, reply));
             }

@@ -118,7 +118,7 @@ impl Engine {
         let producer = self.runtime.plan_caches.admit(ticket)?;
         // An engine may have no way to its own advertised address.
         if producer.instance == self.runtime.incarnation {
-            self.runtime.ledger.post(LedgerInput::GiveUp(ticket.hold()));
+            self.runtime.ledger.post(LedgerInput::GiveUp(ticket.hold(), ticket.seal()));
             return Ok(());
         }
         self.give(

@@ -11,6 +11,7 @@ use crate::config::limits::STATUS_ROWS;
 use crate::error::Error;
 use crate::ids::{HoldId, Incarnation, LinkId};
 use crate::message::{Beat, Contents, HoldTerms, Offering, Order, Report, Seating};
+use crate::ticket::Seal;
 use crate::types::{HoldStatus, ReleaseCause};
 
 #[derive(Clone, Debug)]
@@ -19,7 +20,8 @@ pub(crate) enum Input {
     Complete(HoldId, Contents),
     Withdraw(HoldId),
     Recall(HoldId),
-    GiveUp(HoldId),
+    /// With the seal of the ticket that names it.
+    GiveUp(HoldId, Seal),
     Report(LinkId, Report),
     LinkLost(LinkId),
     Timer(Timer),
@@ -129,13 +131,15 @@ impl Roster {
             Input::Recall(hold) if hold.instance == self.instance => {
                 self.wish(hold.number, Order::Recall(hold))
             }
-            Input::GiveUp(hold) if hold.instance == self.instance => {
-                self.wish(hold.number, Order::GiveUp(hold))
+            Input::GiveUp(hold, seal) if hold.instance == self.instance => {
+                if self.holds.get(&hold.number).is_some_and(|it| it.terms.has_seal(seal)) {
+                    self.wish(hold.number, Order::GiveUp(hold));
+                }
             }
             Input::Complete(hold, contents) if hold.instance == self.instance => {
                 self.complete(hold.number, contents);
             }
-            Input::Withdraw(_) | Input::Recall(_) | Input::GiveUp(_) | Input::Complete(..) => {}
+            Input::Withdraw(_) | Input::Recall(_) | Input::GiveUp(..) | Input::Complete(..) => {}
             Input::Report(link, report) => self.report(now, link, report),
             Input::LinkLost(link) => {
                 if let Some(rank) = self.rank_on(link) {

@@ -87,6 +87,18 @@ pub fn sample_ticket() -> Ticket {
     })
 }
 
+/// A ticket for the same hold with another `digest`, as anyone can seal it where there is no secret.
+pub fn resealed(ticket: &Ticket, digest: Digest) -> Ticket {
+    let (address, hold, tokens) = (ticket.address(), ticket.hold(), ticket.tokens());
+    Trust::with_secret(None, false).mint(Terms {
+        address,
+        hold,
+        tokens,
+        digest,
+        lease: ticket.lease(),
+    })
+}
+
 /// A valid input for [`wire`], to start from: one message of each kind.
 pub fn sample_stream() -> Vec<u8> {
     let mut stream = Vec::new();

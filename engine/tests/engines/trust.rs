@@ -50,6 +50,22 @@ fn a_client_cannot_make_a_decoder_dial_an_address_of_its_choosing() {
 }
 
 #[test]
+fn an_instance_gives_up_none_of_its_holds_for_a_ticket_that_only_names_it() {
+    let rig = Rig::new();
+    let (solo, ranked) = (rig.solo(), rig.instance(2));
+    let own = [1, 2].map(|block| solo.hold(&[block], block as u8));
+    let ranks = [1, 2].map(|block| ranked.offer(&[block], block as u8));
+    for (engine, [named, given_up]) in [(&*solo, own), (&ranked.scheduler, ranks)] {
+        engine.give_up(&fuzz::resealed(&named, given_up.digest())).unwrap();
+        engine.give_up(&given_up).unwrap();
+        released(engine);
+        let decode = rig.solo();
+        decode.load(&named, &[5]).unwrap();
+        assert!(decode.holds(&[5], 1));
+    }
+}
+
+#[test]
 fn a_ticket_changed_in_any_character_is_refused() {
     let (prefill, decode) = Rig::new().pair();
     let text = prefill.hold(&[1], 1).to_string();

@@ -39,6 +39,7 @@ use crate::memory::DeviceEvent;
 use crate::message::{
     Answer, BlockTables, Contents, HoldTerms, Order, Reader, Report, Request, Seating,
 };
+use crate::ticket::Seal;
 use crate::transport::GrantId;
 use crate::types::{HoldStatus, ReleaseCause, Role};
 
@@ -51,7 +52,8 @@ pub(crate) enum Input {
     Complete(HoldId, Contents, Option<Arc<dyn DeviceEvent>>),
     Withdraw(HoldId, ReleaseCause),
     Recall(HoldId),
-    GiveUp(HoldId),
+    /// With the seal of the ticket that names it.
+    GiveUp(HoldId, Seal),
     /// Offers that arrive from now on wait for this, and those of these requests for nothing later.
     WaitFor(Vec<Arc<str>>, Arc<dyn DeviceEvent>),
     /// The event that a hold waited for in this turn has completed; or the hold cannot be served.
@@ -202,13 +204,17 @@ impl Ledger {
             Input::Withdraw(hold, cause) if self.owns(hold) => self.end(now, hold.number, cause),
             Input::Ready(hold, outcome) if self.owns(hold) => self.ready(now, hold.number, outcome),
             Input::Recall(hold) if self.owns(hold) => self.recall(now, hold.number),
-            Input::GiveUp(hold) if self.owns(hold) => self.give_up(now, hold.number),
+            Input::GiveUp(hold, seal) if self.owns(hold) => {
+                if self.holds.get(&hold.number).is_some_and(|it| it.terms.has_seal(seal)) {
+                    self.give_up(now, hold.number);
+                }
+            }
             Input::Complete(hold, contents, after) if self.owns(hold) => {
                 self.complete(now, hold.number, contents, after);
             }
             Input::Withdraw(..)
             | Input::Recall(_)
-            | Input::GiveUp(_)
+            | Input::GiveUp(..)
             | Input::Ready(..)
             | Input::Complete(..) => {}
             Input::Advance(hold, growth) => self.advance(now, hold, growth),

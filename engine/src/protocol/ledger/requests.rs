@@ -77,7 +77,7 @@ impl Ledger {
         let Some(hold) = self.holds.get_mut(&id.number) else {
             return self.without_hold(now, link, request);
         };
-        if blake3::Hash::from(seal) != hold.terms.seal {
+        if !hold.terms.has_seal(seal) {
             let message = "the ticket does not match the offer that it names";
             return Err(Error::new(ErrorKind::ForeignTicket, message));
         }

@@ -16,7 +16,7 @@ use crate::message::{BlockTables, Contents, HoldTerms};
 use crate::plan::Mark;
 use crate::protocol::ledger::{Extent, Growth};
 use crate::protocol::{keys, ledger, roster};
-use crate::ticket::{Terms, Ticket, TicketKey};
+use crate::ticket::{Seal, Terms, Ticket, TicketKey};
 use crate::types::{Fingerprint, ReleaseCause};
 
 /// How far apart a router sends the two halves of a request. It is well within `key_timeout`.
@@ -38,6 +38,7 @@ pub(super) struct Prompt {
 
 pub(super) struct Offered {
     prompt: Prompt,
+    seal: Seal,
     pub scheduler: Pid,
     /// The ranks that compute it, each with its cache's generation.
     caches: Vec<(Pid, u64)>,
@@ -142,6 +143,7 @@ impl World<'_> {
         let (advances, ended) = Default::default();
         let offered = Offered {
             prompt,
+            seal: ticket.seal(),
             scheduler,
             caches,
             contents,
@@ -250,11 +252,11 @@ impl World<'_> {
     }
 
     pub fn withdraw(&mut self, hold: HoldId) {
-        let scheduler = self.host.offers[&hold].scheduler;
+        let Offered { scheduler, seal, .. } = self.host.offers[&hold];
         let has_ranks = matches!(self.processes[scheduler].role, Machines::Scheduler(_));
         let step = match (has_ranks, self.chance(50)) {
-            (true, true) if self.chance(30) => Step::Roster(roster::Input::GiveUp(hold)),
-            (false, true) if self.chance(30) => Step::Ledger(ledger::Input::GiveUp(hold)),
+            (true, true) if self.chance(30) => Step::Roster(roster::Input::GiveUp(hold, seal)),
+            (false, true) if self.chance(30) => Step::Ledger(ledger::Input::GiveUp(hold, seal)),
             (true, true) => Step::Roster(roster::Input::Recall(hold)),
             (true, false) => Step::Roster(roster::Input::Withdraw(hold)),
             (false, true) => Step::Ledger(ledger::Input::Recall(hold)),
