@@ -101,12 +101,7 @@ impl Consumer {
             && let Waiting::Searching { search, .. } = waiting
             && search.is_for(claim.id())
         {
-            *waiting = Waiting::claimed(Kept {
-                claim,
-                sequel: search.sequel(),
-                overlap: None,
-                since: Instant::now(),
-            });
+            *waiting = Waiting::claimed(claim, search.sequel(), None);
         }
     }
 
@@ -242,9 +237,7 @@ impl Waiting {
     /// `digest` is the request's, of as many tokens as the ticket has.
     fn on(shared: &Shared, request: &dyn Request, ticket: Ticket, digest: Option<Digest>) -> Self {
         match claim(shared, request, &ticket, digest) {
-            Ok(claim) => {
-                Self::claimed(Kept { claim, sequel: None, overlap: None, since: Instant::now() })
-            }
+            Ok(claim) => Self::claimed(claim, None, None),
             Err(error) => Self::Unclaimed { ticket: Some(ticket), error },
         }
     }
@@ -278,12 +271,9 @@ impl Waiting {
             false => Err(Error::config("this instance needs `bidirectional_kv_xfer` too")),
         };
         match overlap {
-            Ok(overlap) if overlap.gain(shared, request, 0) > 0 => Self::claimed(Kept {
-                claim,
-                sequel: None,
-                overlap: Some(overlap),
-                since: Instant::now(),
-            }),
+            Ok(overlap) if overlap.gain(shared, request, 0) > 0 => {
+                Self::claimed(claim, None, Some(overlap))
+            }
             useless => {
                 shared.engine.release(&claim);
                 useless.map_or_else(
@@ -294,7 +284,8 @@ impl Waiting {
         }
     }
 
-    fn claimed(kept: Kept) -> Self {
+    fn claimed(claim: Claim, sequel: Option<Sequel>, overlap: Option<Overlap>) -> Self {
+        let kept = Kept { claim, sequel, overlap, since: Instant::now() };
         Self::Claimed { kept: Box::new(kept), answer: None, have: Vec::new() }
     }
 
