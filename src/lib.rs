@@ -30,7 +30,7 @@ pub use kvferry_engine::{
 };
 #[cfg(feature = "testing")]
 pub use kvferry_engine::{conformance, testing};
-pub use settings::Config;
+pub use settings::{Config, Seat};
 
 /// The built-in transports, fastest first. Add others with [`with`].
 ///

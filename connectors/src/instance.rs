@@ -66,6 +66,8 @@ pub struct Instance {
     /// as vLLM does to zero them. A save out of a freed block then counts only if every rank
     /// reported it before that step was built.
     pub zeroes_before_step: bool,
+    /// Whether block tables start anywhere in a sequence. Every block then has a hash of its own.
+    pub(crate) tables_float: bool,
 }
 
 impl Instance {
@@ -81,6 +83,7 @@ impl Instance {
             withhold_tokens,
             elastic: false,
             zeroes_before_step: false,
+            tables_float: false,
         }
     }
 

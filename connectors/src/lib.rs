@@ -27,7 +27,7 @@ pub use multi::MultiConnector;
 #[doc(hidden)]
 pub use offload::disk::{Access, Script};
 pub use offload::disk::{Contents, Damage, StoreFolder, StoredModel};
-pub use offload::{DiskConfig, OffloadConnector};
+pub use offload::{DiskConfig, KeyedStore, OffloadConnector};
 pub use registry::{BuildContext, ConnectorRegistry};
 pub use request::{
     Allocation, Arrival, Blocks, Finish, Finished, Params, PinChange, Place, Progress, Request,

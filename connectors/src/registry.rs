@@ -62,6 +62,8 @@ pub struct Members {
     pub is_bidirectional: bool,
     /// The name and size of each offload store.
     pub stores: Vec<(String, ByteSize)>,
+    /// The stores themselves.
+    pub offloads: Vec<OffloadConnector>,
     /// The disk of each store that has one.
     pub disks: Vec<DiskConfig>,
     /// Whether any store lists peers.
@@ -266,6 +268,7 @@ fn offload(context: &BuildContext<'_>) -> Built {
         store = store.load_timeout(load_timeout);
     }
     store.check()?;
+    members.offloads.push(store.clone());
     Ok(Box::new(store))
 }
 

@@ -25,6 +25,7 @@ __all__ = [
     "CudaEvent",
     "Engine",
     "Gate",
+    "KeyedStore",
     "Logs",
     "Mock",
     "Read",
@@ -247,6 +248,29 @@ class Gate:
     @property
     def arrivals(self) -> int: ...
     def wait_for_arrivals(self, count: int = 1, timeout: float | None = None) -> bool: ...
+
+@final
+class KeyedStore:
+    def __new__(
+        cls,
+        config: Config,
+        cache: Cache,
+        facets: dict[str, str],
+        *,
+        hashing: str = "",
+        rank: int = 0,
+        ranks: int = 1,
+        writers: Sequence[int] | None = None,
+        secret: bytes | None = None,
+    ) -> Self: ...
+    def find(self, keys: Sequence[str]) -> int: ...
+    def get(self, keys: Sequence[str], blocks: Sequence[int], *, group: int = 0) -> int: ...
+    def put(self, keys: Sequence[str], blocks: Sequence[int], *, group: int = 0) -> int: ...
+    def identify(self, facets: dict[str, str]) -> None: ...
+    def stats(self) -> list[Stat]: ...
+    def shutdown(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
 
 @final
 class Stack:

@@ -38,7 +38,7 @@ mod _native {
     #[pymodule_export]
     use crate::mock::{Gate, Mock, Read, Script};
     #[pymodule_export]
-    use crate::stack::{SchedulerSide, Stack, WorkerSide, read_vllm_config};
+    use crate::stack::{KeyedStore, SchedulerSide, Stack, WorkerSide, read_vllm_config};
     #[pymodule_export]
     use crate::tickets::{Claim, Ticket};
 

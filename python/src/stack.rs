@@ -1,5 +1,6 @@
 //! A stack of connectors, as `kvferry.connectors` has it.
 
+mod keyed;
 mod params;
 mod request;
 mod results;
@@ -11,6 +12,7 @@ use kvferry::{Config, Error, Role};
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
 
+pub use self::keyed::KeyedStore;
 pub use self::sides::{SchedulerSide, WorkerSide};
 use crate::cache::GroupSpec;
 use crate::config::to_config;

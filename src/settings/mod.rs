@@ -1,6 +1,8 @@
 //! One config for an instance, and the engines and connectors that it starts.
 
+mod host_port;
 mod hosted;
+mod keyed;
 mod memory;
 mod variables;
 mod vllm;
@@ -13,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::hosted::{Hosted, Metrics};
+pub use self::keyed::Seat;
 pub(crate) use self::memory::{memory_limit, shortage};
 use self::vllm::Adapter;
 pub(crate) use self::vllm::{Reading, Server};

@@ -31,6 +31,8 @@ def test_the_event_loop_in_the_manual_runs():
     assert output_of(event_loop).startswith("40960 bytes over ")
 
 
-@pytest.mark.parametrize("page", ["python/connectors.md", "python/testing.md"])
+@pytest.mark.parametrize(
+    "page", ["python/connectors.md", "python/keyed-store.md", "python/testing.md"]
+)
 def test_a_pages_program_prints_what_the_page_shows(page):
     assert list(map(output_of, blocks(page, "python"))) == blocks(page, "console")

@@ -1,5 +1,6 @@
 //! Which blocks a hit needs, and which ones a request can give.
 
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
 use kvferry_engine::Digest;
@@ -11,13 +12,40 @@ use crate::instance::{common_multiple, hit, round_down};
 use crate::{Allocation, GroupShape, Instance, Snapshot, Supply};
 
 /// Names a block's contents.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Key {
     /// The hash that covers the block's last token.
     pub hash: Digest,
     pub group: usize,
     /// Its index in the block table, which tells apart the blocks under one hash.
     pub position: u32,
+    /// Whether the table starts anywhere in a sequence, so that the hash alone names the block.
+    pub floats: bool,
+}
+
+impl Key {
+    /// What its name has for a position.
+    pub fn named_position(&self) -> u32 {
+        if self.floats { 0 } else { self.position }
+    }
+
+    fn identity(&self) -> (&Digest, usize, u32) {
+        (&self.hash, self.group, self.named_position())
+    }
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl Eq for Key {}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.identity().hash(state);
+    }
 }
 
 /// A request's blocks, as far as its hashes reach.
@@ -82,7 +110,8 @@ impl<'a> Chain<'a> {
     }
 
     pub fn key(&self, group: usize, position: u32) -> Option<Key> {
-        Some(Key { hash: self.hash_at(self.end_token(group, position))?, group, position })
+        let hash = self.hash_at(self.end_token(group, position))?;
+        Some(Key { hash, group, position, floats: self.instance.tables_float })
     }
 
     /// Every block that lies under a hash.

@@ -95,7 +95,7 @@ impl Drop for Copier {
 
 impl Job {
     /// Lets go of the cache before the result can be seen.
-    fn run(self) -> Done {
+    pub fn run(self) -> Done {
         let panicked = |_| Err(Error::new(ErrorKind::Device, "the device's driver panicked"));
         let result = catch_unwind(AssertUnwindSafe(|| self.copy())).unwrap_or_else(panicked);
         (self.task, result)

@@ -31,6 +31,7 @@ use kvferry_engine::{EngineConfig, Error};
 
 use crate::door::Door;
 use crate::{Connector, Instance, SchedulerSide, WorkerSide};
+pub use scheduler::KeyedStore;
 use scheduler::OffloadScheduler;
 pub use settings::DiskConfig;
 use settings::Settings;
@@ -45,6 +46,7 @@ use worker::OffloadWorker;
 ///
 /// The [disk](Self::disk) and [peers](Self::peers) know KV by what computed it, so they take part
 /// only once the host has given its [fingerprint](SchedulerSide::identify).
+#[derive(Clone)]
 pub struct OffloadConnector {
     size: ByteSize,
     settings: Settings,

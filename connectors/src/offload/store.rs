@@ -194,7 +194,7 @@ mod tests {
     use super::*;
 
     fn key(group: usize, position: u32) -> Key {
-        Key { hash: Digest::of(&position.to_le_bytes()), group, position }
+        Key { hash: Digest::of(&position.to_le_bytes()), group, position, floats: false }
     }
 
     fn store(budget_bytes: u64, block_bytes: &[u64]) -> Store {

@@ -76,6 +76,10 @@ impl OffloadWorker {
         })
     }
 
+    pub fn packed(&self) -> Option<Arc<Packed>> {
+        self.packed.clone()
+    }
+
     fn check_geometry(&mut self, slots: &Layout, block_bytes: &[u64]) -> Result<(), Error> {
         let largest = block_bytes.iter().copied().max().unwrap_or(0);
         let least_bytes = largest.saturating_mul(block_bytes.len() as u64);

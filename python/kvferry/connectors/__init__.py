@@ -4,7 +4,7 @@ Every process builds the same `Stack`. The scheduler starts its `SchedulerSide`,
 `WorkerSide`, and the host carries bytes between them with each step.
 """
 
-from kvferry._native import SchedulerSide, Stack, WorkerSide
+from kvferry._native import KeyedStore, SchedulerSide, Stack, WorkerSide
 from kvferry.connectors._instance import Instance
 from kvferry.connectors._request import Place, Request, TokenRequest
 from kvferry.connectors._results import (
@@ -26,6 +26,7 @@ __all__ = [
     "Completion",
     "Finished",
     "Instance",
+    "KeyedStore",
     "Outcome",
     "Output",
     "PinChange",

@@ -1,13 +1,14 @@
 //! Where the engines of a vLLM server listen, and where its ranks find their scheduler.
 
+use std::env;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
-use std::{env, fmt};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Server;
 use crate::connectors::{Bidirectional, ConnectorConfig, TransferRole};
+use crate::settings::host_port::HostPort;
 use crate::{Config, Error};
 
 const HOST_VARIABLE: &str = "VLLM_NIXL_SIDE_CHANNEL_HOST";
@@ -130,13 +131,13 @@ fn offset_within(connectors: &mut [ConnectorConfig], index: u64) -> Result<(), E
 
 /// Leaves alone an address that has no port, or asks for a free one.
 fn raise_port(key: &str, address: &mut String, by: u64) -> Result<(), Error> {
-    let Some(HostPort { host, port: port @ 1.. }) = HostPort::parse(key, address) else {
+    let Some(stated) = HostPort::parse(key, address).filter(|it| it.port != 0) else {
         return Ok(());
     };
-    let port = u16::try_from(u64::from(port).saturating_add(by)).map_err(|_| {
+    let raised = stated.raised(by).ok_or_else(|| {
         Error::config(format!("`{key}` is {address:?}; this data-parallel engine would add {by}"))
     })?;
-    *address = HostPort { host, port }.to_string();
+    *address = raised.to_string();
     Ok(())
 }
 
@@ -226,36 +227,6 @@ fn resolve(host: &str) -> Result<IpAddr, Error> {
     found
         .map(|it| it.ip())
         .ok_or_else(|| Error::config(format!("the host {host:?} has no address")))
-}
-
-struct HostPort {
-    host: String,
-    port: u16,
-}
-
-impl HostPort {
-    fn new(host: &str, port: u16) -> Self {
-        Self { host: host.trim().trim_matches(['[', ']']).into(), port }
-    }
-
-    /// None if `text` has no port. Only `advertise` may be a bare host, such as `fd00::5`.
-    fn parse(key: &str, text: &str) -> Option<Self> {
-        let (host, port) = text.trim().rsplit_once(':').filter(|(host, _)| !host.is_empty())?;
-        let is_bare = key == "advertise" && host.contains(':') && !host.ends_with(']');
-        Some(Self::new(host, port.parse().ok().filter(|_| !is_bare)?))
-    }
-
-    fn of(key: &str, text: &str) -> Result<Self, Error> {
-        let wrong = || Error::config(format!("`{key}` is \"{text:.80}\"; it must be HOST:PORT"));
-        Self::parse(key, text).ok_or_else(wrong)
-    }
-}
-
-impl fmt::Display for HostPort {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
-    }
 }
 
 #[cfg(test)]

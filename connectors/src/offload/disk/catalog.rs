@@ -41,7 +41,7 @@ pub(super) struct Found {
 
 impl Key {
     pub(super) fn name(&self) -> Name {
-        Name { hash: self.hash, position: self.position }
+        Name { hash: self.hash, position: self.named_position() }
     }
 
     /// 64 bits of its hash and position.

@@ -74,6 +74,11 @@ pub(in crate::offload) async fn load(
     Ok(())
 }
 
+/// Whether any peer could take the request beyond `hit`.
+pub(in crate::offload) async fn have_more(core: &Arc<Core>, want: &Want, hit: Supply) -> bool {
+    !core.peers.usable().is_empty() && !survey(core, Wish::of(core, want, hit)).await.is_empty()
+}
+
 /// The peers that have more than this store, the best first.
 async fn survey(core: &Arc<Core>, wish: Wish) -> Vec<Arc<Peer>> {
     let (end, whole) =

@@ -10,6 +10,6 @@ mod protocol;
 mod quota;
 
 pub(super) use answer::answer;
-pub(super) use ask::load;
+pub(super) use ask::{have_more, load};
 pub(super) use directory::Directory;
 pub(super) use protocol::{decode, encode};

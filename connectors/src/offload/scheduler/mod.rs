@@ -1,6 +1,7 @@
 //! Answers lookups from the index, and plans each step's copies.
 
 mod keeping;
+mod keyed;
 mod loading;
 mod opening;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use kvferry_engine::{Error, Fingerprint};
 
+pub use self::keyed::KeyedStore;
 use super::blocks::{Chain, Computed};
 use super::journal::Journal;
 use super::memory::Memory;

@@ -22,6 +22,7 @@ const TIMEOUTS_PER_FETCH: u32 = 15;
 const DISK_ATTEMPTS: usize = 4;
 
 /// A request's hashes, and the tokens of it that are of use.
+#[derive(Clone)]
 pub(in crate::offload) struct Want {
     pub fingerprint: Fingerprint,
     pub hashes: Vec<Digest>,
@@ -73,6 +74,10 @@ impl Fetch {
             let _ = done.send(fetched);
         });
         Some(Self { task: task.abort_handle(), result })
+    }
+
+    pub(super) async fn end(mut self) -> Fetched {
+        (&mut self.result).await.unwrap_or_default()
     }
 
     /// `None` while it runs.
@@ -160,7 +165,7 @@ impl Want {
     }
 
     /// In host memory and on the disk together.
-    fn hit(&self, core: &Core) -> Supply {
+    pub(super) fn hit(&self, core: &Core) -> Supply {
         let chain = Chain::new(&core.instance, &self.hashes);
         core.with_stored(&self.fingerprint, |has| chain.longest_hit(self.limit, &self.have, has))
     }
