@@ -38,6 +38,6 @@ pub use stats::{Stat, StatKind, metric};
 pub use step::{Completion, Message, Outcome, Output, Tally};
 pub use tier::{StoreEvent, Tier};
 pub use transfer::{
-    REMOTE_DECODE_KEY, REMOTE_PREFILL_KEY, TICKET_KEY, TransferConnector, TransferMode,
-    TransferRole,
+    Lookup, REMOTE_DECODE_KEY, REMOTE_PREFILL_KEY, Resolver, TICKET_KEY, TransferConnector,
+    TransferMode, TransferRole,
 };

@@ -12,7 +12,7 @@ use crate::memory::RegionInfo;
 use crate::plan::Mark;
 use crate::ticket::{Seal, Ticket};
 use crate::transport::{GrantId, TransportError};
-use crate::types::{Fingerprint, ReleaseCause, Status};
+use crate::types::{Fingerprint, Party, ReleaseCause, Status};
 
 pub(crate) type BlockTables = Arc<Vec<Vec<BlockId>>>;
 
@@ -66,6 +66,7 @@ pub(crate) enum Message {
     /// The consumer has dropped this transport connection.
     CloseService(u64),
     Seek(Seek),
+    List(Listing),
 }
 
 impl Message {
@@ -113,6 +114,17 @@ pub(crate) struct Seek {
     /// How long to wait for the key to be offered. A consumer that another ticket has led here does
     /// not wait, and shares what it finds as the bearers of a ticket do.
     pub patience: Option<Duration>,
+    /// With one, the key names a room.
+    pub party: Option<Party>,
+}
+
+/// From a producer's scheduler to a directory. Its release comes back if no party wants it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Listing {
+    pub room: Digest,
+    pub ticket: Ticket,
+    /// How long to wait for its party.
+    pub patience: Duration,
 }
 
 impl Seek {
@@ -241,6 +253,8 @@ pub(crate) enum Order {
     Recall(HoldId),
     /// End it as soon as no claim keeps it.
     GiveUp(HoldId),
+    /// Some rank is being read from.
+    Demanded(HoldId),
     /// The rank does not fit this instance.
     Reject(Error),
 }
@@ -266,6 +280,8 @@ pub(crate) struct HoldTerms {
     /// The registration that the KV was computed in.
     pub generation: u64,
     pub fingerprint: Option<Fingerprint>,
+    /// The ticket of an offer in lockstep, which the ranks' hosts need.
+    pub lockstep: Option<Box<Ticket>>,
 }
 
 impl HoldTerms {
@@ -285,6 +301,8 @@ pub(crate) enum Report {
         welcomed: bool,
         beat: Beat,
     },
+    /// A consumer has begun to pull this hold, which is in lockstep.
+    Demanded(HoldId),
     Ended(HoldId, ReleaseCause),
     /// Every hold has ended here, and no other will begin.
     Leave,

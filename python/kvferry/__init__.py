@@ -28,6 +28,7 @@ from kvferry._errors import (
 from kvferry._events import (
     Claimed,
     ClaimFailed,
+    Demanded,
     EngineFailed,
     Event,
     Failed,
@@ -36,7 +37,16 @@ from kvferry._events import (
     Released,
 )
 from kvferry._layout import Attention, Group, Layer, State, Wanted
-from kvferry._native import Cache, Claim, CudaEvent, Ticket, checkpoint_digest, digest
+from kvferry._native import (
+    Cache,
+    Claim,
+    CudaEvent,
+    Resolver,
+    Ticket,
+    checkpoint_digest,
+    digest,
+    read_config,
+)
 
 __version__ = _native.VERSION
 
@@ -49,6 +59,7 @@ __all__ = [
     "Claimed",
     "ConfigError",
     "CudaEvent",
+    "Demanded",
     "DeviceError",
     "DigestMismatchError",
     "Engine",
@@ -70,6 +81,7 @@ __all__ = [
     "Pulled",
     "Released",
     "Remedy",
+    "Resolver",
     "SpentTicketError",
     "StaleTicketError",
     "State",
@@ -82,4 +94,5 @@ __all__ = [
     "WithdrawnError",
     "checkpoint_digest",
     "digest",
+    "read_config",
 ]

@@ -4,7 +4,7 @@ import builtins
 from dataclasses import dataclass
 
 from kvferry._errors import Error
-from kvferry._native import Claim
+from kvferry._native import Claim, Ticket
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +15,14 @@ class Released:
     hold: str
     cause: str
     """Such as `read`, `given_up`, `sibling`, `expired` or `withdrawn`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demanded:
+    """A consumer has begun to pull an offer in lockstep. Each rank gets this once."""
+
+    request: str
+    ticket: Ticket
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,4 +82,4 @@ class EngineFailed:
     error: Error
 
 
-Event = Released | Found | Claimed | ClaimFailed | Pulled | Failed | EngineFailed
+Event = Released | Demanded | Found | Claimed | ClaimFailed | Pulled | Failed | EngineFailed

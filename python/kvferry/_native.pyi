@@ -29,6 +29,7 @@ __all__ = [
     "Logs",
     "Mock",
     "Read",
+    "Resolver",
     "SchedulerSide",
     "Script",
     "Stack",
@@ -36,6 +37,7 @@ __all__ = [
     "WorkerSide",
     "checkpoint_digest",
     "digest",
+    "read_config",
     "read_vllm_config",
     "run",
 ]
@@ -46,6 +48,7 @@ VERSION: str
 
 def checkpoint_digest(*paths: str | PathLike[str], full: bool = False) -> str: ...
 def digest(data: bytes) -> bytes: ...
+def read_config(path: str | PathLike[str]) -> dict[str, Any]: ...
 def read_vllm_config(config: str, server: str) -> tuple[Stack, dict[str, Any]]: ...
 def run(launcher: Sequence[str], args: Sequence[str]) -> int: ...
 
@@ -66,6 +69,11 @@ class Cache:
 @final
 class CudaEvent:
     def __new__(cls, stream: Any, *, device: int | None = None) -> Self: ...
+
+@final
+class Resolver:
+    def __new__(cls) -> Self: ...
+    def resolve(self, host: str) -> str | None: ...
 
 @final
 class Ticket:
@@ -108,6 +116,8 @@ class Engine:
         digest: bytes,
         blocks: _Tables | None,
         *,
+        in_lockstep: bool = False,
+        room: tuple[str, str] | None = None,
         key: str | None = None,
         attachment: bytes | None = None,
         family: bytes | None = None,
@@ -146,6 +156,7 @@ class Engine:
         key: str,
         digest: bytes,
         *,
+        party: tuple[str, int] | None = None,
         facets: dict[str, str] | None = None,
     ) -> str: ...
     def abandon(self, claim: str) -> None: ...

@@ -6,6 +6,7 @@ use kvferry::Config;
 use kvferry::config::Secret;
 use pyo3::prelude::*;
 
+use crate::engine::to_python;
 use crate::errors::raise;
 
 /// `config` has the keys of a config file, or is the path of one.
@@ -22,4 +23,10 @@ pub fn to_config(
     let mut config = config.map_err(raise)?;
     config.engine.secret = secret.map(Secret::new);
     Ok(config)
+}
+
+/// The keys that a config file sets, checked, with its paths and variables resolved.
+#[pyfunction]
+pub fn read_config(py: Python<'_>, path: PathBuf) -> PyResult<Bound<'_, PyAny>> {
+    to_python(py, &Config::keys_in(path).map_err(raise)?)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kvferry::layout::{BlockId, Wanted};
-use kvferry::{Advance, Digest, Error, Fingerprint, Offer, Pull, Role, Whole};
+use kvferry::{Advance, Digest, Error, Fingerprint, Meeting, Offer, Pull, Role, Whole};
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods};
 use serde::Serialize;
@@ -16,7 +16,7 @@ use crate::inbox::Inbox;
 use crate::memory::CudaEvent;
 use crate::mock::transports_for;
 use crate::numbers::{argument, block_table, setting, to_duration, to_timeout};
-use crate::tickets::{Claim, Ticket, to_json, to_meeting};
+use crate::tickets::{Claim, Ticket, to_address, to_json, to_meeting};
 use crate::waiting::interruptibly;
 
 /// A 32-byte digest of `data`, for offers and claims.
@@ -145,15 +145,17 @@ impl Engine {
     }
 
     /// Holds a request's blocks, one table per group, until `Released`. With `None` for
-    /// them, the offer grows: see `advance` and `complete`.
-    #[pyo3(signature = (request, tokens, digest, blocks, *, key=None, attachment=None, family=None, facets=None, lease=None, after=None))]
-    #[expect(clippy::too_many_arguments, reason = "six are optional keywords")]
+    /// them, the offer grows: see `advance` and `complete`. A `room` is a directory's `IP:PORT` and a name.
+    #[pyo3(signature = (request, tokens, digest, blocks, *, in_lockstep=false, room=None, key=None, attachment=None, family=None, facets=None, lease=None, after=None))]
+    #[expect(clippy::too_many_arguments, reason = "most are optional keywords")]
     fn offer(
         &self,
         request: &str,
         tokens: i64,
         digest: &[u8],
         blocks: Option<Vec<Bound<'_, PyAny>>>,
+        in_lockstep: bool,
+        room: Option<(String, String)>,
         key: Option<&str>,
         attachment: Option<&[u8]>,
         family: Option<&[u8]>,
@@ -163,9 +165,16 @@ impl Engine {
     ) -> PyResult<Ticket> {
         let (tokens, digest) = (argument("tokens", tokens)?, to_digest(digest)?);
         let mut offer = match blocks {
+            Some(_) if in_lockstep => {
+                return Err(raise(Error::invalid("in lockstep, each rank gives its own blocks")));
+            }
             Some(blocks) => Offer::new(request, tokens, digest, to_tables(&blocks)?),
+            None if in_lockstep => Offer::in_lockstep(request, tokens, digest),
             None => Offer::growing(request, tokens, digest),
         };
+        if let Some((directory, name)) = room {
+            offer = offer.room(to_address("the directory", &directory)?, &name);
+        }
         if let Some(key) = key {
             offer = offer.key(key);
         }
@@ -214,7 +223,8 @@ impl Engine {
         self.engine.advance(&ticket.0, advance).map_err(raise)
     }
 
-    /// On the scheduler: a growing offer is whole, and lies in these blocks.
+    /// On the scheduler: a growing offer is whole, and lies in these blocks. In lockstep, each rank
+    /// says so of its own, and the scheduler gives none.
     #[pyo3(signature = (ticket, blocks, *, attachment=None, after=None))]
     fn complete(
         &self,
@@ -262,18 +272,27 @@ impl Engine {
     }
 
     /// Claims the offer that has `key`, or will have, and returns the claim's id. `Found` brings the
-    /// claim. `producer` is an `IP:PORT`, or the ticket of another of its offers.
-    #[pyo3(signature = (request, producer, key, digest, *, facets=None))]
+    /// claim. `producer` is an `IP:PORT`, or the ticket of another of its offers. With a `party`, which
+    /// is a name and a number of members, `producer` is a directory and `key` is a room.
+    #[pyo3(signature = (request, producer, key, digest, *, party=None, facets=None))]
     fn claim_by_key(
         &self,
         request: &str,
         producer: &Bound<'_, PyAny>,
         key: &str,
         digest: &[u8],
+        party: Option<(String, i64)>,
         facets: Option<Facets>,
     ) -> PyResult<String> {
         let (digest, facets) = (to_digest(digest)?, facets.map(to_fingerprint).transpose()?);
-        let claim = self.engine.claim_by_key(request, &to_meeting(producer, key)?, digest, facets);
+        let meeting = match party {
+            Some((party, members)) => {
+                let directory = to_address("the directory", producer.extract()?)?;
+                Meeting::in_room(directory, key, &party, argument("a party's members", members)?)
+            }
+            None => to_meeting(producer, key)?,
+        };
+        let claim = self.engine.claim_by_key(request, &meeting, digest, facets);
         claim.map(|id| id.to_string()).map_err(raise)
     }
 

@@ -7,7 +7,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
 use crate::errors::{exception, raise};
-use crate::tickets::Claim;
+use crate::tickets::{Claim, Ticket};
 
 static EVENTS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
 
@@ -19,6 +19,11 @@ pub fn to_event(py: Python<'_>, event: Event) -> PyResult<Bound<'_, PyAny>> {
             fields.set_item(intern!(py, "hold"), hold.to_string())?;
             fields.set_item(intern!(py, "cause"), cause.name())?;
             intern!(py, "Released")
+        }
+        Event::Demanded { request, ticket, .. } => {
+            fields.set_item(intern!(py, "request"), &*request)?;
+            fields.set_item(intern!(py, "ticket"), Ticket(*ticket))?;
+            intern!(py, "Demanded")
         }
         Event::Found { request, claim, .. } => {
             fields.set_item(intern!(py, "request"), &*request)?;

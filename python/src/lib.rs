@@ -13,6 +13,7 @@ mod logs;
 mod memory;
 mod mock;
 mod numbers;
+mod resolver;
 mod stack;
 mod tickets;
 mod waiting;
@@ -30,6 +31,8 @@ mod _native {
     #[pymodule_export]
     use crate::checkpoint::checkpoint_digest;
     #[pymodule_export]
+    use crate::config::read_config;
+    #[pymodule_export]
     use crate::engine::{Engine, digest};
     #[pymodule_export]
     use crate::logs::Logs;
@@ -37,6 +40,8 @@ mod _native {
     use crate::memory::CudaEvent;
     #[pymodule_export]
     use crate::mock::{Gate, Mock, Read, Script};
+    #[pymodule_export]
+    use crate::resolver::Resolver;
     #[pymodule_export]
     use crate::stack::{KeyedStore, SchedulerSide, Stack, WorkerSide, read_vllm_config};
     #[pymodule_export]

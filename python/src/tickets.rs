@@ -1,6 +1,7 @@
 //! Tickets and claims, which a host carries between its processes.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::net::SocketAddr;
 
 use kvferry::{Error, Meeting};
 use pyo3::prelude::*;
@@ -15,13 +16,15 @@ pub fn to_json(value: &impl Serialize) -> PyResult<String> {
 
 /// `producer` is an `IP:PORT`, or the ticket of another of its offers.
 pub fn to_meeting(producer: &Bound<'_, PyAny>, key: &str) -> PyResult<Meeting> {
-    if let Ok(ticket) = producer.cast::<Ticket>() {
-        return Ok(Meeting::beside(&ticket.get().0, key));
+    match producer.cast::<Ticket>() {
+        Ok(ticket) => Ok(Meeting::beside(&ticket.get().0, key)),
+        Err(_) => Ok(Meeting::at(to_address("the producer", producer.extract()?)?, key)),
     }
-    let text = producer.extract::<&str>()?;
-    // Looking a name up could block the caller.
-    let wrong = |_| raise(Error::invalid(format!("the producer {text:?} is not an `IP:PORT`")));
-    text.parse().map(|address| Meeting::at(address, key)).map_err(wrong)
+}
+
+/// Looking a name up could block the caller.
+pub fn to_address(what: &str, text: &str) -> PyResult<SocketAddr> {
+    text.parse().map_err(|_| raise(Error::invalid(format!("{what} {text:?} is not an `IP:PORT`"))))
 }
 
 fn hash_of(id: impl Hash) -> u64 {

@@ -81,6 +81,23 @@ impl Config {
         Ok(read.map_err(|cause| input::in_file(path, cause))?.with_paths_beside(path))
     }
 
+    /// Reads a file as [`load`](Self::load) does, and gives only the keys that it sets. A host can then
+    /// add its own, and tell which defaults it may replace.
+    ///
+    /// # Errors
+    /// As for [`load`](Self::load); or the file has vLLM's shape.
+    pub fn keys_in(path: impl AsRef<Path>) -> Result<serde_json::Map<String, Value>, Error> {
+        let path = path.as_ref();
+        let mut document = input::read_document(path)?;
+        let read = normalise(&mut document).and_then(|()| Self::from_plain(&document, &[]));
+        let config = read.map_err(|cause| input::in_file(path, cause))?.with_paths_beside(path);
+        let mut keys: serde_json::Map<_, _> = serde_json::to_value(config)
+            .and_then(serde_json::from_value)
+            .map_err(|cause| input::in_file(path, Error::config(cause)))?;
+        keys.retain(|key, _| document.get(key).is_some());
+        Ok(keys)
+    }
+
     /// Reads settings in kvferry's own shape, or in that of vLLM's `--kv-transfer-config`.
     /// `${NAME}` in a string stands for that environment variable.
     ///

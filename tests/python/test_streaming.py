@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from handoffs import DIGEST, cache_of, eventually, outcome, random
 
 import kvferry
 from kvferry import Attention, Cache, Group, Wanted
+from kvferry.lockstep import Consumer, Producer, Receiving, Sending, Stage
 
 
 def test_a_claim_by_key_comes_first_and_is_read_by_chunks_and_layers(start):
@@ -81,3 +83,39 @@ def test_the_example_in_the_manual_runs():
     example = {}
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], example)
     assert example["event"].bytes == example["loaded"][:, :3].nbytes
+
+
+def test_ranks_in_lockstep_meet_in_a_room_and_each_give_their_own_blocks():
+    addresses, digest = [], kvferry.digest(b"prompt")
+
+    def broadcast(own):
+        addresses.append(own)
+        return addresses[0]
+
+    def reach(stage, *handoffs):
+        deadline = time.monotonic() + 60
+        while (stages := {each.poll() for each in handoffs}) != {stage}:
+            assert time.monotonic() < deadline and Stage.FAILED not in stages, stages
+
+    def register(rank, array, **shard):
+        group = kvferry.Group([kvferry.Attention("layer", array)], 16)
+        rank.engine.register(kvferry.Cache("model", [group], **shard))
+
+    computed, loaded = np.random.rand(2, 4, 1, 16, 8), np.zeros((4, 2, 16, 8))
+    with kvferry.Engine() as directory:
+        producers = [Producer({}, rank, 2, directory.address, broadcast) for rank in range(2)]
+        for index, producer in enumerate(producers):
+            register(producer, computed[index], tp_rank=index, tp_size=2)
+        register(consumer := Consumer({}, 1), loaded)
+        where = ("localhost", int(directory.address.rpartition(":")[2]))
+        receiving = Receiving(consumer, "decode's id", where, "room", digest)
+        sendings = [Sending(each, "prefill's id", "room", 16, digest) for each in producers]
+        reach(Stage.READY, receiving)
+        assert {each.poll() for each in sendings} == {Stage.MEETING}
+        receiving.pull([kvferry.Wanted(range(16), [2])])
+        reach(Stage.READY, *sendings)
+        for sending, block in zip(sendings, [3, 1], strict=True):
+            sending.complete([[block]], lambda: b"token")
+        reach(Stage.DONE, receiving, *sendings)
+    assert receiving.attachment == b"token"
+    assert np.array_equal(loaded[2], np.concatenate([computed[0, 3], computed[1, 1]]))

@@ -22,6 +22,7 @@ use kvferry_engine::{Claim, Desk, Engine, EngineConfig, Error, Role, Ticket};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub use self::resolver::{Lookup, Resolver};
 use crate::door::Door;
 use crate::{Bidirectional, Connector, Instance, RequestId, SchedulerSide, WorkerSide};
 use scheduler::TransferScheduler;

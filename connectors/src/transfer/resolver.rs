@@ -15,18 +15,21 @@ const MAX_PENDING: usize = 32;
 
 type Addresses = Result<Vec<IpAddr>, Error>;
 
+/// Looks up the host names in requests. It keeps each answer for a few seconds.
 #[derive(Default)]
-pub(super) struct Resolver {
+pub struct Resolver {
     names: HashMap<String, Lookup>,
 }
 
+/// One name, which may still be being looked up.
 #[derive(Clone)]
-pub(super) struct Lookup {
+pub struct Lookup {
     begun_at: Instant,
     answer: Arc<OnceLock<Addresses>>,
 }
 
 impl Resolver {
+    /// Begins to look `host` up, unless that has been done lately. It never waits.
     pub fn resolve(&mut self, host: &str) -> Lookup {
         let lookup = Lookup { begun_at: Instant::now(), answer: Arc::default() };
         if let Ok(address) = host.trim_matches(['[', ']']).parse() {
@@ -54,7 +57,7 @@ impl Lookup {
     /// At least one address, or why there is none; `None` while it is too early to say.
     pub fn addresses(&self) -> Option<Addresses> {
         let late = || {
-            let cause = format!("`remote_host` was not resolved within {LIFETIME:?}");
+            let cause = format!("the producer's name was not resolved within {LIFETIME:?}");
             Err(Error::new(ErrorKind::PeerLost, cause))
         };
         self.answer.get().cloned().or_else(|| (self.begun_at.elapsed() >= LIFETIME).then(late))

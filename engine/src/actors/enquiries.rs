@@ -10,10 +10,11 @@ use tokio::time::timeout;
 use super::{LedgerInput, Mailbox, NotificationLedger, PlanCaches};
 use crate::config::limits::STATUS_ROWS;
 use crate::error::{Error, ErrorKind};
-use crate::ids::{Incarnation, LinkId};
+use crate::ids::{HoldId, Incarnation, LinkId};
 use crate::peer::{Heard, Peers, Respondent};
 use crate::protocol::keys;
 use crate::shared::Basics;
+use crate::ticket::Seal;
 use crate::types::{Role, Status};
 
 pub(crate) struct Enquiries {
@@ -41,6 +42,10 @@ impl Enquiries {
 impl Respondent for Enquiries {
     fn hear(&self, link: LinkId, heard: Heard) {
         self.ledger.post(LedgerInput::Heard(link, heard));
+    }
+
+    fn give_up(&self, hold: HoldId, seal: Seal) {
+        self.ledger.post(LedgerInput::GiveUp(hold, seal));
     }
 
     async fn ranks(&self) -> Result<(Incarnation, Vec<SocketAddr>), Error> {

@@ -156,6 +156,9 @@ impl Supervised for NotificationLedger {
                     }
                     return;
                 }
+                Heard::Listing(listing) => {
+                    return self.decide_of_keys(keys::Input::List(link, listing));
+                }
                 Heard::Request(request) => (Some(ToLedger::Request(link, request)), None),
                 Heard::Scheduler => (Some(ToLedger::SchedulerLinked(link)), None),
                 Heard::Order(order) => (Some(ToLedger::Order(link, order)), None),
@@ -166,8 +169,11 @@ impl Supervised for NotificationLedger {
                 }
             },
             LedgerInput::Withdraw(hold) => {
-                let withdrawal = ToLedger::Withdraw(hold, ReleaseCause::Withdrawn);
-                (is_solo.then_some(withdrawal), Some(ToRoster::Withdraw(hold)))
+                let withdrawal = match is_solo {
+                    true => ToLedger::Withdraw(hold, ReleaseCause::Withdrawn),
+                    false => ToLedger::WithdrawShare(hold),
+                };
+                (Some(withdrawal), Some(ToRoster::Withdraw(hold)))
             }
             LedgerInput::Recall(hold) => {
                 (is_solo.then_some(ToLedger::Recall(hold)), Some(ToRoster::Recall(hold)))
@@ -205,6 +211,9 @@ impl Supervised for NotificationLedger {
             LedgerEffect::Roster(effect) => return self.for_roster(effect),
             LedgerEffect::Keys(keys::Effect::Answer(link, answer)) => {
                 self.handles.peers.send(link, Message::Answer(answer));
+            }
+            LedgerEffect::Keys(keys::Effect::GiveUp(link, request)) => {
+                self.handles.peers.send(link, Message::Request(request));
             }
             LedgerEffect::Keys(keys::Effect::Alarm(alarm)) => {
                 self.handles.reaper.set(alarm, Timer::Keys);
@@ -255,6 +264,9 @@ impl NotificationLedger {
                 if outlet.open_hold(hold, request, None).is_err() {
                     basics.telemetry.count(DROPPED_EVENTS, &[]);
                 }
+            }
+            Effect::Demanded { request, ticket } => {
+                outlet.emit(Event::Demanded { request, ticket })
             }
             Effect::Occupy { hold, tokens, blocks } => {
                 let refusal = cache.get().ok()?.occupancy.offer(hold, tokens, blocks).err()?;

@@ -186,7 +186,7 @@ impl Engine {
         plan_caches.check_room(producer)?;
         let claim = self.open_claim(request.clone(), producer)?;
         let search = Search {
-            seek: Seek { claim, key: meeting.key, digest, patience },
+            seek: Seek { claim, key: meeting.key, digest, patience, party: meeting.party },
             layouts: basics.standing.readers.lock().clone(),
             request: request.unwrap_or_default(),
             readers: role.ranks(),

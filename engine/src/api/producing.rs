@@ -8,7 +8,7 @@ use crate::config::check_duration;
 use crate::error::{Error, ErrorKind};
 use crate::ids::{Digest, HoldId};
 use crate::memory::DeviceEvent;
-use crate::message::{Contents, HoldTerms, check_size};
+use crate::message::{Contents, HoldTerms, Listing, check_size};
 use crate::plan::Mark;
 use crate::protocol::ledger::{Extent, Growth};
 use crate::protocol::{keys, ledger, roster};
@@ -38,7 +38,9 @@ impl Engine {
             tokens,
             digest,
             blocks,
+            is_in_lockstep,
             key,
+            room,
             attachment,
             family,
             facets,
@@ -89,6 +91,7 @@ impl Engine {
             lease,
             generation,
             fingerprint,
+            lockstep: is_in_lockstep.then(|| ticket.clone().into()),
         };
         // The key goes first, so that a parked claim hears of a hold that ends at once.
         key.inspect(|key| ledger.post(LedgerInput::Keys(keys::Input::Offer(*key, ticket.clone()))));
@@ -96,6 +99,10 @@ impl Engine {
             Role::Solo => ledger::Input::Offer(terms, after).into(),
             _ => LedgerInput::Roster(roster::Input::Offer(terms)),
         });
+        if let Some((directory, room)) = room {
+            let (ticket, patience) = (ticket.clone(), basics.config.key_timeout);
+            self.runtime.directories.list(directory, Listing { room, ticket, patience });
+        }
         basics.telemetry.count(OFFERS, &[]);
         Ok(ticket)
     }
@@ -142,17 +149,19 @@ impl Engine {
     }
 
     /// Ends the growth of an offer, which is from then on as if [`Offer::new`] had made it now. For
-    /// one that is whole or has ended, it does nothing.
+    /// one that is whole or has ended, it does nothing. A rank calls it only for its share of an
+    /// [offer in lockstep](Offer::in_lockstep).
     ///
     /// # Errors
     /// The tables do not fit the cache, or a limit is passed. The offer then still grows. A scheduler
     /// does not know the cache, so there such tables end the offer as they do a new one.
     pub fn complete(&self, ticket: &Ticket, whole: Whole) -> Result<(), Error> {
-        self.require(Role::schedules, "complete an offer")?;
+        let able = if whole.attachment.is_some() { Role::schedules } else { |_| true };
+        self.require(able, "attach bytes to an offer")?;
         self.check_own(ticket)?;
         let (hold, contents) = (ticket.hold(), Contents::new(whole.blocks, whole.attachment)?);
         let after = self.own_event(whole.after)?;
-        self.runtime.ledger.post(if self.runtime.role == Role::Solo {
+        self.runtime.ledger.post(if self.runtime.role.has_memory() {
             let layout = &self.runtime.cache.get()?.card.layout;
             layout.check_offer(ticket.tokens(), &contents.blocks)?;
             ledger::Input::Complete(hold, contents, after).into()
@@ -180,7 +189,8 @@ impl Engine {
         Ok(event.map(|event| self.runtime.janitor.adopt(event)))
     }
 
-    /// Takes back one of this engine's offers. Pulls that have not been confirmed fail.
+    /// Takes back one of this engine's offers. Pulls that have not been confirmed fail. On a rank, it
+    /// takes back that rank's share of an [offer in lockstep](Offer::in_lockstep).
     pub fn withdraw(&self, ticket: &Ticket) {
         let Some(runtime) = self.running() else { return };
         runtime.ledger.post(LedgerInput::Withdraw(ticket.hold()));

@@ -8,7 +8,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{Links, Peers, out_of_turn};
 use crate::error::{Error, ErrorKind};
-use crate::message::{Query, Reply};
+use crate::link::Link;
+use crate::message::{Message, Query, Reply};
 use crate::transport::Features;
 
 /// Where calls arrive. Any number of engines may lead to one desk.
@@ -49,11 +50,17 @@ pub struct Line {
     peers: Arc<Peers>,
     address: SocketAddr,
     links: tokio::sync::Mutex<Option<Links>>,
+    hear: Arc<dyn Fn(Message) + Send + Sync>,
 }
 
 impl Line {
     pub(crate) fn new(peers: Arc<Peers>, address: SocketAddr) -> Self {
-        Self { peers, address, links: None.into() }
+        Self { peers, address, links: None.into(), hear: Arc::new(drop) }
+    }
+
+    /// `hear` gets what the peer sends unasked.
+    pub(super) fn hearing(self, hear: impl Fn(Message) + Send + Sync + 'static) -> Self {
+        Self { hear: Arc::new(hear), ..self }
     }
 
     /// Asks, and waits for as long as the link lasts. The future works on any executor, and may be
@@ -62,12 +69,7 @@ impl Line {
     /// # Errors
     /// The desk's own, or the peer cannot be reached. The question may have arrived all the same.
     pub async fn call(&self, question: Vec<u8>) -> Result<Vec<u8>, Error> {
-        let mut links = self.links.lock().await;
-        let link = match links.take().filter(|links| !links[0].is_closed()) {
-            Some(open) => links.insert(open)[0].clone(),
-            None => links.insert(self.dial().await?)[0].clone(),
-        };
-        drop(links);
+        let link = self.link().await?;
         if !link.features().contains(Features::CALLS) {
             let message = format!("{} runs an older release, which shares nothing", self.address);
             return Err(Error::new(ErrorKind::Incompatible, message));
@@ -78,10 +80,20 @@ impl Line {
         }
     }
 
+    pub(super) async fn link(&self) -> Result<Link, Error> {
+        let mut links = self.links.lock().await;
+        Ok(match links.take().filter(|links| !links[0].is_closed()) {
+            Some(open) => links.insert(open)[0].clone(),
+            None => links.insert(self.dial().await?)[0].clone(),
+        })
+    }
+
     async fn dial(&self) -> Result<Links, Error> {
         let (peers, address, (dialled, outcome)) =
             (self.peers.clone(), self.address, oneshot::channel());
-        let dial = async move { _ = dialled.send(peers.dial(address, |_, _| {}).await) };
+        let hear = self.hear.clone();
+        let hear = move |_: &Link, heard: Result<_, _>| heard.into_iter().for_each(&*hear);
+        let dial = async move { _ = dialled.send(peers.dial(address, hear).await) };
         self.peers.basics.spawn(dial);
         let stopped = || Error::new(ErrorKind::EngineStopped, "the engine has stopped");
         outcome.await.unwrap_or_else(|_| Err(stopped()))

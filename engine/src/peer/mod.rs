@@ -2,6 +2,7 @@
 
 pub(crate) mod calls;
 mod dial;
+mod directories;
 mod inspect;
 mod plan;
 mod read;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use dashmap::DashMap;
 
 pub(crate) use self::dial::Links;
+pub(crate) use self::directories::Directories;
 pub(crate) use self::plan::Planner;
 pub(crate) use self::read::Reads;
 pub(crate) use self::route::Route;

@@ -15,15 +15,16 @@ use super::calls::Desk;
 use super::services::Services;
 use crate::config::limits::SERVICES_PER_LINK;
 use crate::error::{Error, ErrorKind};
-use crate::ids::{Incarnation, LinkId};
+use crate::ids::{HoldId, Incarnation, LinkId};
 use crate::link::Link;
 use crate::link::network::{Listener, Stream};
 use crate::link::secure::{Handshake, Side};
-use crate::message::{Ask, Message, Order, Query, Reply, Report, Request, Seek};
+use crate::message::{Ask, Listing, Message, Order, Query, Reply, Report, Request, Seek};
 use crate::process::{Lobby, Stranger};
 use crate::shared::grants::GrantTable;
 use crate::shared::transports::CacheSlot;
 use crate::telemetry::REFUSED_LINKS;
+use crate::ticket::Seal;
 use crate::transport::Features;
 use crate::types::Status;
 
@@ -34,6 +35,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 pub(crate) enum Heard {
     Request(Request),
     Seek(Seek),
+    Listing(Listing),
     Report(Report),
     /// The link is new, and leads to this rank's scheduler.
     Scheduler,
@@ -45,6 +47,8 @@ pub(crate) enum Heard {
 #[async_trait]
 pub(crate) trait Respondent: Send + Sync {
     fn hear(&self, link: LinkId, heard: Heard);
+
+    fn give_up(&self, hold: HoldId, seal: Seal);
 
     /// No addresses means that the engine is its own only rank.
     async fn ranks(&self) -> Result<(Incarnation, Vec<SocketAddr>), Error>;
@@ -143,6 +147,7 @@ impl Guest {
         match heard {
             Ok(Message::Request(request)) => self.request(link, request),
             Ok(Message::Seek(seek)) => engine.hear(link.id(), Heard::Seek(seek)),
+            Ok(Message::List(listing)) => engine.hear(link.id(), Heard::Listing(listing)),
             Ok(Message::Report(report)) => engine.hear(link.id(), Heard::Report(report)),
             Ok(Message::Query { id, query }) => self.query(link, id, query),
             Ok(Message::CloseService(service)) => self.services.close(service),

@@ -75,6 +75,7 @@ struct Hold {
     /// A recall or a give-up.
     wish: Option<Order>,
     cause: Option<ReleaseCause>,
+    is_demanded: bool,
 }
 
 /// From `due` on, a lost `rank` confirms no read of the holds numbered `below` this.
@@ -208,8 +209,8 @@ impl Roster {
         let whole = waiting.len() == self.seats.len();
         self.effects
             .push_back(Effect::Alarm(Alarm(Timer::Remind(number), Some(now + terms.lease))));
-        let hold =
-            Hold { terms, offered_at: now, waiting, withdrawn: None, wish: None, cause: None };
+        let (withdrawn, wish, cause, is_demanded) = Default::default();
+        let hold = Hold { terms, offered_at: now, waiting, withdrawn, wish, cause, is_demanded };
         self.holds.insert(number, hold);
         self.next_number = number + 1;
         self.ranks().for_each(|rank| self.tell(rank, number));
@@ -229,6 +230,14 @@ impl Roster {
         }
     }
 
+    fn demand(&mut self, number: u64) {
+        if let Some(hold) = self.holds.get_mut(&number)
+            && !std::mem::replace(&mut hold.is_demanded, true)
+        {
+            self.ranks().for_each(|rank| self.tell(rank, number));
+        }
+    }
+
     /// Tells a rank all there is to know of a hold that it has not ended.
     fn tell(&mut self, rank: u32, number: u64) {
         let (Some(member), Some(hold)) = (self.member(rank), self.holds.get(&number)) else {
@@ -242,8 +251,10 @@ impl Roster {
             Order::Offer(Offering { terms: HoldTerms { generation, ..hold.terms.clone() }, floor });
         let withdrawal = hold.withdrawn.map(|cause| Order::Withdraw(hold.terms.hold, cause));
         let ending = withdrawal.or(hold.wish.clone());
-        let link = member.link;
-        self.effects.extend([offer].into_iter().chain(ending).map(|it| Effect::Order(link, it)));
+        let (link, demand) =
+            (member.link, hold.is_demanded.then_some(Order::Demanded(hold.terms.hold)));
+        let orders = [offer].into_iter().chain(demand).chain(ending);
+        self.effects.extend(orders.map(|order| Effect::Order(link, order)));
     }
 
     fn remind(&mut self, now: Instant, number: u64) {
@@ -305,12 +316,15 @@ impl Roster {
             (Report::Ended(id, cause), Some(rank)) if id.instance == self.instance => {
                 self.ended(rank, id.number, cause);
             }
+            (Report::Demanded(id), Some(_)) if id.instance == self.instance => {
+                self.demand(id.number);
+            }
             (Report::Leave, Some(rank)) => {
                 let floor = self.member(rank).map_or(0, |member| member.floor);
                 self.vacate(rank);
                 self.excuse(rank, floor..u64::MAX);
             }
-            (Report::Ended(..) | Report::Leave, _) => {}
+            (Report::Ended(..) | Report::Demanded(_) | Report::Leave, _) => {}
         }
     }
 
@@ -399,6 +413,10 @@ impl Roster {
             hold.cause = Some(cause);
         }
         match cause {
+            // This rank may be the one whose host was to complete it.
+            _ if hold.terms.is_growing && hold.terms.lockstep.is_some() => {
+                self.withdraw(number, cause);
+            }
             // The other ranks' shares are of no use without this one.
             ReleaseCause::Deregistered | ReleaseCause::Refused => self.withdraw(number, cause),
             _ => self.settle(number),

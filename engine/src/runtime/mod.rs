@@ -22,7 +22,7 @@ use crate::link::network::Network;
 use crate::link::rotation::SecretWatch;
 use crate::link::trust::Trust;
 use crate::peer::calls::Desk;
-use crate::peer::{Peers, Planner, Reads, Reception};
+use crate::peer::{Directories, Peers, Planner, Reads, Reception};
 use crate::process;
 use crate::shared::Basics;
 use crate::shared::events::DeviceEvents;
@@ -67,6 +67,7 @@ pub(crate) struct Runtime {
     pub ledger: Mailbox<NotificationLedger>,
     pub plan_caches: Arc<PlanCaches>,
     pub enquiries: Arc<Enquiries>,
+    pub directories: Directories,
     peers: Arc<Peers>,
     grants: Arc<GrantTable>,
     device_events: Arc<DeviceEvents>,
@@ -188,6 +189,7 @@ fn open(setup: Setup) -> Result<Runtime, Error> {
         registry,
         ledger,
         plan_caches,
+        directories: Directories::new(peers.clone(), enquiries.clone()),
         enquiries,
         peers,
         grants,

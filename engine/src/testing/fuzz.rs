@@ -15,8 +15,8 @@ use crate::link::secure::{Handshake, Side};
 use crate::link::trust::Trust;
 use crate::link::{Decoder, encode};
 use crate::message::{
-    Answer, Ask, Attempt, Beat, Card, Contents, HoldTerms, Message, Offering, Order, Query, Reader,
-    Reply, Report, Request, Seating, Seek,
+    Answer, Ask, Attempt, Beat, Card, Contents, HoldTerms, Listing, Message, Offering, Order,
+    Query, Reader, Reply, Report, Request, Seating, Seek,
 };
 use crate::plan::{Mark, Plan};
 use crate::protocol::keys::{self, Keys};
@@ -25,7 +25,7 @@ use crate::protocol::roster::{self, Roster};
 use crate::protocol::session::{self, Session};
 use crate::ticket::{Terms, Ticket, TicketKey};
 use crate::transport::{Features, GrantId};
-use crate::types::{Claim, Fingerprint, Pull, ReleaseCause, Role};
+use crate::types::{Claim, Fingerprint, Party, Pull, ReleaseCause, Role};
 use crate::wire::Version;
 
 const INSTANCE: Incarnation = Incarnation(1);
@@ -102,7 +102,9 @@ pub fn resealed(ticket: &Ticket, digest: Digest) -> Ticket {
 /// A valid input for [`wire`], to start from: one message of each kind.
 pub fn sample_stream() -> Vec<u8> {
     let mut stream = Vec::new();
-    for message in [streaming_messages(), appended_messages(), call_messages()].concat() {
+    for message in
+        [streaming_messages(), appended_messages(), call_messages(), lockstep_messages()].concat()
+    {
         encode(Version::V2, &message, &mut stream);
     }
     [sample_stream_in(Version::V2), stream].concat()
@@ -127,6 +129,7 @@ pub(crate) fn sample_terms() -> HoldTerms {
         lease: ticket.lease(),
         generation: 0,
         fingerprint: None,
+        lockstep: None,
     }
 }
 
@@ -247,7 +250,7 @@ pub(crate) fn appended_messages() -> Vec<Message> {
 
 pub(crate) fn sample_seek() -> Seek {
     let (digest, patience) = (Some(sample_ticket().digest()), Some(Duration::from_secs(1)));
-    Seek { claim: sample_claim().id, key: Digest([5; 32]), digest, patience }
+    Seek { claim: sample_claim().id, key: Digest([5; 32]), digest, patience, party: None }
 }
 
 /// Those that version 2 gained with offers that grow, keys, passes and attachments.
@@ -283,6 +286,21 @@ pub(crate) fn call_messages() -> Vec<Message> {
         Message::Query { id: 1, query },
         Message::Reply { id: 1, reply },
         Message::Order(Order::GiveUp(HoldId { instance: Incarnation(2), number: 3 })),
+    ]
+}
+
+/// Those that version 2 gained with rooms and offers in lockstep.
+pub(crate) fn lockstep_messages() -> Vec<Message> {
+    let (ticket, seek) = (sample_ticket(), sample_seek());
+    let (hold, lockstep) = (ticket.hold(), Some(ticket.clone().into()));
+    let terms =
+        HoldTerms { contents: Contents::default(), is_growing: true, lockstep, ..sample_terms() };
+    vec![
+        Message::List(Listing { room: seek.key, ticket, patience: Duration::from_secs(1) }),
+        Message::Seek(Seek { party: Some(Party { name: Digest([6; 32]), members: 2 }), ..seek }),
+        Message::Order(Order::Offer(Offering { terms, floor: 0 })),
+        Message::Report(Report::Demanded(hold)),
+        Message::Order(Order::Demanded(hold)),
     ]
 }
 
@@ -337,6 +355,7 @@ impl Listeners {
             Message::Order(order) => ledger.handle(*now, ledger::Input::Order(LINK, order)),
             Message::Report(report) => roster.handle(*now, roster::Input::Report(LINK, report)),
             Message::Seek(seek) => keys.handle(*now, keys::Input::Seek(LINK, seek)),
+            Message::List(listing) => keys.handle(*now, keys::Input::List(LINK, listing)),
             Message::Answer(answer) => {
                 session.handle(*now, session::Input::Answer(session::Epoch::default(), 0, answer));
                 for effect in session.effects.drain(..) {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, HoldId, PullId};
+use crate::ticket::Ticket;
 use crate::types::Claim;
 
 /// Something has happened to an offer, a claim, a pull or the engine.
@@ -23,6 +24,15 @@ pub enum Event {
         hold: HoldId,
         /// Why it ended.
         cause: ReleaseCause,
+    },
+    /// A consumer has begun to pull an [offer in lockstep](crate::Offer::in_lockstep). Each rank gets
+    /// this once.
+    #[non_exhaustive]
+    Demanded {
+        /// The producer's id for the request.
+        request: Arc<str>,
+        /// What the rank advances, completes or withdraws its share by.
+        ticket: Box<Ticket>,
     },
     /// A [claim by key](crate::Engine::claim_by_key) has found its offer, and goes on as any claim.
     #[non_exhaustive]

@@ -12,7 +12,7 @@ pub use event::{Event, ReleaseCause};
 pub use fingerprint::Fingerprint;
 pub use growth::{Advance, Whole};
 pub use meeting::Meeting;
-pub(crate) use meeting::Venue;
+pub(crate) use meeting::{Party, Venue};
 pub(crate) use pass::Pass;
 pub use request::{Claim, Offer, Pull, Role};
 pub use status::{

@@ -1,5 +1,6 @@
 //! What a host asks of an engine.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +21,9 @@ pub struct Offer {
     pub(crate) digest: Digest,
     /// `None` if it grows.
     pub(crate) blocks: Option<Vec<Vec<BlockId>>>,
+    pub(crate) is_in_lockstep: bool,
     pub(crate) key: Option<Digest>,
+    pub(crate) room: Option<(SocketAddr, Digest)>,
     pub(crate) attachment: Option<Arc<[u8]>>,
     pub(crate) family: Option<Digest>,
     pub(crate) facets: Option<Fingerprint>,
@@ -44,9 +47,34 @@ impl Offer {
     /// [advances](crate::Engine::advance), and their pulls end once it is
     /// [complete](crate::Engine::complete).
     pub fn growing(request: impl Into<Arc<str>>, tokens: u32, digest: Digest) -> Self {
-        let (blocks, key, attachment, family, facets, lease, after) = Default::default();
-        let request = request.into();
-        Self { request, tokens, digest, blocks, key, attachment, family, facets, lease, after }
+        Self {
+            request: request.into(),
+            tokens,
+            digest,
+            blocks: None,
+            is_in_lockstep: false,
+            key: None,
+            room: None,
+            attachment: None,
+            family: None,
+            facets: None,
+            lease: None,
+            after: None,
+        }
+    }
+
+    /// A growing offer, for a host whose ranks each hand out blocks of their own. Every rank gets
+    /// the ticket with [`Event::Demanded`](crate::Event::Demanded), and then advances and completes its
+    /// own share. The scheduler completes the offer too, with no tables, and may attach bytes.
+    pub fn in_lockstep(request: impl Into<Arc<str>>, tokens: u32, digest: Digest) -> Self {
+        Self { is_in_lockstep: true, ..Self::growing(request, tokens, digest) }
+    }
+
+    /// Lists it in a [room](crate::Meeting::in_room) of the engine at `directory`. It is given up if
+    /// no party has come for it within `key_timeout`, or if that engine cannot be reached.
+    #[must_use]
+    pub fn room(self, directory: SocketAddr, room: &str) -> Self {
+        Self { room: Some((directory, Digest::of(room.as_bytes()))), ..self }
     }
 
     /// Lets a consumer [claim it by this key](crate::Engine::claim_by_key), with no ticket.

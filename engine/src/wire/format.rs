@@ -149,6 +149,16 @@ impl<T: Format> Format for Vec<T> {
     }
 }
 
+impl<T: Format> Format for Box<T> {
+    fn put(&self, writer: &mut Writer<'_>) {
+        T::put(self, writer);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        T::take(reader).map(Box::new)
+    }
+}
+
 impl<T: Format> Format for Option<T> {
     fn put(&self, writer: &mut Writer<'_>) {
         self.is_some().put(writer);

@@ -55,7 +55,8 @@ mod tests {
     use super::*;
     use crate::message::{Answer, Ask, Offering, Order, Request};
     use crate::testing::fuzz::{
-        appended_messages, call_messages, sample_claim, sample_terms, streaming_messages,
+        appended_messages, call_messages, lockstep_messages, sample_claim, sample_terms,
+        streaming_messages,
     };
     use crate::types::ReleaseCause;
 
@@ -71,9 +72,12 @@ mod tests {
             include_str!("../../tests/wire-v2/appended.txt"),
             include_str!("../../tests/wire-v2/streaming.txt"),
             include_str!("../../tests/wire-v2/calls.txt"),
+            include_str!("../../tests/wire-v2/lockstep.txt"),
         ];
         let recorded = Vec::from_iter(recorded.into_iter().flat_map(str::lines));
-        let messages = [appended_messages(), streaming_messages(), call_messages()].concat();
+        let messages =
+            [appended_messages(), streaming_messages(), call_messages(), lockstep_messages()]
+                .concat();
         let lines = messages.iter().map(|it| STANDARD.encode(encoded(Version::V2, it)));
         assert_eq!(Vec::from_iter(lines), recorded);
         for message in messages {

@@ -14,11 +14,11 @@ use crate::ids::{ClaimId, Digest, HoldId, Incarnation, PullId};
 use crate::layout::{Group, GroupKind, Layout, Part, Span, Strides};
 use crate::memory::{Place, RegionInfo};
 use crate::message::{
-    Answer, Ask, Attempt, Beat, BlockTables, Card, Contents, HoldTerms, Message, Offering, Order,
-    Query, Reader as ReadingRank, Reply, Report, Request, Seating, Seek,
+    Answer, Ask, Attempt, Beat, BlockTables, Card, Contents, HoldTerms, Listing, Message, Offering,
+    Order, Query, Reader as ReadingRank, Reply, Report, Request, Seating, Seek,
 };
 use crate::transport::{GrantId, TransportError};
-use crate::types::{Fingerprint, ReleaseCause, Status};
+use crate::types::{Fingerprint, Party, ReleaseCause, Status};
 
 #[rustfmt::skip]
 fields! {
@@ -31,7 +31,8 @@ fields! {
     Error { kind, message }
 
     Request { hold, seal, ask }
-    Seek { claim, key, digest, patience }
+    Party { name, members }
+    Listing { room, ticket, patience }
     Attempt { claim, readers }
     ReadingRank { attempt, rank, pull }
     Seating { instance_name, rank, ranks, address }
@@ -58,6 +59,7 @@ variants! {
         6: Reply { id, reply },
         7: CloseService(service),
         8: Seek(seek),
+        9: List(listing),
     }
     Ask {
         0: Claim(attempt),
@@ -88,12 +90,14 @@ variants! {
         3: Reject(error),
         4: Recall(hold),
         5: GiveUp(hold),
+        6: Demanded(hold),
         before V2: Self::Recall(hold) | Self::GiveUp(hold) => Self::Withdraw(*hold, ReleaseCause::Withdrawn),
     }
     Report {
         0: Beat { seat, welcomed, beat },
         1: Ended(hold, cause),
         2: Leave,
+        3: Demanded(hold),
     }
     Query {
         0: Ranks,
@@ -142,20 +146,36 @@ impl Format for Offering {
     fn put(&self, writer: &mut Writer<'_>) {
         let HoldTerms {
             hold, seal, request, tokens, contents, is_growing, family, lease, generation, fingerprint,
+            lockstep,
         } = &self.terms;
         let (Contents { blocks, attachment }, grows) = (contents, is_growing.then_some(true));
         put_each!(writer: hold, seal, request, tokens, blocks, family, lease, generation, self.floor);
-        append_each!(writer: fingerprint, attachment, grows);
+        append_each!(writer: fingerprint, attachment, grows, lockstep);
     }
 
     fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
         take_each!(reader: hold, seal, request, tokens, blocks, family, lease, generation, floor);
-        take_appended!(reader: fingerprint, attachment, grows);
+        take_appended!(reader: fingerprint, attachment, grows, lockstep);
         let (contents, is_growing) = (Contents { blocks, attachment }, grows == Some(true));
         let terms = HoldTerms {
             hold, seal, request, tokens, contents, is_growing, family, lease, generation, fingerprint,
+            lockstep,
         };
         Ok(Self { terms, floor })
+    }
+}
+
+impl Format for Seek {
+    fn put(&self, writer: &mut Writer<'_>) {
+        let Self { claim, key, digest, patience, party } = self;
+        put_each!(writer: claim, key, digest, patience);
+        append_each!(writer: party);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        take_each!(reader: claim, key, digest, patience);
+        take_appended!(reader: party);
+        Ok(Self { claim, key, digest, patience, party })
     }
 }
 

@@ -12,6 +12,7 @@ mod handoff;
 mod holds;
 mod keys;
 mod layers;
+mod lockstep;
 mod operating;
 mod overlaps;
 mod passes;

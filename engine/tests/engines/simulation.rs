@@ -23,6 +23,8 @@ fn every_promise_holds_under_faults() {
     happened("read", &["under a pass", "of a later increment"]);
     happened("claim", &["found", "left early", "left late", "expired", "digest_mismatch"]);
     happened("claim", &["incompatible", "peer_lost", "withdrawn"]);
+    happened("claim", &["found in a room"]);
+    happened("offer", &["demanded"]);
     happened("message", &["early"]);
     happened(
         "pull",
@@ -125,4 +127,14 @@ fn without_parking_an_early_claim_it_finds_a_leak() {
 #[test]
 fn without_closing_a_pass_it_finds_wrong_bytes() {
     assert_eq!(promise_broken_without(Sabotage::NoPassClosure), 1);
+}
+
+#[test]
+fn without_each_ranks_own_tables_it_finds_wrong_bytes() {
+    assert_eq!(promise_broken_without(Sabotage::NoOwnTables), 1);
+}
+
+#[test]
+fn without_parties_it_finds_ranks_that_load_different_samples() {
+    assert_eq!(promise_broken_without(Sabotage::NoParty), 1);
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::issued::Issued;
+use super::lockstep::Lockstep;
 use super::readiness::{Extent, News, Readiness, Written};
 use super::{Effect, Timer};
 use crate::config::limits::{ATTEMPTS_PER_HOLD, LONGEST_DURATION, PASS_BLOCKS, RANKS};
@@ -25,6 +26,7 @@ pub(super) struct Hold {
     pub readiness: Readiness,
     /// How many tokens the tables of its advances hold, written or not.
     pub announced_tokens: u32,
+    pub lockstep: Lockstep,
     offered_at: Instant,
     /// How long renewals can keep it, once it is whole; and how long it may take to grow.
     longest_life: Duration,
@@ -76,6 +78,7 @@ impl Hold {
             renewable_until: now + longest_life,
             readiness: Readiness::new(terms.is_growing),
             announced_tokens: 0,
+            lockstep: Lockstep::default(),
             terms,
             expires: now,
             release: None,

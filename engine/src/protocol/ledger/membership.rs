@@ -93,8 +93,13 @@ impl Ledger {
             Order::Withdraw(hold, cause) if self.owns(hold) => self.end(now, hold.number, cause),
             Order::Recall(hold) if self.owns(hold) => self.recall(now, hold.number),
             Order::GiveUp(hold) if self.owns(hold) => self.give_up(now, hold.number),
+            Order::Demanded(hold) if self.owns(hold) => _ = self.demand(hold.number),
             Order::Reject(error) => self.effects.push_back(Effect::Problem(error)),
-            Order::Offer(_) | Order::Withdraw(..) | Order::Recall(_) | Order::GiveUp(_) => {}
+            Order::Offer(_)
+            | Order::Withdraw(..)
+            | Order::Recall(_)
+            | Order::GiveUp(_)
+            | Order::Demanded(_) => {}
         }
     }
 }

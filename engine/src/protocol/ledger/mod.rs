@@ -5,6 +5,7 @@ mod families;
 mod growth;
 mod hold;
 mod issued;
+mod lockstep;
 mod membership;
 mod readiness;
 mod requests;
@@ -39,7 +40,7 @@ use crate::memory::DeviceEvent;
 use crate::message::{
     Answer, BlockTables, Contents, HoldTerms, Order, Reader, Report, Request, Seating,
 };
-use crate::ticket::Seal;
+use crate::ticket::{Seal, Ticket};
 use crate::transport::GrantId;
 use crate::types::{HoldStatus, ReleaseCause, Role};
 
@@ -48,9 +49,11 @@ pub(crate) enum Input {
     /// An offer by this same engine.
     Offer(HoldTerms, Option<Arc<dyn DeviceEvent>>),
     Advance(HoldId, Growth),
-    /// The end of a growing offer by this same engine.
+    /// The end of a growing offer by this same engine, or of this rank's share of one in lockstep.
     Complete(HoldId, Contents, Option<Arc<dyn DeviceEvent>>),
     Withdraw(HoldId, ReleaseCause),
+    /// The host of a rank wants the blocks of its share back.
+    WithdrawShare(HoldId),
     Recall(HoldId),
     /// With the seal of the ticket that names it.
     GiveUp(HoldId, Seal),
@@ -82,6 +85,11 @@ pub(crate) enum Effect {
     Began {
         hold: HoldId,
         request: Arc<str>,
+    },
+    /// A consumer has begun to pull an offer in lockstep.
+    Demanded {
+        request: Arc<str>,
+        ticket: Box<Ticket>,
     },
     /// These tokens are now the ones on offer. The host's own offer has said so already.
     Occupy {
@@ -210,9 +218,11 @@ impl Ledger {
                 }
             }
             Input::Complete(hold, contents, after) if self.owns(hold) => {
-                self.complete(now, hold.number, contents, after);
+                self.host_completes(now, hold.number, contents, after);
             }
+            Input::WithdrawShare(hold) if self.owns(hold) => self.withdraw_share(now, hold.number),
             Input::Withdraw(..)
+            | Input::WithdrawShare(_)
             | Input::Recall(_)
             | Input::GiveUp(..)
             | Input::Ready(..)
@@ -280,12 +290,14 @@ impl Ledger {
         if self.seen.contains(number) {
             return self.offer_again(now, terms);
         }
-        if !terms.is_growing && self.early_advances.contains_key(&id) {
-            // It became whole before this rank heard of it, and still waits for its advances' events.
+        if !terms.is_growing && (terms.lockstep.is_some() || self.early_advances.contains_key(&id))
+        {
+            // It became whole before this rank heard of it, and still waits for this rank's share, or
+            // for its advances' events.
             let growing =
                 HoldTerms { contents: Contents::default(), is_growing: true, ..terms.clone() };
             self.offer(now, growing, after);
-            return self.complete(now, number, terms.contents, None);
+            return self.scheduler_completes(now, number, terms.contents);
         }
         let admission = self.admit(&terms);
         if self.role != Role::Solo {
@@ -322,7 +334,7 @@ impl Ledger {
             let cause = self.causes.get(&id).copied().unwrap_or(ReleaseCause::Expired);
             self.report(Report::Ended(id, cause));
         } else if !terms.is_growing {
-            self.complete(now, id.number, terms.contents, None);
+            self.scheduler_completes(now, id.number, terms.contents);
         }
     }
 

@@ -88,8 +88,12 @@ impl Ledger {
         match ask {
             Ask::Claim(attempt) => hold.claim(now, link, attempt, None, effects),
             Ask::Reserve(attempt) => hold.claim(now, link, attempt, Some(issued), effects),
-            Ask::Read(reader) => hold.read(now, reader, OpenRead::whole(link), issued, effects),
-            Ask::Follow(reader) => hold.read(now, reader, OpenRead::growing(link), issued, effects),
+            Ask::Read(reader) => (hold.read(now, reader, OpenRead::whole(link), issued, effects))
+                .map(|()| self.being_read(id)),
+            Ask::Follow(reader) => {
+                (hold.read(now, reader, OpenRead::growing(link), issued, effects))
+                    .map(|()| self.being_read(id))
+            }
             Ask::Use(reader, pass) => {
                 hold.read(now, reader, OpenRead::under(pass, link), issued, effects)
             }

@@ -49,6 +49,7 @@ struct Open {
 struct OpenHold {
     request: Arc<str>,
     keys: Vec<Digest>,
+    is_demanded: bool,
     since: Instant,
     span: Span,
 }
@@ -153,7 +154,7 @@ enum Kind {
 impl Kind {
     fn of(event: &Event) -> Self {
         match event {
-            Event::Released { .. } => Self::Hold,
+            Event::Released { .. } | Event::Demanded { .. } => Self::Hold,
             Event::Found { .. } | Event::Claimed { .. } | Event::ClaimFailed { .. } => Self::Claim,
             Event::Pulled { .. } | Event::Failed { .. } | Event::EngineFailed { .. } => Self::Pull,
         }
@@ -217,7 +218,8 @@ impl Outlet {
         let mut open = self.open.lock();
         self.check_room(&open, Kind::Hold)?;
         key.iter().try_for_each(|key| open.take_key(*key))?;
-        let entry = OpenHold { request, keys: Vec::from_iter(key), since: Instant::now(), span };
+        let (keys, since) = (Vec::from_iter(key), Instant::now());
+        let entry = OpenHold { request, keys, is_demanded: false, since, span };
         if open.holds.insert(hold, entry).is_none() {
             self.queue.recorder.record_holds(1.0);
         }
@@ -349,6 +351,8 @@ impl Outlet {
                 span = ended.span;
                 true
             }
+            Event::Demanded { ticket, .. } => (open.holds.get_mut(&ticket.hold()))
+                .is_some_and(|open| !std::mem::replace(&mut open.is_demanded, true)),
             Event::Claimed { claim, .. } => open.claims.get_mut(claim).is_some_and(|open| {
                 open.request.is_some() && !std::mem::replace(&mut open.is_answered, true)
             }),

@@ -53,6 +53,7 @@ impl Recorder {
                 }
                 telemetry.count(telemetry::RELEASES, &[("cause", cause.name())]);
             }
+            Event::Demanded { request, .. } => tracing::debug!(?request, "demanded"),
             Event::Found { request, .. } => tracing::debug!(?request, "found"),
             Event::Claimed { request, .. } => tracing::debug!(?request, "claimed"),
             Event::ClaimFailed { request, error, .. } => {

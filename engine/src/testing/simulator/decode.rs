@@ -14,7 +14,7 @@ use crate::layout::Wanted;
 use crate::message::Seek;
 use crate::protocol::session::{self, Readers, Search};
 use crate::ticket::Ticket;
-use crate::types::{Claim, Event, Pull};
+use crate::types::{Claim, Event, Party, Pull};
 
 /// What a router tells a consumer of a prompt that it has sent to a producer at the same time.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +22,7 @@ pub(super) struct Quest {
     pub scheduler: Pid,
     pub key: Digest,
     pub prompt_id: u64,
+    pub party: Option<Party>,
 }
 
 pub(super) struct Pulling {
@@ -59,14 +60,18 @@ impl World<'_> {
         self.queue(claim);
     }
 
-    pub fn search(&mut self, Quest { scheduler, key, prompt_id }: Quest) {
+    pub fn search(&mut self, Quest { scheduler, key, prompt_id, mut party }: Quest) {
         let (claim, readers, layouts) = self.some_claimant();
         let (gives_up, request) = (self.chance(10), Arc::<str>::from("decode"));
         let is_checked = !gives_up && self.sabotage != Some(Sabotage::NoDigestWithKey);
         let digest = is_checked.then(|| digest_of(prompt_id));
         let patience =
             (self.sabotage != Some(Sabotage::NoParking)).then_some(self.config.key_timeout);
-        let seek = Seek { claim, key, digest, patience };
+        self.host.parties.extend(party.map(|party| (claim, party.name)));
+        if self.sabotage == Some(Sabotage::NoParty) {
+            party = party.map(|_| Party { name: digest_of(claim.number), members: 1 });
+        }
+        let seek = Seek { claim, key, digest, patience, party };
         let (pid, producer) =
             (scheduler_of(claim), ProducerId::whoever_is_at(address_of(scheduler)));
         let _ = self.consumer(pid).outlet.open_claim(
@@ -112,7 +117,7 @@ impl World<'_> {
     pub fn pull(&mut self, pid: Pid, claim: Claim, wanted: Vec<Wanted>) {
         let (id, producer) = (PullId(self.host.next_id()), claim.ticket.producer());
         let offered = &self.host.offers[&claim.ticket.hold()];
-        let prompt = self.host.searches.get(&claim.id).copied().unwrap_or(offered.prompt_id());
+        let prompt = self.host.searches.get(&claim.id).copied().unwrap_or(offered.prompt.id);
         let waits_for_attachment = offered.contents.attachment.is_some();
         let consumer = self.consumer(pid);
         let heads = heads_of(consumer.rank, consumer.ranks);
@@ -144,6 +149,7 @@ impl World<'_> {
             match event {
                 Event::Found { claim, .. } => {
                     self.count("claim", "found");
+                    self.found_in_room(&claim);
                     self.queue(*claim);
                 }
                 Event::ClaimFailed { error, .. } => self.count("claim", error.kind().name()),

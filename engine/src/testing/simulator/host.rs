@@ -1,13 +1,13 @@
 //! The serving engines around the machines: they make requests, reuse blocks the moment that they
 //! may, suffer faults, and check what they are told.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::decode::{Pulling, Quest};
 use super::prefill::{Offered, Prompt};
 use super::world::{BLOCKS, BUSY_MS, HEADS, Happening, Pid, World};
-use crate::ids::{ClaimId, HoldId, PullId};
+use crate::ids::{ClaimId, Digest, HoldId, LinkId, PullId};
 use crate::layout::{BlockId, Wanted};
 use crate::memory::{DeviceEvent, MemoryError};
 use crate::telemetry::Telemetry;
@@ -36,6 +36,11 @@ pub(super) struct Host {
     /// The prompt that each claim by key is for.
     pub searches: BTreeMap<ClaimId, u64>,
     pub pulls: BTreeMap<PullId, Pulling>,
+    pub directory_links: BTreeSet<LinkId>,
+    /// The party of each claim in a room, and the hold that each has found.
+    pub parties: BTreeMap<ClaimId, Digest>,
+    pub findings: Vec<(Digest, HoldId)>,
+    pub ended_shares: BTreeSet<(Pid, HoldId)>,
     next_id: u64,
 }
 
@@ -47,6 +52,8 @@ pub(super) enum Errand {
     Grow(HoldId, u32),
     /// Writes the tokens from this one up to that.
     WriteKv(HoldId, u32, u32),
+    /// One rank computes this token of an offer in lockstep.
+    ComputeShare(Pid, HoldId, u32),
     Withdraw(HoldId),
     Decode(Ticket),
     Search(Quest),
@@ -123,6 +130,7 @@ impl World<'_> {
             Errand::Offer(prompt) => _ = self.offer(prompt),
             Errand::Grow(hold, token) => self.grow(hold, token),
             Errand::WriteKv(hold, first, end) => self.write_kv(hold, first..end),
+            Errand::ComputeShare(pid, hold, token) => self.compute_share(pid, hold, token),
             Errand::Withdraw(hold) => self.withdraw(hold),
             Errand::Decode(ticket) => self.decode(ticket),
             Errand::Search(quest) => self.search(quest),

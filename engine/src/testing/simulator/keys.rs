@@ -38,6 +38,9 @@ impl Supervised for In<'_, '_, KeysActor> {
             Effect::Answer(link, answer) => {
                 self.world.send(self.pid, link, Message::Answer(answer))
             }
+            Effect::GiveUp(link, request) => {
+                self.world.send(self.pid, link, Message::Request(request));
+            }
             Effect::Alarm(alarm) => self.world.set(self.pid, alarm, Timer::Keys),
         }
         None

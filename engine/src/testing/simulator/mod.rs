@@ -15,6 +15,7 @@ mod decode;
 mod faults;
 mod host;
 mod keys;
+mod lockstep;
 mod network;
 mod prefill;
 mod producer;
@@ -61,6 +62,10 @@ pub enum Sabotage {
     NoParking,
     /// Ranks leave a claim's pass open when its hold ends.
     NoPassClosure,
+    /// Ranks in lockstep take the tables of the first rank for their own.
+    NoOwnTables,
+    /// The claims of a party each take an offer for themselves.
+    NoParty,
 }
 
 /// A promise that a run broke.

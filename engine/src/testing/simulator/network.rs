@@ -110,9 +110,13 @@ impl World<'_> {
             return;
         }
         match message {
+            Message::Request(request) if self.host.directory_links.contains(&link) => {
+                self.give_up(request.hold);
+            }
             Message::Request(request) => {
                 self.drive_ledger(pid, ledger::Input::Request(link, request))
             }
+            Message::List(listing) => self.drive_keys(pid, keys::Input::List(link, listing)),
             Message::Order(order) => self.drive_ledger(pid, ledger::Input::Order(link, order)),
             Message::Report(report) => self.drive_roster(pid, roster::Input::Report(link, report)),
             Message::Seek(seek) => self.drive_keys(pid, keys::Input::Seek(link, seek)),
@@ -129,6 +133,7 @@ impl World<'_> {
             self.drive_keys(pid, keys::Input::LinkLost(link));
         }
         match self.processes[pid].role {
+            _ if self.host.directory_links.contains(&link) => {}
             Machines::Scheduler(_) => self.drive_roster(pid, roster::Input::LinkLost(link)),
             Machines::Consumer(_) => self.hear(pid, link, Err(())),
             Machines::Rank(_) => {

@@ -20,28 +20,30 @@ use crate::ticket::{Seal, Terms, Ticket, TicketKey};
 use crate::types::{Fingerprint, ReleaseCause};
 
 /// How far apart a router sends the two halves of a request. It is well within `key_timeout`.
-const DISPATCH_MS: u64 = 300;
-const STEP_MS: u64 = 60;
+pub(super) const DISPATCH_MS: u64 = 300;
+pub(super) const STEP_MS: u64 = 60;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Prompt {
-    id: u64,
-    instance: usize,
-    tokens: u32,
-    family: Option<Digest>,
-    key: Option<Digest>,
-    grows: bool,
+    pub id: u64,
+    pub instance: usize,
+    pub tokens: u32,
+    pub family: Option<Digest>,
+    pub key: Option<Digest>,
+    /// The directory and the room of one that is in lockstep.
+    pub room: Option<(Pid, Digest)>,
+    pub grows: bool,
     /// Whether somebody will release it, if all goes well.
-    expected: bool,
-    first_step_ms: u64,
+    pub expected: bool,
+    pub first_step_ms: u64,
 }
 
 pub(super) struct Offered {
-    prompt: Prompt,
+    pub prompt: Prompt,
     seal: Seal,
     pub scheduler: Pid,
     /// The ranks that compute it, each with its cache's generation.
-    caches: Vec<(Pid, u64)>,
+    pub caches: Vec<(Pid, u64)>,
     pub contents: Contents,
     /// The tables and the event of each advance, and when that completes.
     advances: Vec<(BlockTables, Arc<dyn DeviceEvent>, Duration)>,
@@ -52,10 +54,6 @@ pub(super) struct Offered {
 }
 
 impl Offered {
-    pub fn prompt_id(&self) -> u64 {
-        self.prompt.id
-    }
-
     pub fn has_tables(&self, tables: &BlockTables) -> bool {
         let mut own =
             self.advances.iter().map(|(tables, ..)| tables).chain([&self.contents.blocks]);
@@ -78,10 +76,14 @@ impl World<'_> {
             tokens: self.rng.u32(1..=2) + u32::from(grows),
             family: (siblings > 1).then(|| digest_of(id)),
             key: None,
+            room: None,
             grows,
             expected: self.chance(90),
             first_step_ms: if self.chance(10) { LONG_STEP_MS } else { STEP_MS },
         };
+        if self.chance(20) {
+            return self.dispatch_to_room(prompt);
+        }
         if siblings == 1 && self.chance(35) {
             return self.dispatch_at_once(prompt);
         }
@@ -100,7 +102,7 @@ impl World<'_> {
     /// Either side may come first. Some clients use a key twice, for the same prompt or another.
     fn dispatch_at_once(&mut self, prompt: Prompt) {
         let (key, scheduler) = (digest_of(prompt.id), self.instances[prompt.instance].scheduler);
-        let quest = Quest { scheduler, key, prompt_id: prompt.id };
+        let quest = Quest { scheduler, key, prompt_id: prompt.id, party: None };
         self.plan_errand(DISPATCH_MS, Errand::Offer(Prompt { key: Some(key), ..prompt }));
         if prompt.expected {
             self.plan_errand(DISPATCH_MS, Errand::Search(quest));
@@ -138,6 +140,7 @@ impl World<'_> {
             lease,
             generation: caches[0].1,
             fingerprint: self.some_fingerprint(),
+            lockstep: prompt.room.map(|_| ticket.clone().into()),
         };
         let (fingerprint, written_at) = (terms.fingerprint.clone(), self.time);
         let (advances, ended) = Default::default();
@@ -154,6 +157,7 @@ impl World<'_> {
         };
         self.host.offers.insert(hold, offered);
         match grows {
+            true if prompt.room.is_some() => {}
             true => self.plan_errand(20, Errand::Grow(hold, 0)),
             false => self.queue_last_step(hold, 0),
         }
@@ -168,6 +172,7 @@ impl World<'_> {
             Machines::Scheduler(_) => self.drive_roster(scheduler, roster::Input::Offer(terms)),
             _ => self.drive_ledger(scheduler, ledger::Input::Offer(terms, None)),
         }
+        prompt.room.inspect(|room| self.list(scheduler, *room, ticket.clone()));
         Some(ticket)
     }
 
@@ -230,7 +235,7 @@ impl World<'_> {
         }
     }
 
-    fn fill(&mut self, pid: Pid, blocks: &[BlockId], byte: impl Fn(u32, u32) -> u64) {
+    pub fn fill(&mut self, pid: Pid, blocks: &[BlockId], byte: impl Fn(u32, u32) -> u64) {
         let rank = self.rank(pid);
         for (token, block) in (0..).zip(blocks) {
             for head in 0..rank.heads.len {
@@ -252,17 +257,25 @@ impl World<'_> {
     }
 
     pub fn withdraw(&mut self, hold: HoldId) {
-        let Offered { scheduler, seal, .. } = self.host.offers[&hold];
+        let scheduler = self.host.offers[&hold].scheduler;
         let has_ranks = matches!(self.processes[scheduler].role, Machines::Scheduler(_));
         let step = match (has_ranks, self.chance(50)) {
-            (true, true) if self.chance(30) => Step::Roster(roster::Input::GiveUp(hold, seal)),
-            (false, true) if self.chance(30) => Step::Ledger(ledger::Input::GiveUp(hold, seal)),
+            (_, true) if self.chance(30) => return self.give_up(hold),
             (true, true) => Step::Roster(roster::Input::Recall(hold)),
             (true, false) => Step::Roster(roster::Input::Withdraw(hold)),
             (false, true) => Step::Ledger(ledger::Input::Recall(hold)),
             (false, false) => Step::Ledger(ledger::Input::Withdraw(hold, ReleaseCause::Withdrawn)),
         };
         self.step(scheduler, step);
+    }
+
+    pub fn give_up(&mut self, hold: HoldId) {
+        let Offered { scheduler, seal, .. } = self.host.offers[&hold];
+        let step = match self.processes[scheduler].role {
+            Machines::Scheduler(_) => Step::Roster(roster::Input::GiveUp(hold, seal)),
+            _ => Step::Ledger(ledger::Input::GiveUp(hold, seal)),
+        };
+        self.later(0, scheduler, step);
     }
 
     pub fn released(&mut self, hold: HoldId, cause: ReleaseCause) {

@@ -190,6 +190,10 @@ impl Supervised for In<'_, '_, LedgerActor> {
             {
                 world.released(hold, cause);
             }
+            Effect::Ended { hold, .. } if !self.is_repeat => world.share_ended(pid, hold),
+            Effect::Demanded { ticket, .. } if !self.is_repeat => {
+                world.demanded(pid, ticket.hold())
+            }
             Effect::VouchedUntil(until) => {
                 world.rank(pid).vouched_until = Some(until);
                 world.rank(pid).board.vouch(until);
@@ -197,6 +201,7 @@ impl Supervised for In<'_, '_, LedgerActor> {
             Effect::EarlyMessage { .. } => world.count("message", "early"),
             Effect::Synced(generation) => world.synced(pid, generation),
             Effect::Began { .. }
+            | Effect::Demanded { .. }
             | Effect::Occupy { .. }
             | Effect::Ended { .. }
             | Effect::Problem(_) => {}

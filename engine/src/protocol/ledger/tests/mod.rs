@@ -109,6 +109,7 @@ fn terms(number: u64) -> HoldTerms {
         lease: Duration::from_secs(30),
         generation: 0,
         fingerprint: None,
+        lockstep: None,
     }
 }
 

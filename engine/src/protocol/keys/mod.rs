@@ -1,15 +1,18 @@
 //! An instance's offers by their keys, and the claims that wait for a key to be offered.
 
+mod rooms;
+
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use self::rooms::Rooms;
 use super::recent::Recent;
 use super::waiting::Waiting;
 use super::{Alarm, Effects};
 use crate::config::EngineConfig;
 use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, Digest, HoldId, LinkId};
-use crate::message::{Answer, Seek};
+use crate::message::{Answer, Listing, Request, Seek};
 use crate::ticket::Ticket;
 use crate::types::{ReleaseCause, Role};
 
@@ -18,6 +21,7 @@ pub(crate) enum Input {
     Offer(Digest, Ticket),
     Ended(HoldId, ReleaseCause),
     Seek(LinkId, Seek),
+    List(LinkId, Listing),
     /// No key is to come, so nobody should wait for one.
     Drain,
     LinkLost(LinkId),
@@ -27,12 +31,16 @@ pub(crate) enum Input {
 #[derive(Clone, Debug)]
 pub(crate) enum Effect {
     Answer(LinkId, Answer),
+    /// Tells whoever listed this offer that no party will pull it.
+    GiveUp(LinkId, Request),
     Alarm(Alarm<Timer>),
 }
 
-/// A parked claim's key, link and id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Timer(Digest, LinkId, ClaimId);
+pub(crate) enum Timer {
+    Parked(Digest, LinkId, ClaimId),
+    Listed(Digest, HoldId),
+}
 
 /// A hold that has ended. One that was cut short under its claim is not kept, since a producer that
 /// preempted it may offer it again.
@@ -52,6 +60,7 @@ pub(crate) struct Keys {
     keys: HashMap<HoldId, Vec<Digest>>,
     missed: Recent<Digest, Option<Missed>>,
     parked: Waiting<Digest, Seek>,
+    rooms: Rooms,
 }
 
 impl Keys {
@@ -60,7 +69,8 @@ impl Keys {
         let EngineConfig { key_timeout, max_lease, limits, .. } = *config;
         let (parked, longest_wait) =
             (Waiting::new(limits.early_messages), max_lease.max(key_timeout));
-        Self { effects, role, key_timeout, longest_wait, offered, keys, missed, parked }
+        let rooms = Rooms::new(limits.holds);
+        Self { effects, role, key_timeout, longest_wait, offered, keys, missed, parked, rooms }
     }
 
     pub fn handle(&mut self, now: Instant, input: Input) {
@@ -68,14 +78,19 @@ impl Keys {
             Input::Offer(key, ticket) => self.offer(now, key, ticket),
             Input::Ended(hold, cause) => self.ended(now, hold, cause),
             Input::Seek(link, seek) => self.seek(now, link, seek),
-            Input::LinkLost(lost) => _ = self.unpark(|it| it.take_all(|link| link == lost)),
+            Input::List(link, listing) => self.list(now, link, listing),
+            Input::LinkLost(lost) => {
+                self.unpark(|it| it.take_all(|link| link == lost));
+                self.lose_lister(lost);
+            }
             Input::Drain => {
                 for (link, seek) in self.unpark(|it| it.take_all(|_| true)) {
                     let cause = "the producer is draining, and will not offer this key";
                     self.refuse(link, seek, Error::new(ErrorKind::Withdrawn, cause));
                 }
             }
-            Input::Timer(Timer(key, link, claim)) => {
+            Input::Timer(Timer::Listed(room, hold)) => self.expire_listing(room, hold),
+            Input::Timer(Timer::Parked(key, link, claim)) => {
                 let is_due = |on, seek: &Seek| (on, seek.claim) == (link, claim);
                 for (link, seek) in self.unpark(|it| it.take(key, is_due)) {
                     let waited = self.wait_of(&seek);
@@ -88,8 +103,9 @@ impl Keys {
         debug_assert!(self.offered.len() >= self.keys.len());
     }
 
+    /// Claims that wait for an offer, and listed offers that wait for claims.
     pub fn parked_count(&self) -> usize {
-        self.parked.len()
+        self.parked.len() + self.rooms.len()
     }
 
     fn wait_of(&self, seek: &Seek) -> Duration {
@@ -118,13 +134,11 @@ impl Keys {
     }
 
     fn seek(&mut self, now: Instant, link: LinkId, seek: Seek) {
-        let outcome = match self.offered.get_mut(&seek.key) {
-            None => self.park(now, link, seek),
-            Some((ticket, _)) if !seek.accepts(ticket.digest()) => {
-                let cause = "the offer with this key is for other tokens than this request's";
-                Err(Error::new(ErrorKind::DigestMismatch, cause))
-            }
-            Some((ticket, taker)) => {
+        let outcome = match (seek.party, self.offered.get_mut(&seek.key)) {
+            (Some(party), _) => self.seek_in_room(now, link, seek, party),
+            (None, None) => self.park(now, link, seek),
+            (None, Some((ticket, _))) if !seek.accepts(ticket.digest()) => Err(other_tokens()),
+            (None, Some((ticket, taker))) => {
                 if seek.patience.is_some() && *taker.get_or_insert(seek.claim) != seek.claim {
                     return self.refuse(link, seek, used_twice());
                 }
@@ -155,9 +169,14 @@ impl Keys {
             ));
         }
         match self.parked.get(seek.key).iter().find(|(_, rival)| rival.digest == seek.digest) {
-            Some(same) if *same == (link, seek) => return Ok(()),
-            Some(_) => return Err(used_twice()),
-            None => {}
+            Some(rival) if *rival != (link, seek) => Err(used_twice()),
+            _ => self.keep_waiting(now, link, seek),
+        }
+    }
+
+    fn keep_waiting(&mut self, now: Instant, link: LinkId, seek: Seek) -> Result<(), Error> {
+        if self.parked.get(seek.key).contains(&(link, seek)) {
+            return Ok(());
         }
         if !self.parked.keep(seek.key, link, seek) {
             let cause = format!(
@@ -167,7 +186,8 @@ impl Keys {
             return Err(Error::new(ErrorKind::Overloaded, cause));
         }
         let due = Some(now + self.wait_of(&seek));
-        self.effects.push_back(Effect::Alarm(Alarm(Timer(seek.key, link, seek.claim), due)));
+        self.effects
+            .push_back(Effect::Alarm(Alarm(Timer::Parked(seek.key, link, seek.claim), due)));
         Ok(())
     }
 
@@ -176,7 +196,7 @@ impl Keys {
         take: impl FnOnce(&mut Waiting<Digest, Seek>) -> Vec<(LinkId, Seek)>,
     ) -> Vec<(LinkId, Seek)> {
         let gone = take(&mut self.parked);
-        let timers = gone.iter().map(|(link, seek)| Timer(seek.key, *link, seek.claim));
+        let timers = gone.iter().map(|(link, seek)| Timer::Parked(seek.key, *link, seek.claim));
         self.effects.extend(timers.map(|timer| Effect::Alarm(Alarm(timer, None))));
         gone
     }
@@ -193,6 +213,11 @@ impl Keys {
             && self.parked.lowest_key().is_none()
             && self.parked_count() == 0
     }
+}
+
+fn other_tokens() -> Error {
+    let cause = "the offer with this key is for other tokens than this request's";
+    Error::new(ErrorKind::DigestMismatch, cause)
 }
 
 fn used_twice() -> Error {
