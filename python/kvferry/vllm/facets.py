@@ -5,12 +5,9 @@ every transfer off. So none depends on a path, a role, the parallel split or the
 """
 
 import dataclasses
-import functools
 import hashlib
-import json
 import os
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from vllm import envs
@@ -26,28 +23,11 @@ from vllm.model_executor.model_loader import (
 from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 from vllm.transformers_utils.repo_utils import hf_api
 
-from kvferry._logs import logger
+from kvferry import _facets
+from kvferry._facets import BOOKKEEPING, text, unread, warn_once, without
 from kvferry._native import checkpoint_digest
 from kvferry.vllm.settings import Settings, config_error
 
-# Keys of a Hugging Face config, at any depth, that say nothing of KV. Nor do those that start
-# with `_`.
-_BOOKKEEPING = {
-    "auto_map",
-    "id2label",
-    "initializer_range",
-    "label2id",
-    "name_or_path",
-    "output_attentions",
-    "output_hidden_states",
-    "return_dict",
-    "transformers_version",
-    "use_cache",
-    # vLLM rewrites these by what the hub answers, by `max_model_len`, and by the GPU.
-    "tie_word_embeddings",
-    "rotary_kwargs",
-    "unlimited_ocr2_attention_backend",
-}
 # vLLM rewrites these in a drafter's config, by `max_model_len` and by how it is to draft.
 _DRAFTING = {
     "dspark_draft_topk",
@@ -57,9 +37,6 @@ _DRAFTING = {
     "num_lookahead_tokens",
     "xpress_topc",
 }
-# A fingerprint has room for 1,024 facets, which a model and its drafter share.
-_CONFIG_FACETS = 400
-_CONFIG_DEPTH = 4
 # Where the few models that name their own files keep them.
 _UNUSUAL_FILES = ["*/*.safetensors", "*.gguf"]
 # In vLLM's order of preference.
@@ -100,7 +77,7 @@ def of_adapter(request: LoRARequest, settings: Settings) -> str:
     folder = get_adapter_absolute_path(request.lora_path)
     files = (os.path.join(folder, name) for name in _ADAPTER_FILES)
     if not (weights := next(filter(os.path.isfile, files), None)):
-        return _unread(f"{request.lora_name} at {request.lora_path}", "this host has no such files")
+        return unread(f"{request.lora_name} at {request.lora_path}", "this host has no such files")
     try:
         applied = dataclasses.asdict(PEFTHelper.from_local_dir(folder, None))
     except (OSError, TypeError, ValueError, AttributeError) as cause:
@@ -112,13 +89,8 @@ def of_adapter(request: LoRARequest, settings: Settings) -> str:
     # The first pattern that matches a module counts.
     for key in ("rank_pattern", "alpha_pattern"):
         applied[key] = list((applied[key] or {}).items())
-    options = hashlib.sha256(_text([applied, request.is_3d_lora_weight]).encode())
+    options = hashlib.sha256(text([applied, request.is_3d_lora_weight]).encode())
     return f"{checkpoint_digest(weights, full=True)} config:{options.hexdigest()[:32]}"
-
-
-def is_unread(digest: str) -> bool:
-    """Whether it stands for a name, and says nothing of the files."""
-    return digest.startswith("unread: ")
 
 
 def _configured(config: VllmConfig) -> dict[str, str]:
@@ -126,7 +98,7 @@ def _configured(config: VllmConfig) -> dict[str, str]:
     conv_dtype = _cache_dtype(cache.mamba_cache_dtype, model.dtype)
     ssm_dtype = _cache_dtype(cache.mamba_ssm_cache_dtype, conv_dtype)
     facets = {
-        **_of_model(model, cache.cache_dtype, _BOOKKEEPING),
+        **_of_model(model, cache.cache_dtype, BOOKKEEPING),
         "cache.unquantized_layers": sorted(cache.kv_cache_dtype_skip_layers) or None,
         "cache.indexer_dtype": _unless(config.attention_config.indexer_kv_dtype, "auto"),
         **_of_media(model),
@@ -143,10 +115,10 @@ def _configured(config: VllmConfig) -> dict[str, str]:
         }
     if draft := _drafter(config):
         dtype = config.speculative_config.kv_cache_dtype or cache.cache_dtype
-        drafts = _of_model(draft, dtype, _BOOKKEEPING | _DRAFTING)
+        drafts = _of_model(draft, dtype, BOOKKEEPING | _DRAFTING)
         drafts["weights"] = "the model's" if draft.model == model.model else None
         facets |= {f"draft.{name}": value for name, value in drafts.items()}
-    return {name: _text(value) for name, value in facets.items() if value is not None}
+    return _facets.as_text(facets)
 
 
 def _drafter(config: VllmConfig) -> ModelConfig | None:
@@ -159,7 +131,7 @@ def _drafter(config: VllmConfig) -> ModelConfig | None:
 
 def _of_model(model: ModelConfig, cache_dtype: str, ignored: set[str]) -> dict[str, Any]:
     return {
-        **_flattened("config", _without(model.hf_config.to_dict(), ignored)),
+        **_facets.of_config(model.hf_config.to_dict(), ignored),
         "dtype": model.dtype,
         "quantization": model.quantization,
         "quantization_config": model.quantization_config,
@@ -174,8 +146,8 @@ def _of_media(model: ModelConfig) -> dict[str, Any]:
     if (media := model.multimodal_config) is None:
         return {}
     return {
-        "media.processor": _without(model.hf_image_processor_config, _BOOKKEEPING) or None,
-        "media.processor_kwargs": _without(media.mm_processor_kwargs, {"device"}) or None,
+        "media.processor": without(model.hf_image_processor_config, BOOKKEEPING) or None,
+        "media.processor_kwargs": without(media.mm_processor_kwargs, {"device"}) or None,
         "media.video_pruning": media.get_video_pruning_spec(),
         "media.encoder_dtype": media.mm_encoder_attn_dtype,
     }
@@ -192,62 +164,11 @@ def _uses_long_factors(model: ModelConfig) -> bool | None:
 
 
 def _cache_dtype(name: str, automatic: object) -> str:
-    return _text({"auto": automatic, "fp8": "fp8_e4m3"}.get(name, name))
+    return text({"auto": automatic, "fp8": "fp8_e4m3"}.get(name, name))
 
 
 def _unless(value: object, usual: object) -> object:
     return None if value == usual else value
-
-
-def _without(value: Any, keys: set[str]) -> Any:
-    if not isinstance(value, dict):
-        return value
-    # The type that a model was saved in gives way to the facet `dtype`. A quantizer's does not.
-    dropped = keys | {"dtype", "torch_dtype"} if "model_type" in value else keys
-    return {
-        key: _without(item, keys)
-        for key, item in value.items()
-        if key not in dropped and not str(key).startswith("_") and item is not None
-    }
-
-
-def _flattened(name: str, config: dict[str, Any]) -> dict[str, Any]:
-    """A facet for each key, as deep as there is room. Quantizers can list every layer."""
-
-    def leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-        if depth and isinstance(value, dict):
-            for key, item in value.items():
-                yield from leaves(f"{name}.{key}", item, depth - 1)
-        else:
-            yield name, value
-
-    levels = (dict(leaves(name, config, depth)) for depth in range(_CONFIG_DEPTH, -1, -1))
-    return next(facets for facets in levels if len(facets) <= _CONFIG_FACETS)
-
-
-def _text(value: Any) -> str:
-    plain = _plain(value)
-    return plain if isinstance(plain, str) else json.dumps(plain, sort_keys=True)
-
-
-def _plain(value: Any) -> Any:
-    """As JSON, in one spelling: the same in any process, and `10000` for `10000.0`."""
-    match value:
-        case float() if value.is_integer():
-            return int(value)
-        case None | str() | int() | float():
-            return value
-        case dict():
-            return {str(key): _plain(item) for key, item in value.items()}
-        case list() | tuple():
-            return [_plain(item) for item in value]
-        case set() | frozenset():
-            return sorted(map(_text, value))
-        case _ if hasattr(value, "to_dict"):
-            return _plain(_without(value.to_dict(), _BOOKKEEPING))
-        case _ if dataclasses.is_dataclass(value):
-            return {it.name: _plain(getattr(value, it.name)) for it in dataclasses.fields(value)}
-    return str(value).removeprefix("torch.")
 
 
 def _weights(
@@ -264,12 +185,12 @@ def _weights(
         name += f"@{getattr(revision, 'resolved', revision)}"
     # A reload from a path is possible only once the ranks have left the dummy loader.
     if load.load_format == "dummy" and path is None:
-        return _unread(f"{name} (dummy)", "they are made up")
+        return unread(f"{name} (dummy)", "they are made up")
     if load.load_format == "tensorizer":
         uri = load.model_loader_extra_config["tensorizer_config"].get("tensorizer_uri")
-        return _unread(f"{name} ({uri or 'tensorizer'})", "tensorizer reads them")
+        return unread(f"{name} ({uri or 'tensorizer'})", "tensorizer reads them")
     if not (files := _files(source, revision, load)):
-        return _unread(name, "this host has no such files")
+        return unread(name, "this host has no such files")
     digest = checkpoint_digest(*files, full=settings.hash_all_weights)
     if loader is ShardedStateLoader:
         warn_once(f"{source} was saved by rank, so KV moves only between copies of those files")
@@ -309,16 +230,3 @@ def _folder(source: str, revision: str | None, load: LoadConfig) -> str | None:
     except (FileNotFoundError, ValueError):  # It is not in the cache, or is not a hub's id.
         return None
     return str(snapshot)
-
-
-def _unread(name: str, cause: str) -> str:
-    warn_once(
-        f"the weights of {name} are known by that name alone, since {cause}; other weights "
-        "under the same name would exchange KV with them"
-    )
-    return f"unread: {name}"
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    logger.warning(message)

@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 
 from kvferry._errors import Error
+from kvferry._facets import is_unread, unknown, warn_once
 from kvferry._logs import logger
 from kvferry.connectors import SchedulerSide
 from kvferry.vllm import facets
@@ -50,9 +51,9 @@ class Identity:
         """They match no other instance's until more is known."""
         self.is_updating_drafter = of_drafter
         if of_drafter:
-            self._facets[_DRAFTERS_UPDATE] = _unknown()
+            self._facets[_DRAFTERS_UPDATE] = unknown()
         else:
-            self._facets[_UPDATE], self._checksums = _unknown(), None
+            self._facets[_UPDATE], self._checksums = unknown(), None
         self._begin_anew()
 
     def weights_settled(self, checksums: Checksums) -> None:
@@ -108,13 +109,13 @@ class Identity:
         self._first_ids.setdefault((adapter.lora_name, adapter.lora_path), number)
         replaces = adapter.load_inplace or number in self._removed_adapters
         self._removed_adapters.discard(number)
-        if facets.is_unread(digest):
+        if is_unread(digest):
             # Its files may have changed at any reload.
             self._reloads[number] += replaces and number in self._adapters
             digest += f" (reload {self._reloads[number]})"
         if self._adapters.setdefault(number, digest) != digest:
             # Unless they are told to replace it, only the ranks that lack an adapter read it.
-            self._adapters[number] = digest if replaces else _unknown()
+            self._adapters[number] = digest if replaces else unknown()
             self._begin_anew()
 
     def adapter_removed(self, number: int) -> None:
@@ -133,7 +134,7 @@ class Identity:
 
     def of_adapter(self, adapter: LoRARequest) -> str:
         number = adapter.lora_int_id
-        return _unknown() if number in self._removed_adapters else self._adapters[number]
+        return unknown() if number in self._removed_adapters else self._adapters[number]
 
     def secret_for(self, adapter: LoRARequest | None) -> bytes | None:
         """What a store must mix into its keys, if only a name says what computes the KV.
@@ -142,17 +143,17 @@ class Identity:
         """
         doubt = self._doubt(adapter)
         if doubt and self._settings.has_tiers:
-            facets.warn_once(f"no other server's or earlier run's KV is loaded, since {doubt}")
+            warn_once(f"no other server's or earlier run's KV is loaded, since {doubt}")
         return self._secret if doubt else None
 
     def _doubt(self, adapter: LoRARequest | None) -> str | None:
-        is_unread = any(
-            facets.is_unread(self._facets.get(name, "")) for name in ("weights", "draft.weights")
+        are_unread = any(
+            is_unread(self._facets.get(name, "")) for name in ("weights", "draft.weights")
         )
         number = adapter.lora_int_id if adapter else 0
-        is_adapter_unread = facets.is_unread(self._adapters.get(number, ""))
+        is_adapter_unread = is_unread(self._adapters.get(number, ""))
         update = self._facets.get(_UPDATE, "")
-        if (is_unread and self._has_reloaded and not update) or (
+        if (are_unread and self._has_reloaded and not update) or (
             is_adapter_unread and self._reloads[number]
         ):
             return "weights that cannot be read have been reloaded, and may have changed"
@@ -160,7 +161,7 @@ class Identity:
             return "an extension may have changed the weights; give them a new `weight_version`"
         if self._settings.model_name:
             return None
-        if is_unread or is_adapter_unread:
+        if are_unread or is_adapter_unread:
             return "weights are known only by name; set `model_name` to vouch for them"
         if self._settings.has_disk and update.startswith(_VERSION):
             return "another training run may have used this version; give each its `model_name`"
@@ -173,16 +174,12 @@ class Identity:
         self._side.identify(self._facets)
 
 
-def _unknown() -> str:
-    return f"unknown ({secrets.token_hex(8)})"
-
-
 def _read(digest: Callable[[], str]) -> str:
     try:
         return digest()
     except (Error, OSError, RuntimeError) as error:
         logger.error("cannot identify new weights, so their KV will not be exchanged: %s", error)
-        return _unknown()
+        return unknown()
 
 
 def _summed(ranks: list[dict[str, str]]) -> str:
