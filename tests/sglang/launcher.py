@@ -54,6 +54,8 @@ def main():
     gc.disable()
     for module in PRELOADED:
         importlib.import_module(module)
+    # HiCache compiles this when it is first used, and has every process check that build.
+    importlib.import_module("sglang.srt.mem_cache.cpp_utils.native_hash")._load_native_hash_module()
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

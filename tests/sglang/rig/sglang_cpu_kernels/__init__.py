@@ -49,6 +49,7 @@ def register():
     import torch
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.mem_cache.pool_host import base, common, mha, mla
+    from sglang.srt.mem_cache.pool_host import mamba as states
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     from sglang_cpu_kernels import mamba
@@ -82,7 +83,7 @@ def register():
 
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # Otherwise a host pool needs 10 GiB to stay free.
     common._cuda_host_register = lambda *args, **kwargs: None
-    for pool in (mha, mla):
+    for pool in (mha, mla, states):
         pool.transfer_kv_direct = copy_rows
         pool.transfer_kv_per_layer_direct_pf_lf = load_layer
         pool.transfer_kv_all_layer_direct_lf_pf = store_layers
