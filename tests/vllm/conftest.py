@@ -11,6 +11,8 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",
+    # Under TP, a first request would wait for minutes on a busy machine while C++ is compiled.
+    TORCHDYNAMO_DISABLE="1",
     TRITON_INTERPRET="1",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     VLLM_ENABLE_V1_MULTIPROCESSING="0",  # A lone rank then shares its scheduler's process.
