@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::output::{Report, count, size, table};
 use crate::Error;
 use crate::layout::{BlockId, Group, GroupKind, Layout, Part, Wanted};
-use crate::model::{Deployment, HandoffArgs, KvDtype, ModelArgs, wanted};
+use crate::model::{Deployment, DtypeSource, HandoffArgs, KvDtype, ModelArgs, wanted};
 use crate::plan::Plan;
 
 const EXAMPLES: &str = "\
@@ -39,6 +39,8 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
 struct Handoff {
     model: String,
     kv_dtype: KvDtype,
+    /// `--kv-dtype`, the path of a key in the config, or `default`.
+    kv_dtype_source: String,
     tokens: u32,
     prefill: Side,
     decode: Side,
@@ -124,6 +126,11 @@ impl Handoff {
         Ok(Self {
             model: prefill.model().name().to_owned(),
             kv_dtype: prefill.model().kv_dtype(),
+            kv_dtype_source: match prefill.model().kv_dtype_source() {
+                DtypeSource::Given => "--kv-dtype".to_owned(),
+                DtypeSource::Key(path) => path.clone(),
+                DtypeSource::Default => "default".to_owned(),
+            },
             tokens,
             prefill: Side::new(prefill, tokens),
             decode: Side::new(decode, tokens),
@@ -196,9 +203,17 @@ impl Read {
         let common = || parts(local, kind).filter(|part| theirs.contains_key(&part.name));
         let layers: BTreeSet<usize> =
             common().filter_map(|part| part.name.split('.').nth(1)?.parse().ok()).collect();
-        // A state's heads come after its conv channels.
-        let last = common().last()?;
-        let (ours, theirs) = (last.shard, theirs[&last.name]);
+        let overlaps = |part: &&Part| {
+            let (ours, theirs) = (part.shard, theirs[&part.name]);
+            ours.start < theirs.start + theirs.len && theirs.start < ours.start + ours.len
+        };
+        let labelled = match kind {
+            // A state's heads come after its conv channels.
+            GroupKind::State => common().last()?,
+            // Layers may differ in their heads, and an indexer beside them has only one.
+            _ => common().filter(overlaps).max_by_key(|part| part.shard.total)?,
+        };
+        let (ours, theirs) = (labelled.shard, theirs[&labelled.name]);
         Some(Self {
             cache: match kind {
                 GroupKind::Window { tokens } => format!("window {tokens}"),
@@ -255,6 +270,7 @@ impl Report for Handoff {
         let tokens = count(self.tokens.into(), "token");
         writeln!(out, "{} ({}), {tokens}", self.model, self.kv_dtype)?;
         table(out, [self.prefill.row("prefill"), self.decode.row("decode")])?;
+        writeln!(out, "  cache type: {} ({})", self.kv_dtype, self.kv_dtype_source)?;
         writeln!(out)?;
 
         let heading = [

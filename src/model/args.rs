@@ -14,7 +14,7 @@ pub(crate) struct ModelArgs {
     /// A preset such as llama-3.1-8b, a Hugging Face config.json, or its folder
     #[arg(long)]
     pub model: Option<String>,
-    /// The cache's element type [default: the model's, else bf16]
+    /// The cache's element type [default: the one that the config declares, else the model's, else bf16]
     #[arg(long, value_name = "TYPE", ignore_case = true, alias = "kv-cache-dtype")]
     pub kv_dtype: Option<KvDtype>,
 }

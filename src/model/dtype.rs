@@ -57,3 +57,14 @@ impl fmt::Display for KvDtype {
         f.write_str(self.name())
     }
 }
+
+/// What decided the element type of a model's cache.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum DtypeSource {
+    /// Whoever loaded the model.
+    Given,
+    /// The config's key of that path.
+    Key(String),
+    /// Nothing did, so it is bf16.
+    Default,
+}

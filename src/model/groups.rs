@@ -2,9 +2,12 @@
 
 use super::Arrangement;
 use super::arrangement::MAX_BLOCK_TOKENS;
-use super::store::{Form, Geometry, Packing, Store};
+use super::store::{Form, Geometry, Packing, Rows, Store};
 use crate::Error;
 use crate::layout::GroupKind;
+
+/// Beside a state, vLLM makes a block of latents a multiple of this, as its decode kernels need.
+const LATENT_BLOCK_MULTIPLE: u32 = 128;
 
 /// Stores that share a block table, on all ranks.
 #[derive(Clone, Debug)]
@@ -101,14 +104,21 @@ impl BlockSizes {
         };
         let widest_token_bytes = largest(is_key_value);
         let kernel = tokens_per_kernel_block.unwrap_or(geometry.tokens_per_block);
+        let (token_bytes, multiple) = match widest_token_bytes {
+            Some(bytes) => (Some(bytes), kernel),
+            None => (
+                largest(|store| store.kind == GroupKind::Full),
+                LATENT_BLOCK_MULTIPLE.next_multiple_of(kernel),
+            ),
+        };
         let Some((token_bytes, state_bytes)) =
-            widest_token_bytes.zip(largest(|store| store.kind == GroupKind::State))
+            token_bytes.zip(largest(|store| store.kind == GroupKind::State))
         else {
             let tokens_per_block = geometry.tokens_per_block.next_multiple_of(kernel);
             return Ok(Self { tokens_per_block, tokens_per_kernel_block, widest_token_bytes });
         };
         // An attention page grows, by whole kernel blocks, until a state fits in it.
-        let tokens = state_bytes.div_ceil(token_bytes).next_multiple_of(kernel.into());
+        let tokens = state_bytes.div_ceil(token_bytes).next_multiple_of(multiple.into());
         if tokens > MAX_BLOCK_TOKENS.into() {
             return Err(Error::config(format!(
                 "a state of {state_bytes} bytes would need blocks of {tokens} tokens; \
@@ -140,7 +150,7 @@ impl BlockSizes {
 }
 
 fn is_key_value(store: &Store) -> bool {
-    matches!(store.form, Form::Rows(rows) if rows.packing == Packing::KeyValue)
+    matches!(store.form, Form::Rows(Rows { packing: Packing::KeyValue { .. }, .. }))
 }
 
 impl CacheGroup {

@@ -38,6 +38,7 @@ use serde_json::Value;
 pub(crate) use self::args::{HandoffArgs, ModelArgs};
 pub use self::arrangement::{Arrangement, AxisOrder, ConvOrder, KvPlacement};
 pub use self::deployment::Deployment;
+pub(crate) use self::dtype::DtypeSource;
 pub use self::dtype::KvDtype;
 use self::store::{Geometry, Store};
 pub use self::tables::wanted;
@@ -63,7 +64,7 @@ struct Recipe {
 
 impl Model {
     /// Reads a preset, a Hugging Face `config.json`, or the folder of one. The cache's type is
-    /// `kv_dtype`, else the model's, else bf16.
+    /// `kv_dtype`, else fp8 if the quantisation config declares that, else the model's, else bf16.
     ///
     /// # Errors
     /// There is no such preset or file, or the config does not say what the cache is.
@@ -78,8 +79,14 @@ impl Model {
                 return Err(presets::not_found(preset_or_path));
             }
         }
-        config::parse(&input::read_text(&file, input::DOCUMENT_BYTES)?)
-            .and_then(|config| Self::from_config(config, kv_dtype))
+        let config = read_json(&file)?;
+        let beside = file.with_file_name(config::QUANTISATION_FILE);
+        let consulted = kv_dtype.is_none()
+            && config[config::QUANTISATION].is_null()
+            && file.ends_with("config.json")
+            && beside.exists();
+        let quantisation = consulted.then(|| read_json(&beside)).transpose()?;
+        Self::new(config, quantisation.as_ref(), kv_dtype)
             .map_err(|cause| input::in_file(&file, cause))
     }
 
@@ -87,10 +94,18 @@ impl Model {
     ///
     /// # Errors
     /// Names the key that is missing, wrong, or describes a cache that is not known.
-    pub fn from_config(mut config: Value, kv_dtype: Option<KvDtype>) -> Result<Self, Error> {
-        // It says nothing of the cache, and can run to megabytes.
-        config.as_object_mut().map(|keys| keys.remove("quantization_config"));
-        let geometry = config::geometry(&config, kv_dtype)?;
+    pub fn from_config(config: Value, kv_dtype: Option<KvDtype>) -> Result<Self, Error> {
+        Self::new(config, None, kv_dtype)
+    }
+
+    fn new(
+        mut config: Value,
+        quantisation_file: Option<&Value>,
+        kv_dtype: Option<KvDtype>,
+    ) -> Result<Self, Error> {
+        let geometry = config::geometry(&config, quantisation_file, kv_dtype)?;
+        // It can run to megabytes, and a recipe states the type that came of it.
+        config.as_object_mut().map(|keys| keys.remove(config::QUANTISATION));
         Ok(Self { name: geometry.family.to_owned(), config, geometry })
     }
 
@@ -102,6 +117,10 @@ impl Model {
     /// The element type of its attention cache.
     pub fn kv_dtype(&self) -> KvDtype {
         self.geometry.kv_dtype
+    }
+
+    pub(crate) fn kv_dtype_source(&self) -> &DtypeSource {
+        &self.geometry.kv_dtype_source
     }
 
     /// What each token of a long request adds, rounded up: windows and states do not grow.
@@ -119,6 +138,11 @@ impl Model {
     fn identity(&self) -> String {
         format!("{} with {} layers", self.geometry.family, self.geometry.layers.len())
     }
+}
+
+fn read_json(file: &Path) -> Result<Value, Error> {
+    let text = input::read_text(file, input::DOCUMENT_BYTES)?;
+    config::parse(&text).map_err(|cause| input::in_file(file, cause))
 }
 
 impl fmt::Display for Model {

@@ -37,8 +37,9 @@ pub(super) fn pages(
     let heads = rows.units().shard(rank, at.tp)?;
     let total = rows.row_bytes;
     let pieces = match (rows.packing, at.kv) {
-        (Packing::KeyValue, KvPlacement::Apart) => {
-            [0, total / 2].map(|start| Span { start, len: total / 2, total }).into()
+        (Packing::KeyValue { key_bytes }, KvPlacement::Apart) => {
+            let pieces = [(0, key_bytes), (key_bytes, total - key_bytes)];
+            pieces.map(|(start, len)| Span { start, len, total }).into()
         }
         _ => vec![Span::whole(total)],
     };
@@ -69,7 +70,7 @@ fn rows_page(
     part.tokens_per_cell = rows.tokens_per_row;
 
     let parts = match rows.packing {
-        Packing::Plain | Packing::KeyValue => vec![part],
+        Packing::Plain | Packing::KeyValue { .. } => vec![part],
         Packing::ScalesLast { scale_bytes } => {
             let view = |start, len: u32| {
                 let mut view = part.clone().at(0, row_count * u64::from(start));

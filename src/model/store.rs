@@ -1,6 +1,6 @@
 //! What each layer keeps, before it is sharded or placed in memory.
 
-use super::KvDtype;
+use super::{DtypeSource, KvDtype};
 use crate::Error;
 use crate::layout::{GroupKind, Span};
 
@@ -9,6 +9,7 @@ use crate::layout::{GroupKind, Span};
 pub(super) struct Geometry {
     pub family: &'static str,
     pub kv_dtype: KvDtype,
+    pub kv_dtype_source: DtypeSource,
     /// The block size that its kernels prefer.
     pub tokens_per_block: u32,
     /// Empty for a layer that keeps nothing.
@@ -47,8 +48,8 @@ pub(super) struct Rows {
 pub(super) enum Packing {
     /// One vector.
     Plain,
-    /// A key, then a value of the same size.
-    KeyValue,
+    /// A key, then a value.
+    KeyValue { key_bytes: u32 },
     /// Each row's last bytes are a scale, and the scales stand together at the page's end.
     ScalesLast { scale_bytes: u32 },
     /// Known only to the kernel of that name.

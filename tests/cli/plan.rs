@@ -116,6 +116,59 @@ fn a_config_as_people_save_it_gives_the_same_plan() {
 }
 
 #[test]
+fn the_plan_says_where_the_caches_type_came_from() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().to_str().unwrap();
+    let write = |name, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+    let check = |model: &str, flags: &str, dtype: &str, source: &str| {
+        let report = plan(model, flags).arg("--json").json();
+        assert_eq!([&report["kv_dtype"], &report["kv_dtype_source"]], [dtype, source]);
+        let printed = plan(model, flags).succeeds();
+        assert!(printed.contains(&format!("cache type: {dtype} ({source})")), "{printed}");
+    };
+    check("llama-3.1-8b", "", "bf16", "default");
+    check("deepseek-v4-flash", "", "fp8", "model_type");
+    write("config.json", CONFIG);
+    check(model, "", "fp16", "torch_dtype");
+
+    let inner = json!({"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"});
+    let older = json!({"producer": {"name": "modelopt"}, "quantization": inner});
+    write("hf_quant_config.json", &older.to_string());
+    check(model, "", "fp8", "hf_quant_config.json: quantization.kv_cache_quant_algo");
+    write("hf_quant_config.json", "{");
+    assert!(plan(model, "").fails().contains("hf_quant_config.json: not valid JSON"));
+
+    let mut config: Value = serde_json::from_str(CONFIG).unwrap();
+    config["quantization_config"] = json!({"quant_method": "modelopt", "kv_cache_scheme": "FP8"});
+    write("config.json", &config.to_string());
+    check(model, "", "fp8", "quantization_config.kv_cache_scheme");
+    check(model, "--kv-dtype bf16", "bf16", "--kv-dtype");
+
+    config["quantization_config"]["quant_method"] = Value::Null;
+    write("config.json", &config.to_string());
+    check(model, "", "fp16", "torch_dtype");
+    let warning = String::from_utf8(plan(model, "").output().unwrap().stderr).unwrap();
+    assert!(warning.contains("kv_cache_scheme is \"FP8\", but vLLM ignores it"), "{warning}");
+}
+
+#[test]
+fn index_keys_are_read_once_and_a_row_names_the_heads_beside_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = json!({
+        "model_type": "minimax_m3", "num_hidden_layers": 2, "num_attention_heads": 8,
+        "sparse_attention_config": {"sparse_attention_freq": [0, 1]},
+    });
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let flags = "--prefill-tp 2 --tokens 10 --json";
+    let report = plan(folder.path().to_str().unwrap(), flags).json();
+    assert_eq!(report["bytes"], 10 * (2 * 4 * 512 + 256));
+    let heads =
+        |source: &Value| json!([source["reads"][0]["first_head"], source["reads"][0]["last_head"]]);
+    let heads: Value = list(&report["ranks"][0]["sources"]).map(heads).collect();
+    assert_eq!(heads, json!([[0, 1], [2, 3]]));
+}
+
+#[test]
 fn a_wrong_model_or_flag_is_named() {
     let folder = tempfile::tempdir().unwrap();
     let file = |name: &str, text: &str| {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::family::{HEAD_DIM, HEADS, KV_HEADS, WINDOW, Windows};
+use super::family::{HEAD_DIM, HEADS, KV_HEADS, Scheme, WINDOW, Windows};
 use super::{Layers, MAX_LAYERS, Reader};
 use crate::Error;
 use crate::layout::GroupKind;
@@ -36,34 +36,50 @@ impl Reader<'_> {
                 heads = self.assumed(&["num_global_key_value_heads"])?.unwrap_or(heads);
             }
         }
-        Ok(self.key_value(GroupKind::Full, heads, head_dim))
+        Ok(self.key_value(GroupKind::Full, heads, [head_dim; 2]))
     }
 
     fn windowed_layer(&self) -> Result<Store, Error> {
         let tokens = self.window()?.ok_or_else(|| self.keys.missing(WINDOW))?;
         let (heads, head_dim) = self.heads()?;
-        Ok(self.key_value(GroupKind::Window { tokens }, heads, head_dim))
+        Ok(self.key_value(GroupKind::Window { tokens }, heads, [head_dim; 2]))
     }
 
-    fn key_value(&self, kind: GroupKind, heads: u32, head_dim: u32) -> Store {
-        let pair = Rows::vector(2 * head_dim, self.kv_dtype);
-        Store::rows("kv", kind, Rows { heads, packing: Packing::KeyValue, ..pair })
+    pub(super) fn key_value(
+        &self,
+        kind: GroupKind,
+        heads: u32,
+        [key_dim, value_dim]: [u32; 2],
+    ) -> Store {
+        let pair = Rows::vector(key_dim + value_dim, self.kv_dtype);
+        let packing = Packing::KeyValue { key_bytes: key_dim * self.kv_dtype.bytes() };
+        Store::rows("kv", kind, Rows { heads, packing, ..pair })
     }
 
     /// The number of KV heads, and their size.
-    fn heads(&self) -> Result<(u32, u32), Error> {
-        let queries = self.assumed(&[HEADS, "n_head"])?.ok_or_else(|| self.keys.missing(HEADS))?;
+    pub(super) fn heads(&self) -> Result<(u32, u32), Error> {
+        let queries = self.query_heads()?;
+        let groups = "num_attention_groups";
+        let grouped = matches!(self.family.scheme, Scheme::Step) && self.keys.get(groups).is_some();
+        let key = if grouped { groups } else { KV_HEADS };
         let assumed = self.family.default(KV_HEADS).filter(|_| !self.keys.mentions(KV_HEADS));
-        let heads = self.keys.optional_dimension(&[KV_HEADS])?.or(assumed).unwrap_or(queries);
+        let heads = self.keys.optional_dimension(&[key])?.or(assumed).unwrap_or(queries);
         if !queries.is_multiple_of(heads) {
             let complaint = format!("is {heads}, which does not divide {HEADS}, {queries}");
-            return Err(self.keys.wrong(KV_HEADS, complaint));
+            return Err(self.keys.wrong(key, complaint));
         }
-        let head_dim = match self.assumed(&[HEAD_DIM, "attention_head_dim"])? {
-            Some(head_dim) => head_dim,
-            None => self.keys.hidden_size_per_head(queries)?,
-        };
-        Ok((heads, head_dim))
+        Ok((heads, self.head_dim(queries)?))
+    }
+
+    pub(super) fn query_heads(&self) -> Result<u32, Error> {
+        self.assumed(&[HEADS, "n_head"])?.ok_or_else(|| self.keys.missing(HEADS))
+    }
+
+    pub(super) fn head_dim(&self, queries: u32) -> Result<u32, Error> {
+        match self.assumed(&[HEAD_DIM, "attention_head_dim"])? {
+            Some(head_dim) => Ok(head_dim),
+            None => self.keys.hidden_size_per_head(queries),
+        }
     }
 
     /// Null and 0 both mean that there is none.
@@ -77,8 +93,8 @@ impl Reader<'_> {
         if let Some(listed) = self.layer_types("layer_types", &meanings)? {
             return Ok(listed);
         }
-        // Qwen's configs state a window that is not used unless they say so.
-        let opt_in = self.family.name.starts_with("qwen");
+        // Qwen's configs, and MiMo's after them, state a window that is not used unless they say so.
+        let opt_in = self.family.name.starts_with("qwen") || self.family.name == "mimo";
         let used = self.keys.flag("use_sliding_window")?.unwrap_or(!opt_in);
         if !used || self.window()?.is_none() {
             return Ok(vec![false; self.layers]);

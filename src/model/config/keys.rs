@@ -15,9 +15,17 @@ const NESTS: [&str; 3] = ["text_config", "llm_config", "language_config"];
 /// One JSON object of a config, and optionally one layer's exceptions to it.
 #[derive(Clone, Copy)]
 pub(super) struct Keys<'a> {
-    nest: Option<&'static str>,
+    place: Place<'a>,
     map: &'a Map<String, Value>,
     exceptions: Option<&'a Map<String, Value>>,
+}
+
+/// Where an object lies, by which its keys are named.
+#[derive(Clone, Copy)]
+enum Place<'a> {
+    Config,
+    OtherFile(&'static str),
+    Within(&'a Keys<'a>, &'a str),
 }
 
 impl<'a> Keys<'a> {
@@ -25,14 +33,40 @@ impl<'a> Keys<'a> {
         let map = config.as_object().ok_or_else(|| {
             Error::config(format!("a model's config is a JSON object, not {}", quoted(config)))
         })?;
-        Ok(Self { nest: None, map, exceptions: None })
+        Ok(Self { place: Place::Config, map, exceptions: None })
+    }
+
+    /// The keys of a file that lies beside the config.
+    pub fn of_file(name: &'static str, contents: &'a Value) -> Result<Self, Error> {
+        let map = contents.as_object().ok_or_else(|| {
+            Error::config(format!("{name} must hold a JSON object, not {}", quoted(contents)))
+        })?;
+        Ok(Self { place: Place::OtherFile(name), map, exceptions: None })
     }
 
     /// The language model's keys: a nested object, or these.
-    pub fn language_model(self) -> Self {
-        let nested =
-            |nest| Some(Self { nest: Some(nest), map: self.get(nest)?.as_object()?, ..self });
-        NESTS.into_iter().find_map(nested).unwrap_or(self)
+    pub fn language_model(&self) -> Keys<'_> {
+        let nested = |nest| Some(self.within(nest, self.get(nest)?.as_object()?));
+        NESTS.into_iter().find_map(nested).unwrap_or(*self)
+    }
+
+    /// The keys of the object under `key`.
+    pub fn object<'b>(&'b self, key: &'b str) -> Result<Option<Keys<'b>>, Error> {
+        Ok(self.parse(key, "an object", Value::as_object)?.map(|map| self.within(key, map)))
+    }
+
+    /// The keys of `map`, which lies in this object as `name`.
+    pub fn within<'b>(&'b self, name: &'b str, map: &'b Map<String, Value>) -> Keys<'b> {
+        Keys { place: Place::Within(self, name), map, exceptions: None }
+    }
+
+    /// The full name of `key`, such as `text_config.head_dim`.
+    pub fn path(&self, key: &str) -> String {
+        match self.place {
+            Place::Config => key.to_owned(),
+            Place::OtherFile(name) => format!("{name}: {key}"),
+            Place::Within(outer, name) => format!("{}.{key}", outer.path(name)),
+        }
     }
 
     /// The keys as `layer` sees them, after `per_layer_config`.
@@ -112,7 +146,7 @@ impl<'a> Keys<'a> {
         key: &str,
         layers: usize,
         expected: &str,
-        read: impl Fn(&Value) -> Option<T>,
+        read: impl Fn(&'a Value) -> Option<T>,
     ) -> Result<Option<Vec<T>>, Error> {
         let Some(list) = self.parse(key, "a list", Value::as_array)? else { return Ok(None) };
         let entries = list.get(..layers).ok_or_else(|| {
@@ -124,16 +158,36 @@ impl<'a> Keys<'a> {
         entries.iter().enumerate().map(entry).collect::<Result<_, _>>().map(Some)
     }
 
+    /// A list of layers, counted from 1, as a flag for each of `layers`.
+    pub fn layer_set(&self, key: &str, layers: usize) -> Result<Vec<bool>, Error> {
+        let list = self.parse(key, "a list", Value::as_array)?.ok_or_else(|| self.missing(key))?;
+        let mut members = vec![false; layers];
+        for (nth, value) in list.iter().enumerate() {
+            let layer =
+                whole(value).and_then(|ordinal| ordinal.checked_sub(1)).ok_or_else(|| {
+                    self.unexpected(
+                        &format!("{key}[{nth}]"),
+                        value,
+                        "a layer's number, counted from 1",
+                    )
+                })?;
+            // Numbers beyond belong to drafting layers.
+            if let Some(member) = members.get_mut(layer as usize) {
+                *member = true;
+            }
+        }
+        Ok(members)
+    }
+
     pub fn missing(&self, key: &str) -> Error {
         self.wrong(key, "is missing, and the cache cannot be worked out without it")
     }
 
     pub fn wrong(&self, key: &str, complaint: impl std::fmt::Display) -> Error {
-        let nest = self.nest.map(|nest| format!("{nest}.")).unwrap_or_default();
-        Error::config(format!("{nest}{key} {complaint}"))
+        Error::config(format!("{} {complaint}", self.path(key)))
     }
 
-    fn unexpected(&self, key: &str, value: &Value, expected: &str) -> Error {
+    pub fn unexpected(&self, key: &str, value: &Value, expected: &str) -> Error {
         self.wrong(key, format!("is {}; expected {expected}", quoted(value)))
     }
 
@@ -152,6 +206,11 @@ impl<'a> Keys<'a> {
 pub(super) fn whole(value: &Value) -> Option<u32> {
     let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
     (f64::from(number as u32) == number).then_some(number as u32)
+}
+
+/// 0 or 1, or a boolean.
+pub(super) fn bit(value: &Value) -> Option<bool> {
+    value.as_bool().or_else(|| whole(value).filter(|bit| *bit <= 1).map(|bit| bit == 1))
 }
 
 pub(super) fn word(value: &Value) -> Option<String> {

@@ -1,8 +1,8 @@
 //! DeepSeek's caches: one vector a token, the same on every rank.
 
 use super::family::{HEAD_DIM, WINDOW};
-use super::keys::whole;
-use super::{Layers, Reader};
+use super::keys::{whole, word};
+use super::{Layers, MAX_LAYERS, Reader};
 use crate::Error;
 use crate::layout::GroupKind;
 use crate::model::KvDtype;
@@ -26,31 +26,59 @@ impl Reader<'_> {
 
     pub(super) fn latent(&self) -> Result<Layers, Error> {
         self.layer_types("layer_types", &[("full_attention", ())])?;
+        Ok(vec![vec![self.latent_layer()?]; self.layers])
+    }
+
+    pub(super) fn latent_layer(&self) -> Result<Store, Error> {
         let elements =
             self.keys.dimension(&["kv_lora_rank"])? + self.keys.dimension(&[ROPE_DIM])?;
-        let store = Store::rows("latent", GroupKind::Full, Rows::vector(elements, self.kv_dtype));
-        Ok(vec![vec![store]; self.layers])
+        Ok(Store::rows("latent", GroupKind::Full, Rows::vector(elements, self.kv_dtype)))
     }
 
     /// DeepSeek-V3.2. In fp8 a row carries its scales, and its rotary part stays in bf16.
     pub(super) fn sparse_latent(&self) -> Result<Layers, Error> {
         let sparse = ["indexed_attention", "deepseek_sparse_attention", "full_attention"];
         self.layer_types("layer_types", &sparse.map(|name| (name, ())))?;
-        self.layer_types("indexer_types", &[("full", ())])?;
         let (rank, rope) =
             (self.keys.dimension(&["kv_lora_rank"])?, self.keys.dimension(&[ROPE_DIM])?);
         let mut latent = Rows::vector(rank + rope, self.kv_dtype);
         if self.kv_dtype.is_fp8() {
             latent.row_bytes = rank + scale_bytes(rank) + 2 * rope;
         }
-        let stores = [("latent", latent), ("indexer", self.indexer()?)];
-        Ok(vec![
-            stores.map(|(name, rows)| Store::rows(name, GroupKind::Full, rows)).into();
-            self.layers
-        ])
+        let latent = Store::rows("latent", GroupKind::Full, latent);
+        let indexer = Store::rows("indexer", GroupKind::Full, self.indexer()?);
+        let layer = |own: bool| {
+            std::iter::once(latent.clone()).chain(own.then(|| indexer.clone())).collect()
+        };
+        Ok(self.indexing_layers()?.into_iter().map(layer).collect())
     }
 
-    fn index_head_dim(&self) -> Result<u32, Error> {
+    /// Whether each layer has an indexer. The others reuse the tokens that an earlier one chose.
+    fn indexing_layers(&self) -> Result<Vec<bool>, Error> {
+        const MEANINGS: [(&str, bool); 4] =
+            [("full", true), ("shared", false), ("f", true), ("s", false)];
+        if let Some(listed) = self.layer_types("indexer_types", &MEANINGS[..2])? {
+            return Ok(listed);
+        }
+        let key = "index_topk_pattern";
+        if let Some(pattern) = self.keys.get(key).and_then(word) {
+            if pattern.len() < self.layers || pattern.contains(|c: char| c != 'f' && c != 's') {
+                let complaint =
+                    format!("must have an F or an S for each of {} layers", self.layers);
+                return Err(self.keys.wrong(key, complaint));
+            }
+            return Ok(pattern.chars().take(self.layers).map(|letter| letter == 'f').collect());
+        }
+        if let Some(listed) = self.layer_types(key, &MEANINGS)? {
+            return Ok(listed);
+        }
+        let period = self.keys.positive(&["index_topk_freq"], MAX_LAYERS)?.unwrap_or(1);
+        let leading = self.keys.number("index_skip_topk_offset", MAX_LAYERS)?.unwrap_or(2);
+        let indexes = |nth: u32| nth.saturating_sub(leading).is_multiple_of(period);
+        Ok((1..=self.layers as u32).map(indexes).collect())
+    }
+
+    pub(super) fn index_head_dim(&self) -> Result<u32, Error> {
         self.assumed(&["index_head_dim"])?.ok_or_else(|| self.keys.missing("index_head_dim"))
     }
 

@@ -4,16 +4,19 @@ mod attention;
 mod family;
 mod keys;
 mod latent;
+mod per_layer;
+mod quantisation;
 mod recurrent;
 mod text;
 
 use serde_json::Value;
 
-use self::family::{Family, Scheme};
+use self::family::{Family, Scheme, Windows};
 use self::keys::Keys;
+pub(super) use self::quantisation::{QUANTISATION, QUANTISATION_FILE};
 pub(super) use self::text::parse;
-use super::KvDtype;
 use super::store::{Geometry, Store};
+use super::{DtypeSource, KvDtype};
 use crate::Error;
 
 const MAX_LAYERS: u32 = 1024;
@@ -31,42 +34,62 @@ struct Reader<'a> {
     kv_dtype: KvDtype,
 }
 
-pub(super) fn geometry(config: &Value, kv_dtype: Option<KvDtype>) -> Result<Geometry, Error> {
+/// `quantisation_file` is what [`QUANTISATION_FILE`] holds, if there is one.
+pub(super) fn geometry(
+    config: &Value,
+    quantisation_file: Option<&Value>,
+    kv_dtype: Option<KvDtype>,
+) -> Result<Geometry, Error> {
     let root = Keys::new(config)?;
     let keys = root.language_model();
     let family = Family::of(root, keys)?;
     family.refuse_foreign_keys(keys)?;
 
-    let model_dtype = model_dtype(root, keys)?;
-    let kv_dtype = kv_dtype.unwrap_or(match family.scheme {
-        Scheme::Compressed => KvDtype::Fp8, // the model defines its own packed format
-        _ => model_dtype,
-    });
+    let (model_dtype, model_source) = model_dtype(root, keys)?;
+    let (kv_dtype, kv_dtype_source) = if let Some(given) = kv_dtype {
+        (given, DtypeSource::Given)
+    } else if let Some(key) = quantisation::declared_fp8(root, keys, family, quantisation_file)? {
+        (KvDtype::Fp8, DtypeSource::Key(key))
+    } else if matches!(family.scheme, Scheme::Compressed) {
+        // The model defines its own packed format.
+        (KvDtype::Fp8, DtypeSource::Key(keys.path("model_type")))
+    } else {
+        (model_dtype, model_source)
+    };
     let reader = Reader { keys, family, layers: layer_count(keys)?, model_dtype, kv_dtype };
     let (layers, tokens_per_block) = match family.scheme {
         Scheme::Attention(windows) => (reader.attention(windows)?, 16),
+        Scheme::Step => {
+            reader.check_step_settings()?;
+            (reader.attention(Windows::Listed)?, 16)
+        }
+        Scheme::Chunked => (reader.chunked()?, 16),
+        Scheme::Blocks => (reader.blocks()?, 16),
+        Scheme::TwoShapes => (reader.two_shapes()?, 16),
+        Scheme::Indexed => (reader.indexed()?, 128),
         Scheme::Latent if reader.is_sparse() => (reader.sparse_latent()?, 64),
         Scheme::Latent => (reader.latent()?, 16),
         Scheme::Compressed => (reader.compressed()?, 256),
         Scheme::Mamba2 => (reader.mamba2()?, 16),
         Scheme::DeltaNet => (reader.delta_net()?, 16),
+        Scheme::Kda => (reader.kda()?, 16),
     };
     if layers.iter().all(Vec::is_empty) {
         return Err(Error::config("no layer of this model keeps a cache"));
     }
-    Ok(Geometry { family: family.name, kv_dtype, tokens_per_block, layers })
+    Ok(Geometry { family: family.name, kv_dtype, kv_dtype_source, tokens_per_block, layers })
 }
 
 /// An 8-bit type here describes the weights, and does not count.
-fn model_dtype(root: Keys, text: Keys) -> Result<KvDtype, Error> {
+fn model_dtype(root: Keys, text: Keys) -> Result<(KvDtype, DtypeSource), Error> {
     for keys in [text, root] {
         for key in ["dtype", "torch_dtype"] {
             if let Some(dtype) = keys.dtype(key)?.filter(|dtype| !dtype.is_fp8()) {
-                return Ok(dtype);
+                return Ok((dtype, DtypeSource::Key(keys.path(key))));
             }
         }
     }
-    Ok(KvDtype::Bf16)
+    Ok((KvDtype::Bf16, DtypeSource::Default))
 }
 
 fn layer_count(keys: Keys) -> Result<usize, Error> {

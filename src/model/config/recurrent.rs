@@ -1,5 +1,6 @@
 //! Models in which some layers keep a state of fixed size.
 
+use super::keys::Keys;
 use super::{Layers, Reader};
 use crate::Error;
 use crate::model::KvDtype;
@@ -44,7 +45,7 @@ impl Reader<'_> {
                 Projection { name: "b", units: groups, channels_per_unit: state_size },
                 Projection { name: "c", units: groups, channels_per_unit: state_size },
             ],
-            conv_rows: self.conv_rows(&["conv_kernel", "mamba_d_conv"])?,
+            conv_rows: conv_rows(keys, &["conv_kernel", "mamba_d_conv"])?,
             conv_dtype: self.model_dtype,
             heads,
             head_bytes: head_dim * state_size * dtype.bytes(),
@@ -69,7 +70,7 @@ impl Reader<'_> {
                 Projection { name: "k", units: key_heads, channels_per_unit: key_dim },
                 Projection { name: "v", units: heads, channels_per_unit: value_dim },
             ],
-            conv_rows: self.conv_rows(&["linear_conv_kernel_dim"])?,
+            conv_rows: conv_rows(self.keys, &["linear_conv_kernel_dim"])?,
             conv_dtype: self.model_dtype,
             heads,
             head_bytes: key_dim * value_dim * dtype.bytes(),
@@ -84,13 +85,34 @@ impl Reader<'_> {
         self.interleave(listed.unwrap_or_else(|| (1..=self.layers).map(periodic).collect()), &state)
     }
 
-    /// A convolution keeps all of its inputs but the one to come.
-    fn conv_rows(&self, names: &[&str]) -> Result<u32, Error> {
-        match self.keys.positive(names, MAX_CONV_KERNEL)? {
-            None => Err(self.keys.missing(names[0])),
-            Some(1) => Err(self.keys.wrong(names[0], "is 1; expected 2 or more")),
-            Some(kernel) => Ok(kernel - 1),
-        }
+    /// Kimi-K3 and Kimi-Linear. vLLM keeps their states in fp32.
+    pub(super) fn kda(&self) -> Result<Layers, Error> {
+        let key = "linear_attn_config";
+        let linear = self.keys.object(key)?.ok_or_else(|| self.keys.missing(key))?;
+        let count = linear.dimension(&["num_heads"])?;
+        let heads = Units { noun: "linear attention heads", count, replicate: false };
+        let head_dim = linear.dimension(&["head_dim"])?;
+        let projection = |name| Projection { name, units: heads, channels_per_unit: head_dim };
+        let state = State {
+            projections: ["q", "k", "v"].map(projection),
+            conv_rows: conv_rows(linear, &["short_conv_kernel_size"])?,
+            conv_dtype: self.model_dtype,
+            heads,
+            head_bytes: head_dim * head_dim * KvDtype::Fp32.bytes(),
+            dtype: KvDtype::Fp32,
+        };
+        let recurrent = linear.layer_set("kda_layers", self.layers)?;
+        let full = linear.layer_set("full_attn_layers", self.layers)?;
+        let layer = |layer: usize| match (recurrent[layer], full[layer]) {
+            (true, false) => Ok(vec![Store::state(state.clone())]),
+            (false, true) => Ok(vec![self.latent_layer()?]),
+            (twice, _) => {
+                let lists = if twice { "both list" } else { "both leave out" };
+                let complaint = format!("and full_attn_layers {lists} layer {}", layer + 1);
+                Err(linear.wrong("kda_layers", complaint))
+            }
+        };
+        (0..self.layers).map(layer).collect()
     }
 
     fn mamba_mixers(&self) -> Result<Vec<Mixer>, Error> {
@@ -122,5 +144,14 @@ impl Reader<'_> {
             Mixer::FeedForward => Ok(vec![]),
         };
         mixers.into_iter().map(layer).collect()
+    }
+}
+
+/// A convolution keeps all of its inputs but the one to come.
+fn conv_rows(keys: Keys, names: &[&str]) -> Result<u32, Error> {
+    match keys.positive(names, MAX_CONV_KERNEL)? {
+        None => Err(keys.missing(names[0])),
+        Some(1) => Err(keys.wrong(names[0], "is 1; expected 2 or more")),
+        Some(kernel) => Ok(kernel - 1),
     }
 }

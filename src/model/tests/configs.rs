@@ -4,15 +4,6 @@ use serde_json::json;
 
 use super::*;
 
-/// A config of 4 layers with 8 heads of 64, and `more`.
-fn small(model_type: &str, more: Value) -> Value {
-    let config = json!({
-        "model_type": model_type, "num_hidden_layers": 4,
-        "hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2,
-    });
-    presets::with(config, more)
-}
-
 fn changed(name: &str, more: Value) -> Value {
     presets::with(presets::find(name).unwrap().1, more)
 }
@@ -120,7 +111,7 @@ fn a_cache_that_cannot_be_worked_out_is_refused_by_name() {
         (json!([1]), "a JSON object, not [1]"),
         (json!({"num_hidden_layers": 2}), "model_type is missing"),
         (small("jamba", json!({})), "model_type is \"jamba\""),
-        (json!({"text_config": small("llama4_text", json!({}))}), "text_config.model_type is"),
+        (json!({"text_config": small("mllama_text", json!({}))}), "text_config.model_type is"),
         (llama(json!({"kv_lora_rank": 512})), "kv_lora_rank is set"),
         (llama(json!({"attention_chunk_size": 8192})), "attention_chunk_size is set"),
         (llama(json!({"layer_types": vec!["conv"; 4]})), "layer_types[0] is \"conv\""),
@@ -139,9 +130,22 @@ fn a_cache_that_cannot_be_worked_out_is_refused_by_name() {
         ),
     ];
     for (config, cause) in cases {
-        let error = Model::from_config(config, None).unwrap_err().to_string();
+        let error = refusal(config);
         assert!(error.contains(cause), "{error}");
     }
+}
+
+/// Of every key at any depth, and of each list's first entry.
+fn pointers(value: &Value) -> Vec<String> {
+    let children: Vec<(&str, &Value)> = match value {
+        Value::Object(keys) => keys.iter().map(|(key, value)| (key.as_str(), value)).collect(),
+        _ => value.get(0).map(|first| ("0", first)).into_iter().collect(),
+    };
+    let below = |(key, child): (&str, &Value)| {
+        let tails = pointers(child).into_iter().chain([String::new()]);
+        tails.map(|tail| format!("/{key}{tail}")).collect::<Vec<_>>()
+    };
+    children.into_iter().flat_map(below).collect()
 }
 
 #[test]
@@ -149,10 +153,13 @@ fn no_value_of_any_key_panics() {
     let values = [json!(null), json!(0), json!(1), json!(-1), json!(1.5), json!("x"), json!([])];
     let large = [json!(1 << 14), json!(u32::MAX), json!(u64::MAX)];
     let mut deployed = 0;
-    for (_, config) in presets::PRESETS {
-        for key in config().as_object().unwrap().keys() {
+    let presets = presets::PRESETS.map(|(_, config)| config());
+    for config in presets.into_iter().chain(per_layer::SAMPLES.map(|sample| sample())) {
+        for pointer in pointers(&config) {
             for value in values.iter().chain(&large) {
-                let layout = Model::from_config(presets::with(config(), json!({key: value})), None)
+                let mut config = config.clone();
+                *config.pointer_mut(&pointer).unwrap() = value.clone();
+                let layout = Model::from_config(config, None)
                     .and_then(|model| Deployment::new(&model, Arrangement::tp(2)))
                     .and_then(|deployment| deployment.layout(1, u32::MAX));
                 deployed += u32::from(layout.is_ok());

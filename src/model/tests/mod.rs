@@ -1,7 +1,9 @@
 mod configs;
 mod layouts;
+mod per_layer;
+mod quantisation;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::*;
 
@@ -11,6 +13,19 @@ fn preset(name: &str, kv_dtype: Option<KvDtype>) -> Model {
 
 fn model(config: Value) -> Model {
     Model::from_config(config, None).unwrap()
+}
+
+/// A config of 4 layers with 8 heads of 64, and `more`.
+fn small(model_type: &str, more: Value) -> Value {
+    let config = json!({
+        "model_type": model_type, "num_hidden_layers": 4,
+        "hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2,
+    });
+    presets::with(config, more)
+}
+
+fn refusal(config: Value) -> String {
+    Model::from_config(config, None).unwrap_err().to_string()
 }
 
 /// How many layers keep each store, and its bytes for the fewest tokens that it can hold.
