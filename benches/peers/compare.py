@@ -21,7 +21,7 @@ from pathlib import Path
 import chart
 from contenders import CONTENDERS, CORES, Contender
 from results import Results, figure
-from workloads import WORKLOADS
+from workloads import ALL_WORKLOADS, WORKLOADS
 
 RUN_TIMEOUT_S = 300
 
@@ -41,7 +41,7 @@ def measure(contender: Contender, workload: str) -> float:
     if run.returncode != 0 or not lines:
         raise RunError(f"exit status {run.returncode}: {run.stderr.strip()[-500:]}")
     result = json.loads(lines[-1])
-    if not result["verified"] or result["bytes"] != WORKLOADS[workload].payload_bytes:
+    if not result["verified"] or result["bytes"] != ALL_WORKLOADS[workload].payload_bytes:
         raise RunError(f"wrong bytes: {result}")
     return float(result["bytes"] / result["median_ms"] / 1e6)
 
@@ -58,9 +58,12 @@ def chosen_from(known: Iterable[str]) -> Callable[[str], list[str]]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="benches/compare", description=__doc__)
-    for flag, known in (("--workloads", WORKLOADS), ("--contenders", CONTENDERS)):
-        names = f"names or patterns, between commas, of: {', '.join(known)} (default: all)"
-        parser.add_argument(flag, type=chosen_from(known), default="*", help=names)
+    for flag, known, default in (
+        ("--workloads", ALL_WORKLOADS, ",".join(WORKLOADS)),
+        ("--contenders", CONTENDERS, "*"),
+    ):
+        names = f"names or patterns, between commas, of: {', '.join(known)} (default: {default})"
+        parser.add_argument(flag, type=chosen_from(known), default=default, help=names)
     parser.add_argument("--rounds", type=int, default=5, help="runs of each (default: 5)")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="also draw the results")
     arguments = parser.parse_args()
@@ -88,11 +91,12 @@ def main() -> int:
         for workload in arguments.workloads:
             names = random.Random(number).sample(arguments.contenders, len(arguments.contenders))
             for name in names:
-                if results.is_outrun(CONTENDERS[name], workload):
+                contender = CONTENDERS[name]
+                if workload not in contender.workloads or results.is_outrun(contender, workload):
                     continue
                 began = time.monotonic()
                 try:
-                    speed = measure(CONTENDERS[name], workload)
+                    speed = measure(contender, workload)
                     results.speeds[name, workload].append(speed)
                     outcome = f"{figure(speed)} GB/s, in {time.monotonic() - began:.1f} s"
                 except RunError as error:

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workloads import WORKLOADS
+from workloads import ALL_WORKLOADS, SGLANG_WORKLOADS, WORKLOADS
 
 MEMORY, TCP, SHARED = "same host", "TCP", "shared pool"
 PEERS = ("nixl", "mooncake")
@@ -26,6 +26,7 @@ class Contender:
     """Parameters of NIXL's UCX back end."""
     tensors_on: str | None = None
     """The torch device of a peer's pools. Otherwise they are numpy arrays."""
+    workloads: tuple[str, ...] = tuple(WORKLOADS)
 
     @property
     def is_peer(self) -> bool:
@@ -37,7 +38,7 @@ class Contender:
 
     def command(self, workload: str) -> list[str]:
         """Prints one line of JSON that has `bytes`, `median_ms` and `verified`."""
-        shape = WORKLOADS[workload]
+        shape = ALL_WORKLOADS[workload]
         # Python cannot allocate a shared pool, so this times the command's `Solo` engines.
         if self.system == "kvferry" and self.path == SHARED:
             flags = ["--workload", workload, "--rounds", str(shape.pulls), "--json"]
@@ -46,7 +47,8 @@ class Contender:
             pool = [shape.layers, shape.page_bytes, shape.request_blocks, shape.pool_blocks]
             numbers = [*pool, shape.runs_per_page, shape.run_bytes, shape.pulls]
             return ["bare", *self.arguments, *map(str, numbers)]
-        script = Path(__file__).with_name("peer.py" if self.is_peer else "instances.py")
+        puller = "peer.py" if self.is_peer else "instances.py"
+        script = Path(__file__).with_name("handoffs.py" if shape.is_sglangs else puller)
         return [sys.executable, "-B", str(script), self.name, workload]
 
 
@@ -57,16 +59,61 @@ _NO_ERROR_HANDLING = {"ucx_error_handling_mode": "none"}
 _POSTING_THREADS = {"num_threads": str(THREADS)}
 _MOONCAKE = {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
 _SHARED_BENCH = ("bench", "--transport", "shm", "--memory", "shared")
+_ALL, _SGLANGS = tuple(ALL_WORKLOADS), tuple(SGLANG_WORKLOADS)
+_SHUFFLED = tuple(name for name, shape in ALL_WORKLOADS.items() if shape.is_shuffled)
+
+_STOCK_THREADS = {"num_threads": "8"}
+# These threads spin, which costs much on few cores. SGLang has no setting that stops them.
+_QUIET_PREFILL, _QUIET_DECODE = "no-prefill-progress-thread", "no-decode-progress-thread"
+# A whole request of shuffled pages overflows Mooncake's TCP queue, and fails. 1,008 pieces fit.
+_SHORT_BATCHES = _MOONCAKE | {"SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES": "18"}
+
+_SGLANG_PEERS = [
+    Contender("sglang-nixl", "nixl", MEMORY, backend=_STOCK_THREADS, workloads=_SGLANGS),
+    Contender(
+        "sglang-nixl-tuned",
+        "nixl",
+        MEMORY,
+        (_QUIET_PREFILL, _QUIET_DECODE),
+        backend=_NO_ERROR_HANDLING | _POSTING_THREADS,
+        workloads=_SGLANGS,
+    ),
+    Contender("sglang-nixl-tcp", "nixl", TCP, (), _ONLY_TCP, _STOCK_THREADS, workloads=_SGLANGS),
+    Contender(
+        "sglang-nixl-tcp-tuned",
+        "nixl",
+        TCP,
+        (_QUIET_PREFILL,),
+        environment=_LONG_SEGMENTS | {"UCX_TCP_PUT_ENABLE": "n"},
+        workloads=_SGLANGS,
+    ),
+    Contender(
+        "sglang-mooncake",
+        "mooncake",
+        TCP,
+        environment={"MC_FORCE_TCP": "1"},
+        workloads=tuple(name for name in _SGLANGS if name not in _SHUFFLED),
+    ),
+    Contender(
+        "sglang-mooncake-batches",
+        "mooncake",
+        TCP,
+        environment=_SHORT_BATCHES,
+        workloads=tuple(name for name in _SGLANGS if name in _SHUFFLED),
+    ),
+]
 
 CONTENDERS = {
     contender.name: contender
     for contender in [
-        Contender("kvferry-shm", "kvferry", MEMORY, ("shm",)),
+        Contender("kvferry-shm", "kvferry", MEMORY, ("shm",), workloads=_ALL),
         Contender("nixl", "nixl", MEMORY),
         Contender("nixl-tuned", "nixl", MEMORY, backend=_NO_ERROR_HANDLING),
         Contender("nixl-threads", "nixl", MEMORY, backend=_NO_ERROR_HANDLING | _POSTING_THREADS),
-        Contender("bare-readv", "bare", MEMORY, ("process_vm_readv", str(THREADS))),
-        Contender("kvferry-tcp", "kvferry", TCP, ("tcp",)),
+        Contender(
+            "bare-readv", "bare", MEMORY, ("process_vm_readv", str(THREADS)), workloads=_SHUFFLED
+        ),
+        Contender("kvferry-tcp", "kvferry", TCP, ("tcp",), workloads=_ALL),
         Contender("nixl-tcp", "nixl", TCP, environment=_ONLY_TCP),
         Contender("nixl-tcp-tuned", "nixl", TCP, environment=_LONG_SEGMENTS),
         Contender("mooncake", "mooncake", TCP, environment=_MOONCAKE),
@@ -76,9 +123,10 @@ CONTENDERS = {
             TCP,
             environment=_MOONCAKE | {"MC_TCP_LANES_PER_PEER": "1"},
         ),
-        Contender("bare-tcp", "bare", TCP, ("tcp", str(THREADS))),
+        Contender("bare-tcp", "bare", TCP, ("tcp", str(THREADS)), workloads=_SHUFFLED),
         Contender("kvferry-shared", "kvferry", SHARED, _SHARED_BENCH),
         Contender("bare-memcpy", "bare", SHARED, ("memcpy", str(THREADS))),
+        *_SGLANG_PEERS,
     ]
 }
 

@@ -102,9 +102,13 @@ def expect(what: str, found: object, wanted: object) -> None:
         raise RuntimeError(f"{what} gave {found!r}")
 
 
-def start(contender: Contender, shape: Workload, is_producer: bool) -> Nixl | Mooncake:
+def set_environment(contender: Contender) -> None:
     quiet = {"NIXL_LOG_LEVEL": "ERROR", "MC_LOG_LEVEL": "ERROR"}
     os.environ.update(contender.environment, MC_TCP_BIND_ADDRESS="127.0.0.1", **quiet)
+
+
+def start(contender: Contender, shape: Workload, is_producer: bool) -> Nixl | Mooncake:
+    set_environment(contender)
     device = contender.tensors_on
     pool = TensorPool(shape, is_producer, device) if device else Pool(shape, is_producer)
     return Nixl(contender, pool, is_producer) if contender.system == "nixl" else Mooncake(pool)

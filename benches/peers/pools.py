@@ -79,18 +79,37 @@ def holds(pool: Pool, source: Any, target: Any) -> bool:
 
 def time_pulls(pool: Pool, prepare: Callable[[Any, Any], Callable[[], None]]) -> str:
     """`prepare` turns the source's and the target's blocks into a pull. The result is JSON."""
-    shape, rng = pool.shape, np.random.default_rng(1)
-    times: list[float] = []
-    while len(times) < WARM_UPS + (shape.pulls if sum(times) < PATIENCE_S else FEWEST_PULLS):
-        source, target = (rng.permutation(shape.pool_blocks)[: shape.request_blocks] for _ in "st")
+
+    def timed(source: Any, target: Any) -> float:
         pull = prepare(source, target)
         began = time.perf_counter()
         pull()
-        times.append(time.perf_counter() - began)
+        return time.perf_counter() - began
+
+    return time_transfers(pool, timed)
+
+
+def draw_blocks(shape: Workload, rng: Any) -> Any:
+    first, count = int(shape.is_sglangs), shape.request_blocks
+    if shape.is_shuffled:
+        return first + rng.permutation(shape.pool_blocks - first)[:count]
+    return rng.integers(first, shape.pool_blocks - count) + np.arange(count)
+
+
+def time_transfers(pool: Pool, transfer: Callable[[Any, Any], float]) -> str:
+    """`transfer` moves the source's blocks to the target's, and returns the seconds it took."""
+    shape, rng = pool.shape, np.random.default_rng(1)
+    times: list[float] = []
+    while len(times) < WARM_UPS + (shape.pulls if sum(times) < PATIENCE_S else FEWEST_PULLS):
+        source, target = (draw_blocks(shape, rng) for _ in "st")
+        times.append(transfer(source, target))
+        # Pages of one token take some peers seconds, and two such transfers hardly differ.
+        if shape.is_sglangs and len(times) == WARM_UPS and min(times) > PATIENCE_S:
+            break
 
     result = {
         "bytes": shape.payload_bytes,
-        "median_ms": statistics.median(times[WARM_UPS:]) * 1e3,
+        "median_ms": statistics.median(times[WARM_UPS:] or [min(times)]) * 1e3,
         "verified": holds(pool, source, target),
     }
     return json.dumps(result)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from contenders import CONTENDERS, MEMORY, PEERS, SHARED, TCP, Contender
-from workloads import GOAL_OF_BARE, WORKLOADS
+from workloads import ALL_WORKLOADS, GOAL_OF_BARE
 
 SHARED_GOAL = {"chat": 0.85, "long": 0.85}
 # A peer's setting stops after this many rounds if none came within this share of the best peer.
@@ -54,13 +54,14 @@ class Results:
 
     def ratio_table(self) -> str:
         def against_peers(path: str, workload: str) -> str:
-            shape = WORKLOADS[workload]
+            shape = ALL_WORKLOADS[workload]
             goal = shape.goal_same_host if path == MEMORY else shape.goal_tcp
             return self._cell(path, workload, PEERS, goal)
 
         def against_bare(path: str, workload: str) -> str:
             goal = SHARED_GOAL.get(workload) if path == SHARED else GOAL_OF_BARE
-            return self._cell(path, workload, ("bare",), goal)
+            has_goal = not ALL_WORKLOADS[workload].is_sglangs
+            return self._cell(path, workload, ("bare",), goal if has_goal else None)
 
         lines = [
             ("the best peer, same host", against_peers, MEMORY),

@@ -1,6 +1,6 @@
-"""The five workloads of `kvferry bench`, as pieces of memory, and the goals for each."""
+"""The five workloads of `kvferry bench` and SGLang's, as pieces of memory, and their goals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 BLOCK_TOKENS = 16
 
@@ -18,13 +18,18 @@ class Workload:
     run_bytes: int
     pulls: int
     """How many pulls one run times."""
-    goal_same_host: float
+    goal_same_host: float | None
     """Times the best peer."""
-    goal_tcp: float
+    goal_tcp: float | None
+    block_tokens: int = BLOCK_TOKENS
+    is_sglangs: bool = False
+    """Then a layer is a K or a V buffer, and block 0 belongs to no request."""
+    is_shuffled: bool = True
+    """Otherwise a request's blocks are consecutive, on both sides."""
 
     @property
     def tokens(self) -> int:
-        return self.request_blocks * BLOCK_TOKENS
+        return self.request_blocks * self.block_tokens
 
     @property
     def consumer_ranks(self) -> int:
@@ -47,5 +52,32 @@ WORKLOADS = {
     "shreds": Workload(28, 4, 16_384, 128, 2048, 16, 256, 30, 25, 70),
     "long": Workload(32, 8, 65_536, 512, 1024, 1, 65_536, 5, 1.8, 3),
 }
+
+
+def _chat_in_sglang(page_tokens: int, is_shuffled: bool) -> Workload:
+    chat = WORKLOADS["chat"]
+    page_bytes = chat.page_bytes // 2 // chat.block_tokens * page_tokens
+    return replace(
+        chat,
+        layers=2 * chat.layers,
+        page_bytes=page_bytes,
+        run_bytes=page_bytes,
+        request_blocks=chat.tokens // page_tokens,
+        pool_blocks=chat.pool_blocks * chat.block_tokens // page_tokens + 1,
+        pulls=15,
+        goal_same_host=2.5 if is_shuffled else None,
+        goal_tcp=4 if is_shuffled else None,
+        block_tokens=page_tokens,
+        is_sglangs=True,
+        is_shuffled=is_shuffled,
+    )
+
+
+SGLANG_WORKLOADS = {
+    f"sglang-{page_tokens}{suffix}": _chat_in_sglang(page_tokens, is_shuffled=not suffix)
+    for suffix in ("", "-contiguous")
+    for page_tokens in (1, 16)
+}
+ALL_WORKLOADS = WORKLOADS | SGLANG_WORKLOADS
 # A goal is met too by this share of the speed of the bare calls.
 GOAL_OF_BARE = 0.95
