@@ -79,6 +79,7 @@ def test_a_later_and_smaller_store_loads_from_the_disk_more_than_it_could_hold(t
         assert store.get(keys(range(5, 50)), range(45)) == 35
         assert (target[:35] == source[5:40]).all()
         assert stat(store, "fetched_tokens_total", tier="disk") == 35 * 4
+        assert store.get(keys(range(5, 50)), range(45)) == 35, "though memory has only their end"
         await_stat(store, "pinned_blocks", 0)
 
 

@@ -21,6 +21,8 @@ pub(super) type SaveId = u64;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Step {
+    /// As its orders name it; 0 if it gives none.
+    pub scheduler: u128,
     pub loads: Vec<(RequestId, Result<Vec<Move>, Error>)>,
     pub saves: Vec<Save>,
     /// Earlier saves out of blocks that this step may overwrite.

@@ -235,13 +235,19 @@ impl WorkerSide for OffloadWorker {
     }
 
     fn begin_step(&mut self, metadata: &Message) -> Result<(), Error> {
-        let Step { loads, saves, barriers, finished } = metadata.decode()?;
+        let Step { scheduler, loads, saves, barriers, finished } = metadata.decode()?;
         for Save { id, request, .. } in &saves {
             self.saves.insert(*id, request.clone());
             *self.save_counts.entry(request.clone()).or_default() += 1;
         }
         self.unstarted_loads.extend(loads);
-        self.unstarted_saves.extend(saves);
+        if saves.is_empty() || self.porter.as_ref().is_none_or(|it| it.lets_save(scheduler)) {
+            self.unstarted_saves.extend(saves);
+        } else {
+            let cause = "the rank's store is an earlier scheduler's; restart the rank";
+            let ids = saves.iter().map(|save| save.id).collect();
+            self.ended((Task::Saves(ids), Err(Error::invalid(cause))));
+        }
         self.held.extend(finished);
         barriers.into_iter().for_each(|id| self.wait_for_save(id));
         Ok(())

@@ -350,6 +350,11 @@ fn a_new_scheduler_over_running_ranks_is_not_given_the_answers_to_the_old_ones_o
     sides.scheduler = Sides::scheduler(&connector, &sides.instance, &sides.registrations);
     assert_eq!(sides.arrive("second").1, 0);
     assert_eq!(Sides::of(&connector, &[Region::allocate(64).unwrap()]).arrive("third").1, 16);
+
+    // The old one's orders could still be under way in any slot.
+    sides.save_block_0();
+    assert_eq!(sides.hear(0), Outcome::Saved);
+    assert_eq!(Stat::sum(&sides.scheduler.stats(), "offload", metric::FAILED_SAVES), 1);
 }
 
 #[test]

@@ -241,6 +241,7 @@ impl SchedulerSide for OffloadScheduler {
 
     fn build_step(&mut self) -> Result<Message, Error> {
         let mut step = mem::take(&mut self.step);
+        step.scheduler = self.tiers.as_ref().map_or(0, |tiers| tiers.id);
         self.saves.fill_step(&mut step, &mut self.memory.lock());
         if let Some(tiers) = self.tiers.as_ref().filter(|_| !self.requests.is_empty()) {
             tiers.look_at_folder_if_due();

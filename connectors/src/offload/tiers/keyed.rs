@@ -66,6 +66,9 @@ impl Waiter {
         self.wait(async move {
             let is_stored = |has: &dyn Fn(&Key) -> bool| keys.iter().take_while(|k| has(k)).count();
             keys.truncate(core.with_stored(&fingerprint, is_stored));
+            // With every slot pinned by the run's end, its start would get none.
+            let stride = keys.first().map_or(1, |key| core.strides[key.group].max(1));
+            keys.truncate((core.capacity_bytes / stride / 2).max(1) as usize);
             let chain = Chain::new(&core.instance, &[]);
             let gathered = core.gather(&fingerprint, chain, keys).await.ok()?;
             gathered.read_from_disk(&core, &fingerprint).await;

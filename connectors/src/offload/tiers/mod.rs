@@ -11,6 +11,7 @@ mod keyed;
 mod orders;
 mod porter;
 mod sharing;
+mod tenure;
 
 use std::mem;
 use std::sync::{Arc, Once};
@@ -79,6 +80,8 @@ pub(super) struct Core {
 }
 
 pub(super) struct Tiers {
+    /// What its ranks know it by.
+    pub id: u128,
     core: Arc<Core>,
     has_warmed_up: bool,
     is_retired: bool,
@@ -131,7 +134,8 @@ impl Tiers {
         if let Some(calls) = settings.listens().then(|| desk.attend()).flatten() {
             background.spawn(peers::answer(core.clone(), calls));
         }
-        Ok(Self { core, has_warmed_up: false, is_retired: false, warning: Once::new(), background })
+        let warning = Once::new();
+        Ok(Self { id, core, has_warmed_up: false, is_retired: false, warning, background })
     }
 
     /// Until this, nothing is fetched, written or shared.

@@ -12,6 +12,7 @@ use tokio::sync::{OnceCell, mpsc};
 use super::background::{Background, blocking, logging_a_panic};
 use super::events::{Awaited, Watched};
 use super::orders::{Envelope, Order, Outcome};
+use super::tenure::Tenure;
 use crate::offload::arena::Arena;
 use crate::offload::disk::{Faults, Pieces};
 use crate::offload::peers::{decode, encode};
@@ -31,6 +32,7 @@ struct Hands {
     arena: Arc<Arena>,
     pieces: Option<Pieces>,
     sharing: OnceLock<Arc<Watched>>,
+    tenure: Tenure,
 }
 
 impl Porter {
@@ -51,13 +53,18 @@ impl Porter {
             .map(|disk| Pieces::new(disk, arena.clone(), ranks))
             .transpose()?;
         let (settings, arena, sharing) = (settings.clone(), arena.clone(), OnceLock::new());
-        let hands = Arc::new(Hands { settings, role, arena, pieces, sharing });
+        let tenure = Tenure::default();
+        let hands = Arc::new(Hands { settings, role, arena, pieces, sharing, tenure });
         background.spawn(hands.clone().take_orders(calls, password));
         Ok(Self { reception, hands, _background: background })
     }
 
     pub fn desk(&self) -> SocketAddr {
         self.reception.inner_address()
+    }
+
+    pub fn lets_save(&self, scheduler: u128) -> bool {
+        self.hands.tenure.lets_save(scheduler)
     }
 
     /// The engine that moves blocks to and from peers, once there is one.
@@ -69,7 +76,7 @@ impl Porter {
 impl Hands {
     async fn take_orders(self: Arc<Self>, mut calls: mpsc::UnboundedReceiver<Call>, ours: u128) {
         let mut outcomes = BTreeMap::<u64, Arc<OnceCell<Outcome>>>::new();
-        let (mut served, mut answered) = (None, 0);
+        let mut answered = 0;
         while let Some(Call { question, answer }) = calls.recv().await {
             let envelope = decode(&question).ok().filter(|it: &Envelope| it.password == ours);
             let Some(Envelope { scheduler, number, floor, order, .. }) = envelope else {
@@ -79,7 +86,7 @@ impl Hands {
                 continue;
             };
             // A copy from a link that has since broken may come after its slots were reused.
-            if *served.get_or_insert(scheduler) != scheduler || number < answered {
+            if !self.tenure.lets_order(scheduler) || number < answered {
                 let refusal =
                     Error::invalid("the rank's disk and peers are an earlier scheduler's");
                 let _ = answer.send(Ok(encode(&Outcome::Err(refusal))));
