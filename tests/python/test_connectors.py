@@ -1,5 +1,7 @@
 """The stack of connectors, under a host that knows only public names."""
 
+import contextlib
+
 import pytest
 from handoffs import cache_of, random
 from stack_host import OFFER, free_address
@@ -176,6 +178,18 @@ def test_what_a_requests_method_raises_reaches_the_host(host):
     request.block_hashes = lambda first: 1 / 0
     with pytest.raises(ZeroDivisionError):
         one.scheduler.lookup(request)
+
+
+def test_a_request_whose_facets_raise_is_not_taken_for_the_base_models(host):
+    one = host({"connectors": [store()]})
+    stored(one, PROMPT)
+    request = TokenRequest("r", PROMPT, INSTANCE)
+    request.facets = lambda: 1 / 0
+    for call in (lambda: one.scheduler.arrived(request, {}), lambda: one.scheduler.lookup(request)):
+        with contextlib.suppress(ZeroDivisionError):
+            call()
+    request.facets = lambda: None
+    assert one.scheduler.lookup(request) == 0
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import instances
 import pytest
 from servers import eventually
-from vllm.config import KVTransferConfig, ModelConfig
+from vllm.config import KVTransferConfig, ModelConfig, VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
 from vllm.v1.kv_cache_interface import AttentionSpec
@@ -109,6 +109,12 @@ def test_offload_is_refused_where_blocks_are_freed_a_chunk_at_a_time(start):
     options = {"connectors": [OFFLOAD]}
     with pytest.raises(ConfigError, match="chunked local attention cannot offload"):
         start("kv_both", ("chunked", "full"), options=options)
+
+
+def test_offload_is_refused_where_a_state_is_written_after_its_step(start, monkeypatch):
+    monkeypatch.setattr(VllmConfig, "use_replayssm_trackers", True)
+    with pytest.raises(ConfigError, match="use-replayssm writes its states too late"):
+        start("kv_both", options={"connectors": [OFFLOAD]})
 
 
 def test_expandable_segments_are_refused_if_a_transport_pins(start, monkeypatch):

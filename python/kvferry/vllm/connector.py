@@ -30,7 +30,7 @@ class KvFerryConnector(InScheduler, InRank):
         self._instance = layout.Instance(vllm_config, kv_cache_config, self._settings)
         stack = self._settings.stack(vllm_config)
         if self._settings.offloads:
-            layout.check_offloadable(kv_cache_config)
+            layout.check_offloadable(vllm_config, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
             self._start_scheduler(stack)
         else:

@@ -152,8 +152,11 @@ def preferred(config: VllmConfig) -> str | None:
     return "LBHNC" if config.cache_config.cache_dtype in _PLAIN_TYPES else None
 
 
-def check_offloadable(cache: KVCacheConfig) -> None:
-    """Offload counts on a window's blocks being computed, and then freed one by one."""
+def check_offloadable(config: VllmConfig, cache: KVCacheConfig) -> None:
+    """Offload counts on a step's blocks being written by its end, and then freed one by one."""
+    has_stages = config.parallel_config.pipeline_parallel_size > 1
+    if config.use_replayssm_trackers and (has_stages or not config.speculative_config):
+        raise config_error("this form of --use-replayssm writes its states too late to offload")
     for group in cache.transfer_groups:
         if group.prefix_replay_tokens:
             raise config_error("a model that replays its window cannot offload yet")

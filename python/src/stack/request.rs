@@ -1,6 +1,7 @@
 //! A host's request, which connectors ask about during a call.
 
 use std::cell::RefCell;
+use std::hash::{BuildHasher, RandomState};
 
 use kvferry::connectors::{self, Place};
 use kvferry::{Digest, Fingerprint};
@@ -83,10 +84,13 @@ impl connectors::Request for Request<'_> {
     }
 
     fn facets(&self) -> Option<Fingerprint> {
-        self.ask(|object| {
+        let known = self.ask(|object| {
             let facets: Option<Facets> = object.call_method0("facets")?.extract()?;
-            facets.map(to_fingerprint).transpose()
-        })
+            facets.map(to_fingerprint).transpose().map(Some)
+        });
+        // With none, an adapter's KV would be stored as the base model's.
+        let unknown = || RandomState::new().hash_one(&self.id).to_string();
+        known.unwrap_or_else(|| Fingerprint::new([("unknown", unknown())]).ok())
     }
 
     fn place(&self) -> Option<Place> {
