@@ -36,6 +36,7 @@ _ENDINGS = {
 }
 # An engine takes ids of 1,024 bytes, and a client may choose a longer one.
 _ID_CHARACTERS = 200
+_REMEMBERED_NAMES = 1 << 16
 
 
 class Stage(enum.IntEnum):
@@ -55,9 +56,18 @@ class Rank:
     def __init__(self, engine: Engine, leader: Engine | None) -> None:
         self.engine = engine
         self.leader = leader
-        """The engine that makes offers or claims, and so needs the fingerprint, if it is here."""
+        """The engine that makes offers or claims, if it is here."""
         self._handoffs: dict[str, Handoff] = {}
         self._early: dict[str, Demanded] = {}
+        self._uses = functools.lru_cache(_REMEMBERED_NAMES)(lambda _name: itertools.count())
+
+    def set_fingerprint(self, facets: dict[str, str]) -> None:
+        """Says what computes the KV from now on. Handoffs that are under way fail."""
+        if self.leader:
+            self.leader.set_fingerprint(facets)
+        for handoff in self._handoffs.values():
+            if handoff._stage != Stage.DONE:
+                handoff.fail("the weights changed while it was under way")
 
     def _take_events(self, wait: bool = False) -> None:
         event = self.engine.wait() if wait else self.engine.poll()
@@ -106,7 +116,7 @@ class Consumer(Rank):
         engine = Engine(config)
         super().__init__(engine, engine)
         self.ranks = ranks
-        self._resolver, self._serial = Resolver(), itertools.count()
+        self._resolver = Resolver()
 
 
 class Handoff:
@@ -115,9 +125,10 @@ class Handoff:
     def __init__(self, rank: Rank, name: str) -> None:
         self.failure: str | None = None
         """Why it has failed."""
-        self._rank, self._name, self._stage = rank, name, Stage.MEETING
-        self._is_using_blocks = False
-        rank._handoffs[name] = self
+        # Each name is counted by itself, so ranks agree even if they take requests in other orders.
+        self._rank, self._name = rank, f"{name} {next(rank._uses(name))}"
+        self._stage, self._is_using_blocks = Stage.MEETING, False
+        rank._handoffs[self._name] = self
 
     def poll(self) -> Stage:
         """Raises the engine's error if that has failed, after which no block is safe to reuse."""
@@ -135,14 +146,13 @@ class Handoff:
             self.fail("it was closed before its end")
         while self._is_using_blocks:
             self._rank._take_events(wait=True)
-        if self._rank._handoffs.get(self._name) is self:
-            del self._rank._handoffs[self._name]
+        self._rank._handoffs.pop(self._name, None)
 
     def _attempt(self, call: Callable[[], object]) -> None:
         try:
             if not self.failure:
                 call()
-        except Error as error:
+        except (Error, UnicodeError) as error:
             self.fail(str(error))
 
     def _hear(self, event: Event) -> None:
@@ -156,7 +166,6 @@ class Sending(Handoff):
     """It is `READY` once a consumer has begun to pull. Every rank gives the same arguments."""
 
     def __init__(self, rank: Producer, request: str, room: str, tokens: int, digest: bytes) -> None:
-        # An earlier request of this name, whose events may still come, had the same KV.
         super().__init__(rank, f"{request[:_ID_CHARACTERS]} {room[:64]} {digest.hex()[:32]}")
         self._offered: Ticket | None = None
         self._ticket: Ticket | None = None
@@ -227,7 +236,7 @@ class Receiving(Handoff):
     def __init__(
         self, rank: Consumer, request: str, directory: tuple[str, int], room: str, digest: bytes
     ) -> None:
-        super().__init__(rank, f"{request[:_ID_CHARACTERS]} {next(rank._serial)}")
+        super().__init__(rank, request[:_ID_CHARACTERS])
         self.attachment = b""
         """What the producer has attached, once it is `DONE`."""
         self._claim_id: str | None = None

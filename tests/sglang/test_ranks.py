@@ -16,6 +16,7 @@ from ranks import (
     POOL_TOKENS,
     Llama,
     Pair,
+    Share,
     finish,
     polls,
     reach,
@@ -31,6 +32,7 @@ from sglang.srt.runtime_context import get_parallel
 
 import kvferry
 from kvferry.sglang import settings
+from kvferry.sglang.transfers import Receiver, Sender
 from kvferry.testing import Gate, Mock, Script
 
 
@@ -315,6 +317,36 @@ def test_a_passing_fault_fails_one_request_only(start):
         receivers[0].transfer.failure_exception()
     mock.every_read(Script())
     pair.hand_over(70)
+
+
+def test_namesakes_neither_hear_nor_wait_for_each_others_events(start):
+    pair = start(Llama())
+    (prefill,), (decode,) = pair.prefill.ranks, pair.decode.ranks
+
+    def share(rank, kind, rid):
+        return Share(rank, kind, 7, 20, pair.port, rid)
+
+    share(prefill, Sender, "x" * 200).transfer.abort()
+    reach([share(decode, Receiver, "the aborted one's")], KVPoll.Failed)
+    senders = [share(prefill, Sender, "x" * 200 + end) for end in "12"]
+    receivers = [share(decode, Receiver, "x" * 200 + end) for end in "12"]
+    reach(receivers, KVPoll.WaitingForInput)
+    for receiver in receivers:
+        receiver.pull()
+    reach(senders, KVPoll.WaitingForInput)
+    for sender in senders:
+        sender.transfer.init(2, 0)
+        sender.send(20)
+    finish(senders, receivers)
+    reach([share(prefill, Sender, "\ud800"), share(decode, Receiver, "\ud800")], KVPoll.Failed)
+
+
+def test_what_is_computed_after_an_update_does_not_pass_for_the_old_weights(start):
+    senders, receivers = start(Llama()).begin(100)
+    senders[0].rank.manager.rank.set_fingerprint({"weights": "others"})
+    senders[0].send(100)
+    reach(senders + receivers, KVPoll.Failed)
+    assert "the weights changed" in senders[0].handoff.failure
 
 
 def test_a_server_goes_on_after_its_memory_was_released(start):

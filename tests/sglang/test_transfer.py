@@ -278,6 +278,10 @@ def test_other_weights_are_refused_until_both_sides_have_them(pair, router, alon
         side.assert_empty()
         assert side.post("/update_weights_from_disk", {"model_path": str(folder)}).json()["success"]
 
+    assert not prefill.post("/update_weights_from_disk", {"model_path": str(tmp_path)}).ok
+    assert prefill.post("/update_weight_version", {"new_version": "a mere name"}).ok
+    assert_same(hand_over(*pair, prompt), alone(prompt))
+
     load(prefill, tuned)
     futures = [begin(side, prompt, **rooms) for rooms in [meeting(prefill)] for side in pair]
     assert "`weights`" in failure_of(futures[1]) and failure_of(futures[0])

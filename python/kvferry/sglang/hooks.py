@@ -66,8 +66,11 @@ _AFTER: dict[str, Callable[..., None]] = {
     "managers.scheduler.Scheduler.retire_unadmitted_request": _tell_of_refusal,
     f"{_UPDATER}._observe_weight_load": identity.weights_change,
     f"{_UPDATER}.begin_weight_update": identity.weights_change,
-    f"{_UPDATER}.update_weights_from_disk": identity.weights_reloaded,
     "managers.scheduler.Scheduler.record_weight_version_change": identity.weights_named,
+}
+_AROUND: dict[str, Callable[..., Any]] = {
+    "disaggregation.utils.get_kv_class": _choose_class,
+    f"{_UPDATER}.update_weights_from_disk": identity.weights_reload,
 }
 
 
@@ -78,8 +81,7 @@ def install() -> None:
     member._name_, member._value_ = _NAME.upper(), _NAME
     TransferBackend._value2member_map_[_NAME] = member
 
-    register = HookRegistry.register
-    register("sglang.srt.disaggregation.utils.get_kv_class", _choose_class, HookType.AROUND)
-    for target, hook in _AFTER.items():
-        register(f"sglang.srt.{target}", hook, HookType.AFTER)
-        identity.HOOKS.add(f"sglang.srt.{target}")
+    for kind, hooks in ((HookType.AFTER, _AFTER), (HookType.AROUND, _AROUND)):
+        for target, hook in hooks.items():
+            HookRegistry.register(f"sglang.srt.{target}", hook, kind)
+            identity.HOOKS.add(f"sglang.srt.{target}")

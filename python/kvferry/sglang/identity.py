@@ -1,7 +1,7 @@
 """What computes this process's KV, as the facets of a fingerprint, also while weights change."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from sglang.srt.configs.model_config import ModelConfig
@@ -58,27 +58,33 @@ def model_config(of_drafter: bool = False) -> Any:
 
 
 def weights_change(*_: Any, **__: Any) -> None:
-    _change({_UPDATE: f"{_facets.unknown()}, for want of a `weight_version`"})
+    _change({_UPDATE: f"{_facets.unknown()}, after an update that failed or had no version"})
 
 
 def weights_named(_result: None, _scheduler: Any, new_version: str | None) -> None:
-    if new_version is not None:
+    """A version of weights that are still those in the files adds nothing."""
+    if new_version is not None and _watchers and _UPDATE in facets():
         _change({_UPDATE: f"version {new_version}"})
 
 
-def weights_reloaded(outcome: Any, _updater: Any, order: Any) -> None:
-    """A drafter is reloaded from the same files."""
-    if outcome.success and _watchers:
-        names = {"weights", "draft.weights"} & facets().keys()
+def weights_reload(reload: Callable[..., Any], updater: Any, order: Any) -> Any:
+    """A drafter is reloaded from the same files. Only the message says how far a failure came."""
+    before, outcome = dict(facets()) if _watchers else {}, reload(updater, order)
+    if before and (outcome.success or outcome.message.startswith("Weights were updated")):
         digest = _weights(order.model_path, None, order.load_format or get_model().load_format)
-        facets().pop(_UPDATE, None)
-        _change(dict.fromkeys(names, digest))
+        loaded = dict.fromkeys({"weights", "draft.weights"} & before.keys(), digest)
+        _change(loaded | {_UPDATE: None})
+    elif outcome.message.startswith("Failed to get weights") and "draft.weights" not in before:
+        _change({_UPDATE: before.get(_UPDATE)})
+    return outcome
 
 
-def _change(changes: Facets) -> None:
+def _change(changes: Mapping[str, str | None]) -> None:
     for callback in _watchers:
-        facets().update(changes)
-        callback(dict(facets()))
+        changed = _facets.as_text({**facets(), **changes})
+        facets().clear()
+        facets().update(changed)
+        callback(changed)
 
 
 def _of_model(model: Any, cache_dtype: str, load_format: str) -> dict[str, Any]:

@@ -49,8 +49,8 @@ class Manager(BaseKVManager):
         self._start_engines(get_parallel())
         if leader := self.rank.leader:
             logger.info("kvferry listens at %s", leader.address)
-            leader.set_fingerprint(identity.facets())
-            identity.watch(leader.set_fingerprint)
+        self.rank.set_fingerprint(identity.facets())
+        identity.watch(self.rank.set_fingerprint)
         self.register_buffer_to_engine()
         Manager.current = self
 
@@ -58,7 +58,7 @@ class Manager(BaseKVManager):
         # The last stage comes first, since only it knows the first token.
         stage, width = parallel.pp_size - 1 - parallel.pp_rank, parallel.attn_tp_size
         rank, ranks = stage * width + parallel.attn_tp_rank, parallel.pp_size * width
-        first = ((parallel.dp_rank or 0) * parallel.attn_dp_size + parallel.attn_dp_rank) * ranks
+        first = max(parallel.dp_rank or 0, parallel.attn_dp_rank) * ranks
         config = settings.of_rank(self.kv_args.gpu_id, first + (0 if self.is_prefill else rank + 1))
         if not self.is_prefill:
             self.rank = self.consumer = Consumer(config, ranks)
