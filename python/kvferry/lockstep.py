@@ -4,6 +4,7 @@ share of a request, and goes on once all its ranks agree.
 One thread uses a rank and its handoffs. Only `close` waits, and only for a copy that is running.
 """
 
+import abc
 import enum
 import functools
 import itertools
@@ -80,7 +81,7 @@ class Rank:
                 self._early.pop(event.request, None)
             event = self.engine.poll()
         # A rank hears of its own share, so the events of its instance tell it nothing.
-        while self.leader not in (None, self.engine) and self.leader and self.leader.poll():
+        while self.leader and self.leader is not self.engine and self.leader.poll():
             pass
         if error := self.engine.failure() or (self.leader and self.leader.failure()):
             raise error
@@ -119,7 +120,7 @@ class Consumer(Rank):
         self._resolver = Resolver()
 
 
-class Handoff:
+class Handoff(abc.ABC):
     """One rank's share of a request. It is the base of `Sending` and `Receiving`."""
 
     def __init__(self, rank: Rank, name: str) -> None:
@@ -155,11 +156,11 @@ class Handoff:
         except (Error, UnicodeError) as error:
             self.fail(str(error))
 
-    def _hear(self, event: Event) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _hear(self, event: Event) -> None: ...
 
-    def _stop(self) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _stop(self) -> None: ...
 
 
 class Sending(Handoff):
