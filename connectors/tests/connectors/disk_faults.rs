@@ -37,6 +37,17 @@ fn on_disk(folder: &Path) -> Host {
     start(&store(1 << 20).disk(disk(folder)), Setup::dense(1))
 }
 
+/// Its reads of ten records at once wait at `gate`.
+fn loading_through(gate: Gate, folder: &Path) -> Host {
+    scripted(store(1 << 20), folder, move |access, run| {
+        if access == Access::Read(10 * RECORD_BYTES as usize) {
+            gate.pass();
+        }
+        let (Access::Read(len) | Access::Write(len)) = access;
+        run(len)
+    })
+}
+
 /// Makes whoever passes wait while it is shut.
 #[derive(Clone, Default)]
 pub struct Gate(Arc<(AtomicBool, AtomicU32)>);
@@ -256,14 +267,7 @@ fn a_request_whose_adapter_is_reloaded_while_it_waits_for_the_disk_is_the_new_on
     let mut writer = on_disk(folder.path());
     writer.serve(tiers::adapted("first", "old"));
     flush(&mut writer);
-    let waiting = gate.clone();
-    let mut host = scripted(store(1 << 20), folder.path(), move |access, run| {
-        if access == Access::Read(10 * RECORD_BYTES as usize) {
-            waiting.pass();
-        }
-        let (Access::Read(len) | Access::Write(len)) = access;
-        run(len)
-    });
+    let mut host = loading_through(gate.clone(), folder.path());
     gate.shut(true);
     tiers::reload_adapter_in_a_fetch(&mut host, || gate.stopped() > 0, || gate.shut(false));
 }
@@ -272,14 +276,7 @@ fn a_request_whose_adapter_is_reloaded_while_it_waits_for_the_disk_is_the_new_on
 fn a_read_that_ends_after_an_abort_or_under_new_weights_leaves_nothing_behind() {
     let (folder, gate) = (tempdir().unwrap(), Gate::default());
     hit(&mut on_disk(folder.path()), text(0));
-    let waiting = gate.clone();
-    let mut host = scripted(store(1 << 20), folder.path(), move |access, run| {
-        if access == Access::Read(10 * RECORD_BYTES as usize) {
-            waiting.pass();
-        }
-        let (Access::Read(len) | Access::Write(len)) = access;
-        run(len)
-    });
+    let mut host = loading_through(gate.clone(), folder.path());
     gate.shut(true);
     for id in ["aborted", "waiting"] {
         host.submit(Prompt::new(id, text(0)));
