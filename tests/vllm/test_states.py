@@ -11,8 +11,8 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec
 
 import kvferry
-from kvferry.vllm import layout
-from kvferry.vllm.layout import Mamba
+from kvferry.vllm import layers
+from kvferry.vllm.layers import Mamba
 
 DIGEST = kvferry.digest(b"prompt")
 
@@ -112,7 +112,7 @@ def delta_product(config, steps, key_size, ranks):
     )
     pages = torch.zeros(1, 1, 1, spec.page_size_bytes, dtype=torch.int8)
     conv = pages.view(torch.float32).flatten()[: np.prod(shapes[0])].view(shapes[0])
-    layer = layout._mamba(config, "layer", spec, pages)
+    layer = layers._mamba(config, "layer", spec, pages)
     return layer, conv if layer.conv_channels_first else conv.T
 
 
@@ -159,7 +159,7 @@ def test_nvfp4_pages_move_only_between_gpus_that_order_their_scales_alike(config
             get_attn_backend=lambda: SimpleNamespace(get_name=lambda: "FLASHINFER"),
             impl=SimpleNamespace(nvfp4_trtllm=swizzled),
         )
-        return layout._attention(config, "layer", spec, torch.zeros(1, 4, 16, 36).byte())
+        return layers._attention(config, "layer", spec, torch.zeros(1, 4, 16, 36).byte())
 
     assert layer(swizzled=True).opaque == "FLASHINFER"  # As released peers name it.
     for swizzled in (True, False):

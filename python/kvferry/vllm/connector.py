@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvferry import _logs
-from kvferry.vllm import layout
+from kvferry.vllm import groups, layout
 from kvferry.vllm.metrics import PromMetrics, Stats
 from kvferry.vllm.rank import InRank
 from kvferry.vllm.scheduler import InScheduler
@@ -30,7 +30,7 @@ class KvFerryConnector(InScheduler, InRank):
         self._instance = layout.Instance(vllm_config, kv_cache_config, self._settings)
         stack = self._settings.stack(vllm_config)
         if self._settings.offloads:
-            layout.check_offloadable(vllm_config, kv_cache_config)
+            groups.check_offloadable(vllm_config, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
             self._start_scheduler(stack)
         else:
