@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::grid::dimensions;
-use super::{Group, GroupKind, Layout, Part, Span};
+use super::{Group, GroupKind, Layout, Part, Slice, Span};
 use crate::error::Error;
 
 // Each is far beyond any model, and bounds the work that a peer's layout can cause.
@@ -11,6 +11,8 @@ const MAX_GROUPS: usize = 1 << 10;
 const MAX_PARTS: usize = 1 << 16;
 const MAX_VIEWS_PER_NAME: usize = 1 << 8;
 const MAX_NAME_BYTES: usize = 1 << 10;
+const MAX_SLICES: usize = 1 << 10;
+const MAX_COLUMNS: usize = 1 << 4;
 /// Leaves room to add any two offsets.
 const MAX_OFFSET: i128 = 1 << 62;
 
@@ -45,7 +47,8 @@ impl Layout {
     pub(crate) fn check_form(&self) -> Result<(), String> {
         if self.context_parallel != 1 {
             return Err(format!(
-                "context parallelism is not supported: context_parallel is {}, and must be 1",
+                "context_parallel is {}, and must be 1; for context parallelism, give each group \
+                 its slice",
                 self.context_parallel
             ));
         }
@@ -78,7 +81,28 @@ fn check_group(group: &Group) -> Result<(), String> {
     if let GroupKind::Window { tokens } = group.kind {
         positive("the window", tokens)?;
     }
+    check_slice(group)?;
     if group.parts.is_empty() { Ok(()) } else { positive("blocks", group.blocks) }
+}
+
+fn check_slice(&Group { kind, tokens_per_block, slice, .. }: &Group) -> Result<(), String> {
+    let Slice { rank, ranks, interleave } = slice;
+    at_most("ranks that share the tokens", ranks as usize, MAX_SLICES)?;
+    positive("the slice's interleave", interleave)?;
+    if rank >= ranks {
+        Err(format!("the slice is that of rank {rank}, but {ranks} ranks share the tokens"))
+    } else if slice.is_whole() {
+        Ok(())
+    } else if kind == GroupKind::State {
+        Err(format!("{ranks} ranks share the tokens, but a state is not split by position"))
+    } else if !u64::from(tokens_per_block).is_multiple_of(slice.period()) {
+        Err(format!(
+            "tokens_per_block, {tokens_per_block}, does not divide among {ranks} ranks that take \
+             {interleave} tokens at a time"
+        ))
+    } else {
+        Ok(())
+    }
 }
 
 fn check_part(group: &Group, part: &Part) -> Result<(), String> {
@@ -87,6 +111,7 @@ fn check_part(group: &Group, part: &Part) -> Result<(), String> {
     check_span("shard", part.shard)?;
     check_span("cell", part.cell)?;
     check_counts(group, part)?;
+    check_columns(part)?;
 
     let mut extent = i128::from(part.cell.len);
     for dimension in dimensions(group, part) {
@@ -115,7 +140,9 @@ fn check_span(field: &str, Span { start, len, total }: Span) -> Result<(), Strin
 }
 
 fn check_counts(group: &Group, part: &Part) -> Result<(), String> {
-    let (&Part { kernel_blocks, tokens_per_cell, .. }, tokens) = (part, group.tokens_per_block);
+    let (&Part { kernel_blocks, tokens_per_cell, .. }, tokens) =
+        (part, group.own_tokens_per_block());
+    let share = if group.slice.is_whole() { "" } else { "this rank's share of " };
     positive("kernel_blocks", kernel_blocks)?;
     positive("tokens_per_cell", tokens_per_cell)?;
     let one_cell_each = u64::from(kernel_blocks) * u64::from(tokens_per_cell);
@@ -123,8 +150,8 @@ fn check_counts(group: &Group, part: &Part) -> Result<(), String> {
         GroupKind::State if kernel_blocks == 1 => Ok(()),
         GroupKind::State => Err(format!("kernel_blocks is {kernel_blocks}, but a state has 1")),
         _ if !u64::from(tokens).is_multiple_of(one_cell_each) => Err(format!(
-            "tokens_per_block, {tokens}, does not divide into {kernel_blocks} kernel blocks of \
-             cells of {tokens_per_cell} tokens"
+            "{share}tokens_per_block, {tokens}, does not divide into {kernel_blocks} kernel blocks \
+             of cells of {tokens_per_cell} tokens"
         )),
         _ if part.opaque.is_some() && one_cell_each != u64::from(tokens) => Err(format!(
             "tokens_per_cell is {tokens_per_cell}, but an opaque part's cell is a whole kernel \
@@ -133,6 +160,19 @@ fn check_counts(group: &Group, part: &Part) -> Result<(), String> {
         )),
         _ => Ok(()),
     }
+}
+
+fn check_columns(part: &Part) -> Result<(), String> {
+    let Part { columns, cell, tokens_per_cell, .. } = part;
+    at_most("columns", columns.len(), MAX_COLUMNS)?;
+    if columns.is_empty() || part.opaque.is_some() && part.rows(columns).is_some() {
+        return Ok(());
+    }
+    Err(format!(
+        "columns of {columns:?} bytes must make up rows of a whole opaque page, but a cell has {} \
+         bytes and {tokens_per_cell} tokens",
+        cell.len
+    ))
 }
 
 fn check_namesakes(part: &Part, earlier: &[&Part]) -> Result<(), String> {

@@ -1,12 +1,13 @@
 //! Where a part's cells lie: the arithmetic that checks and plans share.
 
-use super::{BlockId, Group, GroupKind, Part, Strides};
+use super::{BlockId, Group, GroupKind, Part, Slice, Strides};
 
 /// A part's geometry in its simplest form, so that parts which lie alike compare equal.
 ///
-/// Cells are numbered along a request from token 0. A state is one cell as long as its block.
+/// Cells are numbered along the rank's own tokens. A state is one cell as long as its block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Grid {
+    pub slice: Slice,
     pub tokens_per_cell: u32,
     pub cells_per_block: u32,
     /// How many cells in a row are `strides.token` apart.
@@ -22,7 +23,7 @@ impl Grid {
             GroupKind::State => group.tokens_per_block,
             GroupKind::Full | GroupKind::Window { .. } => part.tokens_per_cell,
         };
-        let cells_per_block = group.tokens_per_block / tokens_per_cell;
+        let cells_per_block = group.own_tokens_per_block() / tokens_per_cell;
         let mut cells_per_kernel_block = cells_per_block / part.kernel_blocks;
         let used = |count: u32, stride: u64| if count > 1 { stride } else { 0 };
         let mut strides = Strides {
@@ -37,7 +38,8 @@ impl Grid {
         if strides.token.checked_mul(cells_per_kernel_block.into()) == Some(strides.kernel_block) {
             (cells_per_kernel_block, strides.kernel_block) = (cells_per_block, 0);
         }
-        Self { tokens_per_cell, cells_per_block, cells_per_kernel_block, strides }
+        let slice = group.slice.simplified();
+        Self { slice, tokens_per_cell, cells_per_block, cells_per_kernel_block, strides }
     }
 
     /// Where `cell` of a request lies from the part's start, and how many evenly spaced cells

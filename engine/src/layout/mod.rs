@@ -4,6 +4,7 @@ mod check;
 mod dense;
 mod grid;
 mod overlap;
+mod slice;
 mod tables;
 pub mod views;
 
@@ -12,6 +13,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::grid::Grid;
+pub use self::slice::Slice;
 pub(crate) use self::tables::repeated;
 use crate::error::Error;
 
@@ -26,7 +28,7 @@ pub struct Layout {
     pub model: String,
     /// The cache groups, in the order in which the host lists its block tables.
     pub groups: Vec<Group>,
-    /// How many ranks share out one request's tokens. Anything but 1 is refused.
+    /// Anything but 1 is refused. Each group states its own share, as [`Group::slice`].
     pub context_parallel: u32,
 }
 
@@ -60,7 +62,7 @@ pub enum GroupKind {
 pub struct Group {
     /// Which tokens are kept.
     pub kind: GroupKind,
-    /// Tokens in one of the scheduler's blocks.
+    /// Tokens in one of the scheduler's blocks, over all the ranks that share them.
     pub tokens_per_block: u32,
     /// How many blocks the memory can address, which may be far more than are in use.
     pub blocks: u32,
@@ -68,12 +70,20 @@ pub struct Group {
     pub null_block: Option<BlockId>,
     /// What a block holds on this rank.
     pub parts: Vec<Part>,
+    /// Which of a block's tokens are on this rank. Its parts count and place only those.
+    #[serde(default)]
+    pub slice: Slice,
 }
 
 impl Group {
-    /// A group without a null block.
+    /// A group without a null block, of which this rank holds every token.
     pub fn new(kind: GroupKind, tokens_per_block: u32, blocks: u32, parts: Vec<Part>) -> Self {
-        Self { kind, tokens_per_block, blocks, null_block: None, parts }
+        Self { kind, tokens_per_block, blocks, null_block: None, parts, slice: Slice::WHOLE }
+    }
+
+    /// The tokens that this rank holds of one block.
+    pub fn own_tokens_per_block(&self) -> u32 {
+        self.tokens_per_block.checked_div(self.slice.ranks).unwrap_or(0)
     }
 }
 
@@ -169,6 +179,10 @@ pub struct Part {
     pub tokens_per_cell: u32,
     /// Names the packing of a page that strides cannot state. Such a page is never split.
     pub opaque: Option<String>,
+    /// How an opaque page lies, if that is known: for each of these widths in turn, so many bytes
+    /// of every row. A consumer can then take rows from ranks with other [`Slice`]s.
+    #[serde(default)]
+    pub columns: Vec<u32>,
     /// Bytes between neighbours.
     pub strides: Strides,
 }
@@ -192,6 +206,7 @@ impl Part {
             kernel_blocks: 1,
             tokens_per_cell: 1,
             opaque: None,
+            columns: Vec::new(),
             strides,
         }
     }
@@ -200,6 +215,28 @@ impl Part {
     #[must_use]
     pub fn at(self, region: u32, offset: u64) -> Self {
         Self { region, offset, ..self }
+    }
+
+    /// The rows in a page, if `columns` divide it and its tokens evenly.
+    pub(crate) fn rows(&self, columns: &[u32]) -> Option<u32> {
+        let row_bytes = columns.iter().try_fold(0_u32, |sum, width| sum.checked_add(*width))?;
+        let rows = self.cell.total.checked_div(row_bytes)?;
+        let is_even =
+            self.cell == Span::whole(rows * row_bytes) && self.tokens_per_cell.is_multiple_of(rows);
+        (is_even && !columns.contains(&0)).then_some(rows)
+    }
+
+    /// An opaque page as a plain view for each of `columns`, which divide it.
+    pub(crate) fn by_columns(&self, columns: &[u32]) -> impl Iterator<Item = Self> {
+        let rows = self.rows(columns).expect("the columns have been checked");
+        columns.iter().scan(self.offset, move |next, &width| {
+            let offset = std::mem::replace(next, *next + u64::from(rows * width));
+            let strides = Strides { token: width.into(), ..self.strides };
+            let plain = Self::new("", "", self.shard, Span::whole(width), strides);
+            let (kernel_blocks, tokens_per_cell) =
+                (self.kernel_blocks, self.tokens_per_cell / rows);
+            Some(Self { kernel_blocks, tokens_per_cell, ..plain.at(self.region, offset) })
+        })
     }
 }
 

@@ -6,6 +6,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
+use num_integer::Integer;
+
 use super::{BlockId, Group, GroupKind, Layout, Wanted};
 use crate::error::Error;
 
@@ -196,13 +198,18 @@ impl Group {
         if self.kind == GroupKind::State {
             return Ok(());
         }
+        let first = self.slice.own_before(first_token);
         for part in &self.parts {
             let size = part.tokens_per_cell;
-            if first_token - first_token.checked_rem(size).unwrap_or(0) < floor {
+            if first - first.checked_rem(size).unwrap_or(0) < self.slice.own_before(floor) {
                 let unit = if part.opaque.is_some() { "an opaque page" } else { "a cell" };
+                let safe = match self.slice.in_cells_of(size) {
+                    Some(_) => size.into(),
+                    None => self.slice.period().lcm(&(size * self.slice.ranks).into()),
+                };
                 return Err(format!(
                     "part `{}`: starting at token {floor} would split {unit} of {size} tokens; \
-                     start at a multiple of {size}",
+                     start at a multiple of {safe}",
                     part.name
                 ));
             }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::Increment;
 use super::cover::{Piece, View};
+use super::walk::{self, Comb};
 use crate::layout::{BlockId, Grid};
 use crate::transfer::{Axis, Batch, Ends, Location, Shape};
 
@@ -41,7 +42,18 @@ pub(super) struct Bundles {
 
 impl Bundles {
     pub fn add(&mut self, piece: &Piece) {
-        let Piece { source, target, heads, bytes } = piece;
+        let Piece { source, target, .. } = *piece;
+        if !piece.by_rows {
+            return self.add_cells(piece);
+        }
+        let columns = &target.part.columns;
+        for (from, to) in source.part.by_columns(columns).zip(target.part.by_columns(columns)) {
+            let (source, target) = (View { part: &from, ..source }, View { part: &to, ..target });
+            self.add_cells(&Piece::whole(source, target));
+        }
+    }
+
+    fn add_cells(&mut self, Piece { source, target, heads, bytes, .. }: &Piece) {
         let grid = |view: &View| Grid::new(view.group, view.part);
         let base = |View { part, .. }: &View| Location {
             region: part.region,
@@ -86,9 +98,16 @@ impl Bundle {
         self.geometry.grids.source.strides.block
     }
 
-    /// The source's cell that holds `token`.
+    /// The source's cell that holds `token`, or else the next token that it has.
     pub fn source_cell(&self, token: u32) -> u32 {
-        token / self.geometry.grids.source.tokens_per_cell
+        let Grid { slice, tokens_per_cell, .. } = self.geometry.grids.source;
+        slice.own_before(token) / tokens_per_cell
+    }
+
+    /// Whether both ends hold one of `tokens`.
+    pub fn has_any_of(&self, tokens: &Range<u32>) -> bool {
+        let Ends { source, target } = self.geometry.grids;
+        source.slice.shared_with(target.slice, tokens.clone()).next().is_some()
     }
 
     /// What `increment` takes of `tokens`. There are several shares only where layers differ.
@@ -103,49 +122,53 @@ impl Bundle {
         shares
             .into_iter()
             .map(|((start, end), bases)| Share { tokens: start..end, bases })
+            .filter(|share| self.has_any_of(&share.tokens))
             .collect()
     }
 
     /// Copies the cells that hold the share's tokens, which both tables must have been checked to have.
-    ///
-    /// A page ends wherever either side's kernel block does, and pages of one length share a batch.
     pub fn batches(
         &self,
         Share { tokens, bases }: &Share,
         tables: Ends<&[BlockId]>,
     ) -> impl Iterator<Item = Batch> {
-        let Ends { source, target } = self.geometry.grids;
-        // The two differ only for a state, whose one cell is as long as each side's block.
-        let first_source = tokens.start / source.tokens_per_cell;
-        let first_target = tokens.start / target.tokens_per_cell;
-        let cells = tokens.end.div_ceil(target.tokens_per_cell) - first_target;
-
-        let mut pages = BTreeMap::<u32, Vec<Ends<u64>>>::new();
-        let mut done = 0;
-        while done < cells {
-            let (from, source_room) = source.locate(tables.source, first_source + done);
-            let (to, target_room) = target.locate(tables.target, first_target + done);
-            let count = source_room.min(target_room).min(cells - done);
-            pages.entry(count).or_default().push(Ends { source: from, target: to });
-            done += count;
-        }
-        pages.into_iter().map(|(cells, pages)| Batch {
-            bases: bases.clone(),
-            pages,
-            shape: self.shape(cells),
+        walk::pages(self.geometry.grids, tokens, tables).into_iter().map(|(comb, mut pages)| {
+            let (shape, unrolled) = self.shape(comb);
+            if unrolled.count > 1 {
+                let steps = Shape { outer: unrolled, ..Shape::contiguous(0) };
+                let repeats = |page: Ends<u64>| {
+                    steps.offsets().map(move |step| Ends {
+                        source: page.source + step.source,
+                        target: page.target + step.target,
+                    })
+                };
+                pages = pages.into_iter().flat_map(repeats).collect();
+            }
+            Batch { bases: bases.clone(), pages, shape }
         })
     }
 
-    /// A page of `cells` cells, walked in the order in which the source lies.
-    fn shape(&self, cells: u32) -> Shape {
+    /// A page, walked in the order in which the source lies. A shape has two axes, so of three the
+    /// shortest is returned apart.
+    fn shape(&self, Comb { cells, stretches, step }: Comb) -> (Shape, Axis) {
         let Geometry { grids, heads, cell_bytes, .. } = self.geometry;
         let (from, to) = (grids.source.strides, grids.target.strides);
         let axis = |count: u32, source, target| match count {
             1 => Axis::ONCE,
             _ => Axis { count: count.into(), stride: Ends { source, target } },
         };
-        let mut axes = [axis(heads, from.shard, to.shard), axis(cells, from.token, to.token)];
-        axes.sort_by_key(|axis| axis.stride.source);
-        Shape { outer: axes[1], inner: axes[0], run_bytes: cell_bytes.into() }
+        let mut axes = [
+            axis(stretches, u64::from(step[0]) * from.token, u64::from(step[1]) * to.token),
+            axis(heads, from.shard, to.shard),
+            axis(cells, from.token, to.token),
+        ];
+        let mut run_bytes = u64::from(cell_bytes);
+        let run = Ends { source: run_bytes, target: run_bytes };
+        if let Some(dense) = axes.iter_mut().find(|axis| axis.stride == run) {
+            run_bytes *= std::mem::replace(dense, Axis::ONCE).count;
+        }
+        axes.sort_by_key(|axis| axis.count);
+        axes[1..].sort_by_key(|axis| axis.stride.source);
+        (Shape { outer: axes[2], inner: axes[1], run_bytes }, axes[0])
     }
 }

@@ -1,10 +1,10 @@
-//! Gives every head and cell byte of a consumer's parts exactly one source.
+//! Gives every token, head and cell byte of a consumer's parts exactly one source.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::Debug;
 use std::ops::Range;
 
-use crate::layout::{Group, GroupKind, Layout, Part};
+use crate::layout::{Group, GroupKind, Layout, Part, Slice};
 
 // The largest hybrid models, gathered from 64 ranks into one, stay below a quarter of each.
 const MAX_PIECES: usize = 1 << 19;
@@ -21,19 +21,21 @@ pub(super) struct View<'a> {
     pub part: &'a Part,
 }
 
-/// The same heads and cell bytes of every cell of two views.
+/// The same heads and cell bytes of every token that two views have in common.
 pub(super) struct Piece<'a> {
     pub source: View<'a>,
     pub target: View<'a>,
     pub heads: Range<u32>,
     pub bytes: Range<u32>,
+    /// Whether opaque pages are taken apart, by the target's columns.
+    pub by_rows: bool,
 }
 
 impl<'a> Piece<'a> {
     /// All of two views that hold the same.
     pub fn whole(source: View<'a>, target: View<'a>) -> Self {
         let Part { shard, cell, .. } = source.part;
-        Self { source, target, heads: shard.range(), bytes: cell.range() }
+        Self { source, target, heads: shard.range(), bytes: cell.range(), by_rows: false }
     }
 }
 
@@ -93,16 +95,37 @@ impl<'a> Cutter<'a> {
         Ok(pieces)
     }
 
-    /// Takes the largest piece at the first corner of what is uncovered, until nothing is.
+    /// Covers the view's tokens in each of the slices into which the producer divides them.
     fn cut_view(&mut self, target: View<'a>, pieces: &mut Vec<Piece<'a>>) -> Result<(), String> {
-        let candidates = self.candidates(target)?;
+        let (deal, mut candidates) = self.candidates(target)?;
+        candidates.sort_by_key(|view| view.group.slice.rank);
+        self.comparisons += deal.ranks as usize;
+        for rank in (0..deal.ranks).filter(|&rank| target.group.slice.meets(Slice { rank, ..deal }))
+        {
+            let before = |rank| candidates.partition_point(|view| view.group.slice.rank < rank);
+            let holders = &candidates[before(rank)..before(rank + 1)];
+            self.cut_slice(target, holders, pieces).map_err(|cause| match deal.ranks {
+                1 => cause,
+                ranks => format!("among the tokens of context rank {rank} of {ranks}: {cause}"),
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Takes the largest piece at the first corner of what is uncovered, until nothing is.
+    fn cut_slice(
+        &mut self,
+        target: View<'a>,
+        candidates: &[View<'a>],
+        pieces: &mut Vec<Piece<'a>>,
+    ) -> Result<(), String> {
         let mut uncovered = vec![(target.part.shard.range(), target.part.cell.range())];
         while let Some((heads, bytes)) = uncovered.pop() {
             self.comparisons += candidates.len();
             if pieces.len() >= MAX_PIECES || self.comparisons > MAX_COMPARISONS {
                 return Err("the producer's layouts are too fragmented to plan".into());
             }
-            let source = self.choose(&candidates, heads.start, bytes.start).ok_or_else(|| {
+            let source = self.choose(candidates, heads.start, bytes.start).ok_or_else(|| {
                 format!(
                     "no producer rank holds head or channel {} (cell byte {}); this rank needs \
                      {:?} of {}",
@@ -119,20 +142,30 @@ impl<'a> Cutter<'a> {
             let rest =
                 [(last_head..heads.end, bytes.clone()), (taken.clone(), last_byte..bytes.end)];
             uncovered.extend(rest.into_iter().filter(|(a, b)| !a.is_empty() && !b.is_empty()));
-            pieces.push(Piece { source, target, heads: taken, bytes: bytes.start..last_byte });
+            let (bytes, by_rows) = (bytes.start..last_byte, moves_by_rows(target, source)?);
+            pieces.push(Piece { source, target, heads: taken, bytes, by_rows });
         }
         Ok(())
     }
 
-    /// The remote views that hold some of `target`, once all of its name are known to match it.
-    fn candidates(&mut self, target: View) -> Result<Vec<View<'a>>, String> {
+    /// How the producer deals out the tokens, and its views that hold some of `target`, once all of
+    /// its name are known to match it.
+    fn candidates(&mut self, target: View) -> Result<(Slice, Vec<View<'a>>), String> {
         let Part { name, shard, cell, .. } = target.part;
         let namesakes =
             self.by_name.get(&name[..]).ok_or("no producer rank has a part so named")?;
         self.comparisons += namesakes.len();
         namesakes.iter().try_for_each(|source| check_alike(target, *source))?;
+        let (first, deal) = (namesakes[0].rank, namesakes[0].group.slice);
+        if let Some(other) = namesakes.iter().find(|view| !view.group.slice.deals_like(deal)) {
+            return Err(format!(
+                "producer ranks share out the tokens differently: rank {first} has {deal:?}, and \
+                 rank {} has {:?}",
+                other.rank, other.group.slice
+            ));
+        }
         let overlaps = |view: &&View| view.part.shard.meets(*shard) && view.part.cell.meets(*cell);
-        Ok(namesakes.iter().filter(overlaps).copied().collect())
+        Ok((deal, namesakes.iter().filter(overlaps).copied().collect()))
     }
 
     /// The readers of one head are neighbouring ranks, so taking turns spreads them evenly.
@@ -179,6 +212,28 @@ fn check_whole_pages(ours: &Part, source: View) -> Result<(), String> {
     same("shard", ours.shard.range(), source.part.shard.range(), source.rank)
         .and_then(|()| same("cell", ours.cell.range(), source.part.cell.range(), source.rank))
         .map_err(split_page)
+}
+
+/// A cell holds a rank's own tokens, so between unlike slices it may be another cell at each end.
+fn moves_by_rows(target: View, source: View) -> Result<bool, String> {
+    let (ours, theirs, part) = (target.group.slice, source.group.slice, target.part);
+    let keeps_whole = |tokens| ours.in_cells_of(tokens).and(theirs.in_cells_of(tokens)).is_some();
+    if ours.deals_like(theirs) || keeps_whole(part.tokens_per_cell) {
+        return Ok(false);
+    }
+    if part.rows(&part.columns).is_some_and(|rows| keeps_whole(part.tokens_per_cell / rows)) {
+        return Ok(true);
+    }
+    let [ours, theirs] = [ours, theirs].map(|Slice { ranks, interleave, .. }| match ranks {
+        1 => "one rank holds all tokens".into(),
+        _ => format!("{ranks} ranks take {interleave} tokens at a time"),
+    });
+    Err(format!(
+        "{} of {} tokens would have to be split: {ours} here, but {theirs} on the producer; use \
+         equal settings, or an interleave that is a multiple of {1}",
+        if part.opaque.is_some() { "an opaque page" } else { "a cell" },
+        part.tokens_per_cell
+    ))
 }
 
 fn split_page(cause: String) -> String {

@@ -1,7 +1,7 @@
 //! From two layouts to the bytes that move between them.
 //!
-//! A [`Plan`] is built once per producer, and says which rank supplies each of this rank's heads.
-//! With a request's block tables it gives a [`Transfer`].
+//! A [`Plan`] is built once per producer, and says which rank supplies each of this rank's heads
+//! and tokens. With a request's block tables it gives a [`Transfer`].
 
 mod block_set;
 mod bundle;
@@ -11,6 +11,7 @@ mod fuse;
 mod held;
 mod mark;
 mod packing;
+mod walk;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -97,9 +98,7 @@ impl Plan {
 
     /// The producer ranks that a pull of `wanted` reads, in order.
     pub fn sources(&self, wanted: &[Wanted]) -> Vec<u32> {
-        let is_used = |bundle: &Bundle| {
-            wanted.get(bundle.groups().target).is_some_and(|wanted| !wanted.tokens.is_empty())
-        };
+        let is_used = |bundle: &Bundle| bundle.has_any_of(&self.loaded(bundle, wanted));
         let ranks = (0..).zip(&self.sources);
         ranks
             .filter(|(_, source)| source.bundles.iter().any(is_used))
@@ -170,10 +169,14 @@ impl Plan {
     ) -> impl Iterator<Item = (&Bundle, Share)> {
         let bundles = self.sources.get(source as usize).into_iter().flat_map(|it| &it.bundles);
         bundles.flat_map(|bundle| {
-            let to = bundle.groups().target;
-            let tokens = wanted.get(to).map_or(0..0, |it| self.local.groups[to].loaded(it));
-            bundle.shares(&tokens, increment).into_iter().map(move |share| (bundle, share))
+            let shares = bundle.shares(&self.loaded(bundle, wanted), increment);
+            shares.into_iter().map(move |share| (bundle, share))
         })
+    }
+
+    fn loaded(&self, bundle: &Bundle, wanted: &[Wanted]) -> Range<u32> {
+        let to = bundle.groups().target;
+        wanted.get(to).map_or(0..0, |it| self.local.groups[to].loaded(it))
     }
 
     /// A mark that could grow without end would keep its pull without end.

@@ -10,10 +10,11 @@ use super::simulator::layout;
 use crate::config::EngineConfig;
 use crate::error::Error;
 use crate::ids::{ClaimId, Digest, HoldId, Incarnation, LinkId, PullId};
-use crate::layout::Wanted;
+use crate::layout::{Slice, Wanted};
 use crate::link::secure::{Handshake, Side};
 use crate::link::trust::Trust;
 use crate::link::{Decoder, encode};
+use crate::memory::{Place, RegionInfo};
 use crate::message::{
     Answer, Ask, Attempt, Beat, Card, Contents, HoldTerms, Listing, Message, Offering, Order,
     Query, Reader, Reply, Report, Request, Seating, Seek,
@@ -102,8 +103,14 @@ pub fn resealed(ticket: &Ticket, digest: Digest) -> Ticket {
 /// A valid input for [`wire`], to start from: one message of each kind.
 pub fn sample_stream() -> Vec<u8> {
     let mut stream = Vec::new();
-    for message in
-        [streaming_messages(), appended_messages(), call_messages(), lockstep_messages()].concat()
+    for message in [
+        streaming_messages(),
+        appended_messages(),
+        call_messages(),
+        lockstep_messages(),
+        vec![sliced_card()],
+    ]
+    .concat()
     {
         encode(Version::V2, &message, &mut stream);
     }
@@ -302,6 +309,15 @@ pub(crate) fn lockstep_messages() -> Vec<Message> {
         Message::Report(Report::Demanded(hold)),
         Message::Order(Order::Demanded(hold)),
     ]
+}
+
+/// The card of the second of two ranks that share the tokens.
+pub(crate) fn sliced_card() -> Message {
+    let mut layout = Arc::unwrap_or_clone(layout(0, 1));
+    layout.groups[0].tokens_per_block = 2;
+    layout.groups[0].slice = Slice { rank: 1, ranks: 2, interleave: 1 };
+    let regions = vec![RegionInfo { len: 48, place: Place::Host, elastic: false }];
+    Message::Reply { id: 1, reply: Reply::Card(Card { layout: layout.into(), regions }) }
 }
 
 /// A rank, a scheduler and a consumer, each in the middle of a handoff.

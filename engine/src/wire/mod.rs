@@ -53,10 +53,10 @@ mod tests {
     use base64::engine::general_purpose::STANDARD;
 
     use super::*;
-    use crate::message::{Answer, Ask, Offering, Order, Request};
+    use crate::message::{Answer, Ask, Offering, Order, Reply, Request};
     use crate::testing::fuzz::{
         appended_messages, call_messages, lockstep_messages, sample_claim, sample_terms,
-        streaming_messages,
+        sliced_card, streaming_messages,
     };
     use crate::types::ReleaseCause;
 
@@ -107,6 +107,25 @@ mod tests {
             }
         });
         assert!(matches!(Vec::from_iter(heard)[..], [Ask::Claim(_), Ask::Read(_), Ask::Read(_)]));
+    }
+
+    #[test]
+    fn a_card_with_slices_is_recorded_and_refused_by_whoever_cannot_read_them() {
+        let sent = sliced_card();
+        let bytes = encoded(Version::V2, &sent);
+        assert_eq!(STANDARD.encode(&bytes), include_str!("../../tests/wire-v2/slices.txt").trim());
+        assert_eq!(decode(Version::V2, &bytes), Ok(Some(sent.clone())));
+
+        let without_slices = &bytes[..bytes.len() - 5];
+        assert_eq!(without_slices, encoded(Version::V1, &sent));
+        for version in Version::ALL {
+            let Ok(Some(Message::Reply { reply: Reply::Card(card), .. })) =
+                decode(version, without_slices)
+            else {
+                panic!("not a card");
+            };
+            assert!(card.layout.check_form().unwrap_err().contains("context parallelism"));
+        }
     }
 
     #[test]

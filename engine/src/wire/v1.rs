@@ -11,7 +11,7 @@ use super::{Version, v2};
 use crate::config::limits::FACETS;
 use crate::error::{Error, ErrorKind};
 use crate::ids::{ClaimId, Digest, HoldId, Incarnation, PullId};
-use crate::layout::{Group, GroupKind, Layout, Part, Span, Strides};
+use crate::layout::{Group, GroupKind, Layout, Part, Slice, Span, Strides};
 use crate::memory::{Place, RegionInfo};
 use crate::message::{
     Answer, Ask, Attempt, Beat, BlockTables, Card, Contents, HoldTerms, Listing, Message, Offering,
@@ -38,11 +38,8 @@ fields! {
     Seating { instance_name, rank, ranks, address }
     Beat { link_age, uptime, generation }
 
-    Card { layout, regions }
     RegionInfo { len, place, elastic }
-    Layout { model, groups, context_parallel }
-    Group { kind, tokens_per_block, blocks, null_block, parts }
-    Part { name, dtype, region, offset, shard, cell, kernel_blocks, tokens_per_cell, opaque, strides }
+    Slice { rank, ranks, interleave }
     Span { start, len, total }
     Strides { block, kernel_block, token, shard }
 }
@@ -179,13 +176,63 @@ impl Format for Seek {
     }
 }
 
-impl Format for Arc<Layout> {
+/// The groups' slices are appended. A reader that would overlook them finds `context_parallel` above
+/// 1, and refuses the card.
+impl Format for Card {
     fn put(&self, writer: &mut Writer<'_>) {
-        Layout::put(self, writer);
+        let Layout { model, groups, context_parallel } = &*self.layout;
+        let ranks = groups.iter().map(|group| group.slice.ranks).fold(*context_parallel, u32::max);
+        let slices = (ranks > 1).then(|| Vec::from_iter(groups.iter().map(|group| group.slice)));
+        put_each!(writer: model, groups, ranks, self.regions);
+        append_each!(writer: slices);
     }
 
     fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
-        Layout::take(reader).map(Arc::new)
+        take_each!(reader: model, groups, context_parallel, regions);
+        take_appended!(reader: slices);
+        let mut layout = Layout { model, groups, context_parallel };
+        if let Some(slices) = slices as Option<Vec<Slice>> {
+            if slices.len() != layout.groups.len() {
+                return Err(Malformed::because("a card needs one slice for each group"));
+            }
+            layout.groups.iter_mut().zip(slices).for_each(|(group, slice)| group.slice = slice);
+            layout.context_parallel = 1;
+        }
+        Ok(Self { layout: Arc::new(layout), regions })
+    }
+}
+
+impl Format for Group {
+    fn put(&self, writer: &mut Writer<'_>) {
+        let Self { kind, tokens_per_block, blocks, null_block, parts, slice: _ } = self;
+        put_each!(writer: kind, tokens_per_block, blocks, null_block, parts);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        take_each!(reader: kind, tokens_per_block, blocks, null_block, parts);
+        Ok(Self { null_block, ..Self::new(kind, tokens_per_block, blocks, parts) })
+    }
+}
+
+/// Only a consumer's own columns are ever used.
+#[rustfmt::skip]
+impl Format for Part {
+    fn put(&self, writer: &mut Writer<'_>) {
+        let Self {
+            name, dtype, region, offset, shard, cell, kernel_blocks, tokens_per_cell, opaque, strides,
+            columns: _,
+        } = self;
+        put_each!(writer: name, dtype, region, offset, shard, cell, kernel_blocks, tokens_per_cell);
+        put_each!(writer: opaque, strides);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
+        take_each!(reader: name, dtype, region, offset, shard, cell, kernel_blocks, tokens_per_cell);
+        take_each!(reader: opaque, strides);
+        Ok(Self {
+            name, dtype, region, offset, shard, cell, kernel_blocks, tokens_per_cell, opaque, strides,
+            columns: Vec::new(),
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kvferry_engine::layout::{BlockId, Group, GroupKind, Layout, Part, Span, Strides};
+use kvferry_engine::layout::{self, BlockId, Group, GroupKind, Layout, Part, Span, Strides};
 
 use self::Dim::{Block, Head, Kernel, Layer, Slice, Token};
 
@@ -18,6 +18,8 @@ pub struct Tensor {
     pub slice_bytes: u32,
     pub tokens_per_cell: u32,
     pub opaque: bool,
+    /// Describes each kernel block as one opaque page, and with `true` its slices as columns.
+    pub packed: Option<bool>,
 }
 
 impl Tensor {
@@ -32,6 +34,7 @@ impl Tensor {
             slice_bytes: head_bytes,
             tokens_per_cell: 1,
             opaque: false,
+            packed: None,
         }
     }
 
@@ -92,8 +95,11 @@ pub const SIX_ORDERS: [Order; 6] = [
 #[derive(Clone, Debug)]
 pub struct Table {
     pub kind: GroupKind,
+    /// Over all the ranks that share them.
     pub tokens_per_block: u32,
     pub kernel_blocks: u32,
+    /// The side's context ranks take this many tokens in turn. With `None`, each has them all.
+    pub interleave: Option<u32>,
     pub tensors: Vec<Tensor>,
 }
 
@@ -101,6 +107,8 @@ pub struct Table {
 #[derive(Clone, Debug)]
 pub struct Side {
     pub tp: u32,
+    /// The ranks that stand in for each of those.
+    pub context: u32,
     /// The first layer of each pipeline stage.
     pub stages: Vec<u32>,
     pub tables: Vec<Table>,
@@ -122,10 +130,12 @@ impl Side {
             kind: tensors[0].kind,
             tokens_per_block: 16,
             kernel_blocks: 1,
+            interleave: None,
             tensors: tensors.to_vec(),
         };
         Self {
             tp,
+            context: 1,
             stages: vec![0],
             tables: model.chunk_by(|a, b| a.kind == b.kind).map(table).collect(),
             order: HEAD_MAJOR,
@@ -142,6 +152,15 @@ impl Side {
             (table.tokens_per_block, table.kernel_blocks) = (tokens_per_block, kernel_blocks);
         }
         self
+    }
+
+    /// Shares out the tokens, so that each rank keeps as many of a block as there were.
+    pub fn context(mut self, ranks: u32, interleave: u32) -> Self {
+        for table in self.tables.iter_mut().filter(|table| table.kind != GroupKind::State) {
+            table.tokens_per_block *= ranks;
+            table.interleave = Some(interleave);
+        }
+        Self { context: ranks, ..self }
     }
 
     pub fn order(self, order: Order) -> Self {
@@ -161,11 +180,11 @@ impl Side {
     }
 
     pub fn ranks(&self) -> Vec<Rank> {
-        (0..self.tp * self.stages.len() as u32).map(|rank| self.rank(rank)).collect()
+        (0..self.context * self.tp * self.stages.len() as u32).map(|rank| self.rank(rank)).collect()
     }
 
     pub fn rank(&self, rank: u32) -> Rank {
-        let mut arrays = self.arrays(rank);
+        let (mut arrays, context_rank) = (self.arrays(rank / self.context), rank % self.context);
         let region_lens = match self.overlay {
             Some(multiple) => vec![self.share_pages(&mut arrays, multiple)],
             None => arrays.iter().map(|array| array.bytes).collect(),
@@ -175,10 +194,13 @@ impl Side {
             let parts = members.flat_map(|array| self.parts(array)).collect();
             let mut group = Group::new(table.kind, table.tokens_per_block, self.pool, parts);
             group.null_block = self.null_block;
+            if let Some(interleave) = table.interleave {
+                group.slice = layout::Slice { rank: context_rank, ranks: self.context, interleave };
+            }
             group
         };
         let layout = Layout::new("model", self.tables.iter().enumerate().map(group).collect());
-        Rank { layout, arrays, region_lens }
+        Rank { layout, arrays, region_lens, context_rank }
     }
 
     fn arrays(&self, rank: u32) -> Vec<Array> {
@@ -198,8 +220,9 @@ impl Side {
     }
 
     fn array(&self, table: usize, tensor: Tensor, tp_rank: u32) -> Array {
-        let Table { tokens_per_block, kernel_blocks, .. } = self.tables[table];
-        let cells = tokens_per_block / tensor.tokens_per_cell;
+        let Table { tokens_per_block, kernel_blocks, interleave, .. } = self.tables[table];
+        let cells =
+            tokens_per_block / interleave.map_or(1, |_| self.context) / tensor.tokens_per_cell;
         let (kernels, cells) = match tensor.kind {
             GroupKind::State => (1, 1),
             _ if tensor.opaque => (cells, 1),
@@ -234,7 +257,9 @@ impl Side {
         let Array { tensor, shape, steps, .. } = array;
         let [_, block, kernel_block, shard, token, slice_step] = *steps;
         let together = slice_step == u64::from(tensor.slice_bytes) && !self.slices_apart;
-        let total = tensor.slices * tensor.slice_bytes;
+        let (together, rows) =
+            tensor.packed.map_or((together, 1), |_| (true, shape[Token as usize]));
+        let total = tensor.slices * tensor.slice_bytes * rows;
         let (views, len) = if together { (1, total) } else { (tensor.slices, tensor.slice_bytes) };
         let mut parts = Vec::new();
         for (index, layer) in (0..).zip(tensor.layers.clone()) {
@@ -251,8 +276,11 @@ impl Side {
                     Strides { block, kernel_block, token, shard },
                 );
                 part.kernel_blocks = shape[Kernel as usize];
-                part.tokens_per_cell = tensor.tokens_per_cell;
-                part.opaque = tensor.opaque.then(|| "packed".into());
+                part.tokens_per_cell = tensor.tokens_per_cell * rows;
+                part.opaque = (tensor.opaque || tensor.packed.is_some()).then(|| "packed".into());
+                if tensor.packed == Some(true) {
+                    part.columns = vec![tensor.slice_bytes; tensor.slices as usize];
+                }
                 parts.push(part.at(array.region as u32, array.address([index, 0, 0, 0, 0, slice])));
             }
         }
@@ -288,4 +316,5 @@ pub struct Rank {
     pub layout: Layout,
     pub arrays: Vec<Array>,
     pub region_lens: Vec<u64>,
+    pub context_rank: u32,
 }

@@ -13,4 +13,5 @@ mod random;
 mod refusals;
 mod runs;
 mod scale;
+mod slices;
 mod validation;

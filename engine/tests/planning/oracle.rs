@@ -126,16 +126,22 @@ fn image(side: &Side, rank: &Rank, contents: &[Wanted], background: u8) -> (Imag
     for array in &rank.arrays {
         let (table, Wanted { tokens, blocks, .. }) =
             (&side.tables[array.table], &contents[array.table]);
-        let mut previous_cell = None;
-        for token in tokens.clone().filter(|&token| keeps(table.kind, token, tokens.end)) {
-            let block = blocks[(token / table.tokens_per_block) as usize];
-            let cell = token / array.tensor.tokens_per_cell;
-            if Some(block) != side.null_block && previous_cell.replace(cell) != Some(cell) {
-                let in_block = match table.kind {
-                    GroupKind::State => 0,
-                    _ => token % table.tokens_per_block / array.tensor.tokens_per_cell,
-                };
-                payload_bytes += write_cell(&mut image[array.region], array, block, in_block, cell);
+        let is_own = |token: &u32| {
+            table.interleave.is_none_or(|run| token / run % side.context == rank.context_rank)
+        };
+        let own = Vec::from_iter((0..tokens.end).filter(is_own));
+        let is_wanted = |token: &&u32| {
+            tokens.contains(token)
+                && keeps(table.kind, **token, tokens.end)
+                && Some(blocks[(*token / table.tokens_per_block) as usize]) != side.null_block
+        };
+        let [_, _, kernels, _, cells, _] = array.shape;
+        // A cell is known by its first token.
+        for (index, cell) in (0..).zip(own.chunks(array.tensor.tokens_per_cell as usize)) {
+            if let Some(token) = cell.iter().find(is_wanted) {
+                let block = blocks[(token / table.tokens_per_block) as usize];
+                let (region, in_block) = (&mut image[array.region], index % (kernels * cells));
+                payload_bytes += write_cell(region, array, block, in_block, cell[0]);
             }
         }
     }

@@ -39,11 +39,13 @@ pub fn handoff(rng: &mut Rng) -> Handoff {
     let mut producer = side(rng, &model, tp[0], whole_windows);
     let whole_windows = whole_windows && rng.bool();
     let mut consumer = side(rng, &model, tp[1], whole_windows);
-    let tokens = rng.u32(1..=MAX_TOKENS);
+    share_tokens(rng, [&mut producer, &mut consumer]);
+    let tokens = rng.u32(1..=MAX_TOKENS * producer.context.max(consumer.context));
     let offered = allocate(rng, &mut producer, tokens);
     let blocks = allocate(rng, &mut consumer, tokens);
     let wanted = consumer.tables.iter().zip(blocks);
-    let wanted = wanted.map(|(table, blocks)| Wanted::new(range(rng, table, tokens), blocks));
+    let context = consumer.context;
+    let wanted = wanted.map(|(it, blocks)| Wanted::new(range(rng, it, context, tokens), blocks));
     Handoff { wanted: wanted.collect(), producer, consumer, tokens, offered }
 }
 
@@ -65,6 +67,7 @@ fn model(rng: &mut Rng, tp: [u32; 2]) -> Vec<Tensor> {
             slice_bytes: rng.u32(1..=6),
             tokens_per_cell: if kind == GroupKind::State { 1 } else { pick(rng, &[1, 1, 1, 2, 4]) },
             opaque,
+            packed: None,
         }
     };
     names.iter().map(tensor).collect()
@@ -78,6 +81,7 @@ fn side(rng: &mut Rng, model: &[Tensor], tp: u32, whole_windows: bool) -> Side {
     let padded = rng.bool();
     Side {
         tp,
+        context: 1,
         stages: (0..LAYERS).filter(|&layer| layer == 0 || rng.u8(..5) == 0).collect(),
         tables: groups(rng, model, whole_windows),
         order,
@@ -106,6 +110,7 @@ fn groups(rng: &mut Rng, model: &[Tensor], whole_windows: bool) -> Vec<Table> {
                     kind,
                     tokens_per_block: 0,
                     kernel_blocks: rng.u32(1..=3),
+                    interleave: None,
                     tensors: vec![tensor],
                 }),
             }
@@ -116,6 +121,25 @@ fn groups(rng: &mut Rng, model: &[Tensor], whole_windows: bool) -> Vec<Table> {
     }
     rng.shuffle(&mut tables);
     tables
+}
+
+/// Half of all pairs have context parallelism, on one side or both.
+fn share_tokens(rng: &mut Rng, sides: [&mut Side; 2]) {
+    let ranks = if rng.bool() { [1, 1] } else { [(); 2].map(|()| rng.u32(1..=4)) };
+    // Only where both sides share out every group alike may a cell hold scattered tokens.
+    let alike = (ranks[0] == ranks[1] && rng.bool()).then(|| rng.u32(1..=3));
+    for (side, ranks) in sides.into_iter().zip(ranks).filter(|(_, ranks)| *ranks > 1) {
+        side.context = ranks;
+        for table in side.tables.iter_mut().filter(|table| table.kind != GroupKind::State) {
+            let any = (rng.u8(..5) > 0).then(|| longest_cell(table) * pick(rng, &[1, 1, 2, 3, 5]));
+            table.interleave = alike.or(any);
+            if let Some(interleave) = table.interleave {
+                let fits = |tokens: &u32| tokens.is_multiple_of(interleave);
+                let mut own = (1..).map(|times| times * table.tokens_per_block);
+                table.tokens_per_block = ranks * own.find(fits).unwrap();
+            }
+        }
+    }
 }
 
 fn longest_cell(table: &Table) -> u32 {
@@ -137,13 +161,17 @@ fn allocate(rng: &mut Rng, side: &mut Side, tokens: u32) -> Vec<Vec<BlockId>> {
 }
 
 /// Nothing, everything, or what a prefix hit leaves; of full attention, perhaps not to the end.
-fn range(rng: &mut Rng, table: &Table, tokens: u32) -> Range<u32> {
+fn range(rng: &mut Rng, table: &Table, context: u32, tokens: u32) -> Range<u32> {
+    let unit = match (longest_cell(table), table.interleave) {
+        (cell, Some(interleave)) if !interleave.is_multiple_of(cell) => cell * interleave * context,
+        (cell, _) => cell,
+    };
     let stops_early = table.kind == GroupKind::Full && rng.u8(..4) == 0;
     let end = if stops_early { rng.u32(1..=tokens) } else { tokens };
     match rng.u8(..8) {
         0 => 0..0,
         1..4 => 0..end,
-        _ => rng.u32(..end) / longest_cell(table) * longest_cell(table)..end,
+        _ => rng.u32(..end) / unit * unit..end,
     }
 }
 

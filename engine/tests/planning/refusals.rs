@@ -61,7 +61,7 @@ fn heads_divide_among_ranks_or_are_replicated_or_are_refused() {
 }
 
 #[test]
-fn context_parallelism_is_refused_on_either_side() {
+fn context_parallelism_without_slices_is_refused_on_either_side() {
     let words = ["context parallelism", "is 2"];
     assert_refused(against(|layout| layout.context_parallel = 2), Incompatible, &words);
     let mut rank = Side::new(&[Tensor::attention(1, 4)], 1).rank(0);

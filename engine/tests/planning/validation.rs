@@ -126,14 +126,18 @@ fn corrupt(rng: &mut Rng, layout: &mut Layout, offered: &mut [Vec<u32>]) {
     let small = pick(rng, &[0, 1, 2, 3, 1 << 16, 1 << 31, u32::MAX - 1, u32::MAX]);
     let large = pick(rng, &[0, 1, 1 << 32, 1 << 57, 1 << 61, 1 << 63, u64::MAX]);
     let index = rng.usize(..layout.groups.len());
-    let (Group { kind, tokens_per_block, blocks, null_block, parts, .. }, table) =
+    let (Group { kind, tokens_per_block, blocks, null_block, parts, slice, .. }, table) =
         (&mut layout.groups[index], &mut offered[index]);
-    match (rng.u8(..12), rng.choice(parts.iter_mut())) {
+    match (rng.u8(..14), rng.choice(parts.iter_mut())) {
         (0, _) => *kind = pick(rng, &[GroupKind::State, GroupKind::Window { tokens: small }]),
         (1, _) => *tokens_per_block = small,
         (2, _) => *blocks = small,
         (3, _) => *null_block = Some(small),
         (4, _) => table.insert(0, small),
+        (12.., _) => {
+            *rng.choice([&mut slice.rank, &mut slice.ranks, &mut slice.interleave]).unwrap() =
+                small;
+        }
         (5, _) | (_, None) => table.truncate(small as usize),
         (6..9, Some(Part { offset, strides, .. })) => {
             let Strides { block, kernel_block, token, shard } = strides;

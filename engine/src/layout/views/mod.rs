@@ -148,18 +148,20 @@ impl Layer {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Attention<'a> {
-    /// Tokens in one of the scheduler's blocks.
+    /// Tokens that this rank holds of one of the scheduler's blocks.
     pub tokens_per_block: u32,
     /// Tokens that one cell stands for.
     pub tokens_per_cell: u32,
     /// Names the packing of a page that is not what its shape says.
     pub opaque: Option<&'a str>,
+    /// How such a page lies, as [`Part::columns`].
+    pub columns: &'a [u32],
 }
 
 impl Attention<'_> {
     /// Plain pages, with a cell for each token.
     pub fn new(tokens_per_block: u32) -> Self {
-        Self { tokens_per_block, tokens_per_cell: 1, opaque: None }
+        Self { tokens_per_block, tokens_per_cell: 1, opaque: None, columns: &[] }
     }
 }
 
@@ -189,6 +191,7 @@ fn attention(name: &str, view: &View, shard: Shard, layer: &Attention) -> Result
     let mut part = Part::new(name, &view.dtype, shard.span(heads)?, cell, strides);
     part.kernel_blocks = kernel_blocks;
     part.tokens_per_cell = layer.tokens_per_cell;
+    part.columns = layer.columns.into();
 
     if let Some(packing) = layer.opaque {
         let (slots, slot_bytes) =
