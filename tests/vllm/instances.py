@@ -3,13 +3,17 @@
 The model writes into each cell of the cache a number that depends on the tokens so far, the layer
 and the head, and checks every cell that it would attend to. Tests choose when each step runs.
 A "mamba2" layer is a "mamba" that also keeps its last whole block's state from within a step.
+A "draft" and a "draft_window" are whole on every context parallel rank. `sparse` has more kinds.
 """
 
 import collections
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
+import sparse
 import torch
 from servers import MODELS, PATIENCE_SECONDS, PORTS, SERIAL
 from vllm import SamplingParams
@@ -22,6 +26,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
 from vllm.utils.hashing import sha256
+from vllm.v1.attention.backends.utils import dcp_local_to_global_index
 from vllm.v1.core import kv_cache_planning, kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -62,14 +67,16 @@ def layer_config(kind, tp, block_size, drafts=0, **spec):
             num_prefill_checkpoint_blocks=int(kind == "mamba2"),
             prefill_checkpoint_alignment=1 if kind == "mamba2" else None,
         )
+    if kind in sparse.KINDS:
+        return sparse.layer_config(kind, **spec)
     spec |= {"head_size": HEAD_SIZE, "dtype": torch.float32}
     if kind == "mla":
         latent = MLAAttentionSpec(num_kv_heads=1, max_tp_shards=1, **spec)
         return FullAttentionManager.layer_config(latent)
-    dense = AttentionSpec(num_kv_heads=heads, **spec)
+    dense = AttentionSpec(num_kv_heads=heads, dcp_sharded=not kind.startswith("draft"), **spec)
     if kind == "chunked":
         return ChunkedLocalAttentionManager.layer_config(dense, attention_chunk_size=WINDOW)
-    if kind == "window":
+    if kind.endswith("window"):
         return SlidingWindowManager.layer_config(dense, sliding_window=WINDOW)
     return FullAttentionManager.layer_config(dense)
 
@@ -82,6 +89,8 @@ def make_config(role, options, tp=1, pp=1, blocks=64, block_size=16, layout="LBH
         kv_connector_extra_config={key: value for key, value in options.items() if value},
         kv_load_failure_policy=flags.pop("policy", "fail"),
     )
+    if flags.pop("as_nixl", False):
+        transfer.kv_connector, transfer.kv_connector_module_path = "NixlConnector", "kvferry.vllm"
     if flags.pop("under_multi", False):
         child = {"kv_connector": "KvFerryConnector", "kv_role": role}
         child["kv_connector_extra_config"] = transfer.kv_connector_extra_config
@@ -105,9 +114,40 @@ def make_config(role, options, tp=1, pp=1, blocks=64, block_size=16, layout="LBH
     return config
 
 
+def set_context_parallelism(config, dcp, pcp, interleave):
+    """Afterwards, since vLLM would hold the sizes against the checkpoint and not the mock model."""
+    parallel = config.parallel_config
+    parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size = dcp, pcp
+    parallel.world_size *= pcp
+    if interleave:
+        parallel.cp_kv_cache_interleave_size = interleave
+        parallel._allow_auto_resolve_cp_interleave_size = False
+
+
+class Replicas:
+    """A prefill context group, whose members are the threads that call it."""
+
+    def __init__(self, size):
+        self._barrier, self._sent = threading.Barrier(size, timeout=PATIENCE_SECONDS), {}
+
+    def member(self, rank):
+        def broadcast_object(value, src):
+            self._sent[rank] = value
+            self._barrier.wait()
+            return self._sent[src]
+
+        return SimpleNamespace(rank_in_group=rank, broadcast_object=broadcast_object)
+
+
 class Rank:
-    def __init__(self, config, cache_config, tp_rank, stage):
-        self.tp_rank, self.tp = tp_rank, config.parallel_config.tensor_parallel_size
+    def __init__(self, config, cache_config, tp_rank, stage, pcp_rank=0):
+        parallel = config.parallel_config
+        self.tp_rank, self.tp = tp_rank, parallel.tensor_parallel_size
+        self.stage, self.pcp_rank = stage, pcp_rank
+        dcp = parallel.decode_context_parallel_size
+        spans_only_pcp = dcp == parallel.prefill_context_parallel_size
+        dcp_rank = pcp_rank if spans_only_pcp else (pcp_rank * self.tp + tp_rank) % dcp
+        self.slice = (dcp_rank, dcp, parallel.cp_kv_cache_interleave_size)
         self.cache_config = cache_config
         layout = KVCacheLayout[config.cache_config.kv_cache_layout]
         self.tensors = allocate_kv_cache(cache_config, torch.device("cpu"), layout)
@@ -115,6 +155,8 @@ class Rank:
             parallel_state,
             get_tensor_model_parallel_rank=lambda: tp_rank,
             get_pp_group=lambda: SimpleNamespace(rank_in_group=stage),
+            get_pcp_group=lambda: SimpleNamespace(rank_in_group=pcp_rank),
+            get_dcp_group=lambda: SimpleNamespace(rank_in_group=dcp_rank),
         ):
             self.connector = KVConnectorFactory.create_connector(
                 config, KVConnectorRole.WORKER, cache_config
@@ -132,6 +174,12 @@ class Rank:
         for tensor in self.tensors.values():
             tensor[blocks] = 0
 
+    def copy(self, pairs):
+        """As vLLM does next, to the blocks that a hit covers in part."""
+        for source, target in pairs:
+            for tensor in self.tensors.values():
+                tensor[target] = tensor[source]
+
     def run(self, batch):
         """Computes a layer for every request before the next, and tells of those that attend."""
         for index, group in enumerate(self.cache_config.kv_cache_groups):
@@ -143,21 +191,28 @@ class Rank:
 
     def forward(self, name, spec, group, prefixes, start, table):
         values = torch.tensor(prefixes, dtype=torch.float32) + int(name.split(".")[1]) * 1e5
-        blocks = torch.tensor(table)[torch.arange(len(prefixes)) // group.block_size]
         if isinstance(spec, MambaSpec):
             self.recur(self.tensors[name], group, values, table, start)
         else:
-            self.attend(self.tensors[name], spec, group, values, blocks, start)
+            self.attend(self.tensors[name], spec, group, values, table, start)
 
-    def attend(self, cache, spec, group, values, blocks, start):
+    def attend(self, cache, spec, group, values, table, start):
+        positions = torch.arange(len(values))
+        if group.dcp_sharded:
+            positions = dcp_local_to_global_index(positions, *self.slice)
+            positions = positions[positions < len(values)]
+        own, values = torch.arange(len(positions)), values[positions]
+        blocks, slots = torch.tensor(table)[own // group.block_size], own % group.block_size
+        is_new = positions >= start
+        if cache.dtype == torch.uint8 and isinstance(spec, MLAAttentionSpec):
+            return sparse.attend(cache, spec, values, blocks, slots, is_new)
         heads = torch.zeros(1) if isinstance(spec, MLAAttentionSpec) else self.mine(HEADS)
         cells = (values[:, None] + heads / 2)[..., None].expand(-1, -1, cache.shape[3])
-        slots = torch.arange(len(values)) % group.block_size
         chunked = group.manager_cls is ChunkedLocalAttentionManager
         reach = start % WINDOW if chunked else group.sliding_window_reach or start
-        read = slice(max(0, start - reach), start)
+        read = (positions >= start - reach) & ~is_new
         assert torch.equal(cache[blocks[read], :, slots[read]], cells[read])
-        cache[blocks[start:], :, slots[start:]] = cells[start:]
+        cache[blocks[is_new], :, slots[is_new]] = cells[is_new]
 
     def recur(self, pages, group, values, table, start):
         groups = self.mine(MAMBA_GROUPS * 2)
@@ -185,7 +240,10 @@ class Instance:
     """`layers` names each layer's kind. `overlap` schedules a step before the last has ended."""
 
     def __init__(self, role, layers=("full",), overlap=False, options=None, spec=None, **flags):
+        dcp, pcp, interleave = flags.pop("dcp", 1), flags.pop("pcp", 1), flags.pop("interleave", 0)
         self.config = config = make_config(role, options or {}, **flags)
+        set_context_parallelism(config, dcp, pcp, interleave)
+        sparse.name_back_ends(config, layers)
         config.scheduler_config.async_scheduling = overlap
         tp = config.parallel_config.tensor_parallel_size
         pp = config.parallel_config.pipeline_parallel_size
@@ -193,7 +251,12 @@ class Instance:
         self.drafts, self.accepts = config.num_speculative_tokens, 0
         if any(kind.startswith("mamba") for kind in layers):
             config.cache_config.mamba_block_size = block_size
-        places = [(tp_rank, stage) for stage in range(pp) for tp_rank in range(tp)]
+        places = [
+            (tp_rank, stage, pcp_rank)
+            for stage in range(pp)
+            for pcp_rank in range(pcp)
+            for tp_rank in range(tp)
+        ]
         per_rank = [
             {
                 f"layers.{index}.mixer": layer_config(
@@ -202,37 +265,54 @@ class Instance:
                 for index, kind in enumerate(layers)
                 if index * pp // len(layers) == stage
             }
-            for _, stage in places
+            for _, stage, _ in places
         ]
         groups = kv_cache_planning.get_global_kv_cache_groups(config, per_rank)
+        config.adjust_dcp_kv_cache_interleave_size(groups)
         caches = kv_cache_planning.get_kv_cache_configs(
             config, per_rank, [1 << 30] * len(places), groups
         )
-        for cache in caches:
-            cache.hash_block_size = cache.cache_hit_alignment_tokens = block_size
+        for_scheduler = kv_cache_utils.generate_scheduler_kv_cache_config(caches)
+        sizes = kv_cache_utils.resolve_kv_cache_block_sizes(for_scheduler, config)
+        alignment = kv_cache_utils.resolve_cache_hit_alignment_tokens(for_scheduler, config, *sizes)
+        scheduler_tokens, hash_tokens = sizes
+        for cache in (*caches, for_scheduler):
+            cache.hash_block_size, cache.cache_hit_alignment_tokens = hash_tokens, alignment
         config.cache_config.num_gpu_blocks = caches[0].num_blocks
         self.ranks = [
             Rank(config, cache, *place) for cache, place in zip(caches, places, strict=True)
         ]
         self.scheduler = (AsyncScheduler if overlap else Scheduler)(
             config,
-            kv_cache_utils.generate_scheduler_kv_cache_config(caches),
+            for_scheduler,
             StructuredOutputManager(config),
-            block_size,
+            scheduler_tokens,
+            hash_block_size=hash_tokens,
             collect_stats=True,
         )
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
-            {
-                index: rank.connector.get_handshake_metadata()
-                for index, rank in enumerate(self.ranks)
-            }
-        )
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(self.handshakes(dcp, pcp))
         kv_cache_utils.init_none_hash(sha256)
-        self.hasher = kv_cache_utils.get_request_block_hasher(block_size, sha256)
+        self.hasher = kv_cache_utils.get_request_block_hasher(hash_tokens, sha256)
         self.aggregator = KVOutputAggregator(len(self.ranks))
         self.in_flight, self.depth = collections.deque(), 2 if overlap else 1
         self.tokens, self.params, self.stats = {}, {}, collections.Counter()
         self.computed, self.sources = collections.Counter(), collections.Counter()
+
+    def handshakes(self, dcp, pcp):
+        """The ranks answer at once. As in vLLM, replicas have one key, and the last one's stays."""
+        groups = {(rank.stage, rank.tp_rank): Replicas(pcp) for rank in self.ranks}
+        local = threading.local()
+
+        def ask(rank):
+            local.group = groups[rank.stage, rank.tp_rank].member(rank.pcp_rank)
+            key = (rank.stage, rank.tp_rank + (rank.pcp_rank * rank.tp if dcp > 1 else 0))
+            return key, rank.connector.get_handshake_metadata()
+
+        with (
+            mock.patch.object(parallel_state, "get_pcp_group", lambda: local.group),
+            ThreadPoolExecutor(len(self.ranks)) as threads,
+        ):
+            return dict(threads.map(ask, self.ranks))
 
     def add(self, prompt, params=None, max_tokens=3, name=None, sampling=None, **fields):
         extra_args = params and {"kv_transfer_params": params}
@@ -267,6 +347,7 @@ class Instance:
     def execute(self, step):
         for rank in self.ranks:
             rank.zero(step.new_block_ids_to_zero or [])
+            rank.copy(step.kv_cache_block_copies or [])
             rank.driver.pre_forward(step)
         names = list(step.num_scheduled_tokens)
         batch, outputs = [], []
