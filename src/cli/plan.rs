@@ -9,14 +9,15 @@ use serde::Serialize;
 use super::output::{Report, count, size, table};
 use crate::Error;
 use crate::layout::{BlockId, Group, GroupKind, Layout, Part, Wanted};
-use crate::model::{Deployment, DtypeSource, HandoffArgs, KvDtype, ModelArgs, wanted};
+use crate::model::{Arrangement, Deployment, DtypeSource, HandoffArgs, KvDtype, ModelArgs, wanted};
 use crate::plan::Plan;
 
 const EXAMPLES: &str = "\
 Examples:
   kvferry plan --model llama-3.1-70b --prefill-tp 4 --decode-tp 8 --tokens 4096
   kvferry plan --model path/to/config.json --kv-dtype fp8 --prefill-pp 2 --json
-  kvferry plan --model qwen2.5-7b --decode-tp 4 --prefill-layout lbnh --decode-layout lbnh";
+  kvferry plan --model qwen2.5-7b --decode-tp 4 --prefill-layout lbnh --decode-layout lbnh
+  kvferry plan --model deepseek-v3 --prefill-tp 8 --decode-tp 8 --decode-dcp 8";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -55,6 +56,9 @@ struct Handoff {
 struct Side {
     tp: u32,
     pp: u32,
+    dcp: u32,
+    interleave: u32,
+    /// Over all the ranks that share them.
     tokens_per_block: u32,
     /// What the request holds, over all groups.
     blocks: u32,
@@ -183,16 +187,20 @@ impl Instance {
 
 impl Side {
     fn new(deployment: &Deployment, tokens: u32) -> Self {
-        let at = deployment.arrangement();
+        let Arrangement { tp, pp, dcp, interleave, .. } = deployment.arrangement();
         let (tokens_per_block, blocks) =
             (deployment.tokens_per_block(), deployment.blocks_for(tokens));
-        Self { tp: at.tp, pp: at.pp, tokens_per_block, blocks }
+        Self { tp, pp, dcp, interleave, tokens_per_block, blocks }
     }
 
     fn row(&self, name: &str) -> [String; 3] {
         let (blocks, tokens) = (count(self.blocks.into(), "block"), self.tokens_per_block);
         let blocks = format!("{blocks} of {}", count(tokens.into(), "token"));
-        [name.to_owned(), format!("TP{} PP{}", self.tp, self.pp), blocks]
+        let mut ranks = format!("TP{} PP{}", self.tp, self.pp);
+        if self.dcp > 1 {
+            ranks += &format!(" DCP{}, interleave {}", self.dcp, self.interleave);
+        }
+        [name.to_owned(), ranks, blocks]
     }
 }
 

@@ -48,6 +48,12 @@ pub(crate) struct HandoffArgs {
     /// Prefill's pipeline stages [default: 1]
     #[arg(long, value_name = "N")]
     prefill_pp: Option<u32>,
+    /// How many of prefill's TP ranks share out the tokens, as vLLM's -dcp [default: 1]
+    #[arg(long, value_name = "N")]
+    prefill_dcp: Option<u32>,
+    /// Tokens in a row that go to one of those ranks [default: 1]
+    #[arg(long, value_name = "TOKENS")]
+    prefill_interleave: Option<u32>,
     /// Prefill's order of layer, block, head and token [default: lbhn]
     #[arg(long, value_name = "ORDER", ignore_case = true)]
     prefill_layout: Option<AxisOrder>,
@@ -67,6 +73,12 @@ pub(crate) struct HandoffArgs {
     /// Decode's pipeline stages [default: 1]
     #[arg(long, value_name = "N")]
     decode_pp: Option<u32>,
+    /// How many of decode's TP ranks share out the tokens, as vLLM's -dcp [default: 1]
+    #[arg(long, value_name = "N")]
+    decode_dcp: Option<u32>,
+    /// Tokens in a row that go to one of those ranks [default: 1]
+    #[arg(long, value_name = "TOKENS")]
+    decode_interleave: Option<u32>,
     /// Decode's order of layer, block, head and token [default: lbhn]
     #[arg(long, value_name = "ORDER", ignore_case = true)]
     decode_layout: Option<AxisOrder>,
@@ -100,6 +112,8 @@ impl HandoffArgs {
         Arrangement {
             tp: self.prefill_tp.unwrap_or(1),
             pp: self.prefill_pp.unwrap_or(1),
+            dcp: self.prefill_dcp.unwrap_or(1),
+            interleave: self.prefill_interleave.unwrap_or(1),
             tokens_per_block: self.prefill_block_size,
             tokens_per_kernel_block: self.prefill_kernel_block_size,
             order: self.prefill_layout.unwrap_or_default(),
@@ -113,6 +127,8 @@ impl HandoffArgs {
         Arrangement {
             tp: self.decode_tp.unwrap_or(1),
             pp: self.decode_pp.unwrap_or(1),
+            dcp: self.decode_dcp.unwrap_or(1),
+            interleave: self.decode_interleave.unwrap_or(1),
             tokens_per_block: self.decode_block_size,
             tokens_per_kernel_block: self.decode_kernel_block_size,
             order: self.decode_layout.unwrap_or_default(),

@@ -16,7 +16,14 @@ pub struct Arrangement {
     pub tp: u32,
     /// Pipeline stages. Rank `r` is rank `r % tp` of stage `r / tp`.
     pub pp: u32,
-    /// Tokens in a scheduler's block. By default 16, or what the model needs.
+    /// Decode context-parallel size, as in vLLM: each run of this many of a stage's ranks shares
+    /// out the tokens of full attention, which they would otherwise all hold.
+    #[serde(default = "one")]
+    pub dcp: u32,
+    /// Tokens in a row that go to one of those ranks.
+    #[serde(default = "one")]
+    pub interleave: u32,
+    /// Tokens that a rank keeps in a scheduler's block. By default 16, or what the model needs.
     pub tokens_per_block: Option<u32>,
     /// Tokens in a kernel's block, where a scheduler's block holds several.
     pub tokens_per_kernel_block: Option<u32>,
@@ -26,6 +33,10 @@ pub struct Arrangement {
     pub kv: KvPlacement,
     /// The order of a conv state's axes.
     pub conv: ConvOrder,
+}
+
+fn one() -> u32 {
+    1
 }
 
 /// Layer, block, head and token (`n`), from the slowest axis to the fastest.
@@ -92,6 +103,8 @@ impl Arrangement {
         Self {
             tp,
             pp: 1,
+            dcp: 1,
+            interleave: 1,
             tokens_per_block: None,
             tokens_per_kernel_block: None,
             order: AxisOrder::default(),
@@ -107,11 +120,20 @@ impl Arrangement {
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
-        let Self { tp, pp, .. } = *self;
+        let Self { tp, pp, dcp, interleave, .. } = *self;
         if !(1..=MAX_RANKS).contains(&tp.saturating_mul(pp)) {
             return Err(Error::config(format!(
                 "TP size {tp} and PP size {pp} must make from 1 to {MAX_RANKS} ranks"
             )));
+        }
+        if !tp.is_multiple_of(dcp) {
+            return Err(Error::config(format!(
+                "DCP size {dcp} does not divide TP size {tp}; it shares out the tokens among the \
+                 TP ranks, and adds none"
+            )));
+        }
+        if interleave == 0 {
+            return Err(Error::config("the interleave is 0, and must be at least 1"));
         }
         let sizes = [self.tokens_per_block, self.tokens_per_kernel_block];
         match sizes.into_iter().flatten().find(|size| !(1..=MAX_BLOCK_TOKENS).contains(size)) {

@@ -9,7 +9,7 @@ use super::page::{Page, pages};
 use super::placement::{Placement, place};
 use super::{Arrangement, Model};
 use crate::Error;
-use crate::layout::{Group, Layout};
+use crate::layout::{Group, Layout, Slice};
 use crate::memory::{Cache, Region};
 
 /// A model's cache, spread over the ranks of a prefill or a decode instance.
@@ -63,9 +63,10 @@ impl Deployment {
         self.arrangement.tp * self.arrangement.pp
     }
 
-    /// Tokens in a block of the first group, which is full attention if the model has any.
+    /// Tokens in a block of the first group, which is full attention if the model has any,
+    /// over all the ranks that share them.
     pub fn tokens_per_block(&self) -> u32 {
-        self.groups[0].tokens_per_block
+        self.groups[0].tokens_per_entry()
     }
 
     /// The memory that one block of the pool takes on `rank`, with padding; 0 for no such rank.
@@ -89,8 +90,9 @@ impl Deployment {
         }
         let Placement { parts, block_bytes } = self.place(rank, blocks)?;
         let group = |(group, parts): (&CacheGroup, _)| {
-            let mut group = Group::new(group.kind, group.tokens_per_block, blocks, parts);
-            group.null_block = self.null_block();
+            let slice = Slice { rank: rank % group.slice.ranks, ..group.slice };
+            let mut group = Group::new(group.kind, group.tokens_per_entry(), blocks, parts);
+            (group.null_block, group.slice) = (self.null_block(), slice);
             group
         };
         let groups = self.groups.iter().zip(parts).map(group).collect();

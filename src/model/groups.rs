@@ -4,7 +4,7 @@ use super::Arrangement;
 use super::arrangement::MAX_BLOCK_TOKENS;
 use super::store::{Form, Geometry, Packing, Rows, Store};
 use crate::Error;
-use crate::layout::GroupKind;
+use crate::layout::{GroupKind, Slice};
 
 /// Beside a state, vLLM makes a block of latents a multiple of this, as its decode kernels need.
 const LATENT_BLOCK_MULTIPLE: u32 = 128;
@@ -13,6 +13,9 @@ const LATENT_BLOCK_MULTIPLE: u32 = 128;
 #[derive(Clone, Debug)]
 pub(super) struct CacheGroup {
     pub kind: GroupKind,
+    /// That of rank 0.
+    pub slice: Slice,
+    /// On one rank.
     pub tokens_per_block: u32,
     pub tokens_per_kernel_block: u32,
     /// Each with the number of its layer, in order.
@@ -34,14 +37,21 @@ pub(super) fn groups(geometry: &Geometry, at: &Arrangement) -> Result<Vec<CacheG
         let first = &class[0][0].1;
         let (tokens_per_block, tokens_per_kernel_block) = sizes.of(first, unit_bytes);
         let count = class.len().div_ceil(classes[0].len());
+        let slice = match first.kind {
+            GroupKind::Full if at.dcp > 1 => {
+                Slice { rank: 0, ranks: at.dcp, interleave: at.interleave }
+            }
+            _ => Slice::WHOLE,
+        };
         groups.extend((0..count).map(|nth| CacheGroup {
             kind: first.kind,
+            slice,
             tokens_per_block,
             tokens_per_kernel_block,
             stores: class.iter().skip(nth).step_by(count).flatten().cloned().collect(),
         }));
     }
-    groups.iter().try_for_each(CacheGroup::check)?;
+    groups.iter().try_for_each(|group| group.check(at.tp))?;
     Ok(groups)
 }
 
@@ -154,15 +164,34 @@ fn is_key_value(store: &Store) -> bool {
 }
 
 impl CacheGroup {
-    fn check(&self) -> Result<(), Error> {
+    /// The request's tokens that one entry of a table stands for.
+    pub fn tokens_per_entry(&self) -> u32 {
+        self.tokens_per_block * self.slice.ranks
+    }
+
+    fn check(&self, tp: u32) -> Result<(), Error> {
         let (block, kernel) = (self.tokens_per_block, self.tokens_per_kernel_block);
         if !block.is_multiple_of(kernel) {
             return Err(Error::config(format!(
                 "a block of {block} tokens is not a whole number of kernel blocks of {kernel}"
             )));
         }
+        let Slice { ranks, interleave, .. } = self.slice;
+        if !block.is_multiple_of(interleave) {
+            return Err(Error::config(format!(
+                "an interleave of {interleave} does not divide a block of {block} tokens"
+            )));
+        }
         for (layer, store) in &self.stores {
             let Form::Rows(rows) = store.form else { continue };
+            if ranks > 1 && !tp.is_multiple_of(rows.heads.saturating_mul(ranks)) {
+                return Err(Error::config(format!(
+                    "layer {layer} has {0} KV heads, and only ranks with the same head share out \
+                     its tokens; DCP size {ranks} needs a TP size that is a multiple of {0} x \
+                     {ranks}, not {tp}",
+                    rows.heads
+                )));
+            }
             if !kernel.is_multiple_of(rows.tokens_per_row) {
                 return Err(Error::config(format!(
                     "layer {layer} keeps a row for each {0} tokens, so the block size must be a \

@@ -61,7 +61,8 @@ impl CacheGroup {
             GroupKind::State => 1,
             _ => tokens,
         };
-        tokens.saturating_sub(kept) / self.tokens_per_block..tokens.div_ceil(self.tokens_per_block)
+        let size = self.tokens_per_entry();
+        tokens.saturating_sub(kept) / size..tokens.div_ceil(size)
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::PatternError;
 use crate::Error;
-use crate::layout::{BlockId, Group, GroupKind, Part, Wanted};
+use crate::layout::{BlockId, Group, GroupKind, Part, Slice, Wanted};
 use crate::memory::{Cache, Region};
 
 /// A stretch ends once it is this long, so that its buffers stay in the processor's cache.
@@ -136,15 +136,21 @@ fn cells(
         return heads.into_iter().try_for_each(|head| at(0, head, tokens.end - 1));
     }
 
-    let (cell_tokens, kernel_tokens) =
-        (part.tokens_per_cell, group.tokens_per_block / part.kernel_blocks);
+    // From here on, tokens are numbered as the rank keeps them.
+    let (slice, cell_tokens) = (group.slice, part.tokens_per_cell);
+    let tokens = own_before(slice, tokens.start)..own_before(slice, tokens.end);
+    if tokens.is_empty() {
+        return Ok(());
+    }
+    let kernel_tokens = group.own_tokens_per_block() / part.kernel_blocks;
     for kernel in tokens.start / kernel_tokens..tokens.end.div_ceil(kernel_tokens) {
         let first = kernel * kernel_tokens;
         let cells = tokens.start.saturating_sub(first) / cell_tokens
             ..(tokens.end - first).min(kernel_tokens).div_ceil(cell_tokens);
         let kernel_offset = u64::from(kernel % part.kernel_blocks) * strides.kernel_block;
         let mut at = |head, cell: u32| {
-            at(kernel_offset + u64::from(cell) * strides.token, head, first + cell * cell_tokens)
+            let token = position(slice, first + cell * cell_tokens);
+            at(kernel_offset + u64::from(cell) * strides.token, head, token)
         };
         // In the order of memory, which makes long stretches.
         if strides.token < strides.shard {
@@ -156,4 +162,16 @@ fn cells(
         }
     }
     Ok(())
+}
+
+/// How many of the tokens before `position` the rank holds.
+fn own_before(Slice { rank, ranks, interleave }: Slice, position: u32) -> u32 {
+    let turn = position / interleave;
+    let begun = if turn % ranks == rank { position % interleave } else { 0 };
+    turn.saturating_sub(rank).div_ceil(ranks) * interleave + begun
+}
+
+/// Where in the request the rank's token number `own` stands.
+fn position(Slice { rank, ranks, interleave }: Slice, own: u32) -> u32 {
+    (own / interleave * ranks + rank) * interleave + own % interleave
 }

@@ -50,6 +50,18 @@ fn any_model_moves_between_unlike_instances() {
 }
 
 #[test]
+fn tokens_are_shared_out_anew_on_each_transport_also_when_streamed() {
+    for flags in ["--transport=shm --tokens=2", "--transport=tcp --tokens=70 --stream"] {
+        let args = "bench --model deepseek-v3 --prefill-tp 2 --prefill-dcp 2 \
+                    --prefill-interleave 8 --decode-tp 3 --decode-dcp 3 --rounds 1 --json";
+        let result =
+            kvferry(&Vec::from_iter(args.split_whitespace())).args(flags.split(' ')).json();
+        let bytes = result["tokens"].as_u64().unwrap() * 61 * 1152;
+        assert_eq!((&result["bytes"], &result["verified"]), (&bytes.into(), &true.into()));
+    }
+}
+
+#[test]
 fn a_streamed_pull_is_verified_and_reported_beside_the_whole() {
     for flags in [
         "--workload=short --pool-blocks=16 --transport=tcp",

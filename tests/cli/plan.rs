@@ -57,6 +57,18 @@ fn tp_sizes_need_not_be_multiples_of_each_other() {
 }
 
 #[test]
+fn under_context_parallelism_each_rank_reads_its_own_tokens_from_those_that_have_them() {
+    let flags = "--prefill-tp 2 --prefill-dcp 2 --prefill-interleave 4 \
+                 --decode-tp 2 --decode-dcp 2 --tokens 9";
+    let token = 61 * 1152;
+    assert_eq!(
+        sources("deepseek-v3", flags),
+        json!([[[0, 3 * token], [1, 2 * token]], [[0, 2 * token], [1, 2 * token]]])
+    );
+    assert!(plan("deepseek-v3", flags).succeeds().contains("TP2 PP1 DCP2, interleave 4"));
+}
+
+#[test]
 fn a_latent_cache_is_read_once_from_each_stage_and_readers_spread() {
     let flags = "--kv-dtype FP8 --prefill-tp 4 --prefill-pp 2 --decode-tp 2 --tokens 100";
     let [first, second] = [31, 30].map(|layers| layers * 100 * (656 + 132));

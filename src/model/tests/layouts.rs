@@ -89,6 +89,23 @@ fn every_kind_of_model_passes_from_and_to_every_order() {
 }
 
 #[test]
+fn every_kind_of_model_passes_between_ranks_that_share_out_its_tokens() {
+    let [dense, windowed, sparse, compressed, mamba, delta_net] = tiny_models();
+    let shared = |tp, dcp, interleave| Arrangement { dcp, interleave, ..Arrangement::tp(tp) };
+    for (model, one, other) in [
+        (&dense, shared(8, 2, 4), shared(16, 4, 1)),
+        (&windowed, shared(1, 1, 1), shared(8, 2, 1)),
+        (&sparse, Arrangement { pp: 2, ..shared(4, 4, 16) }, shared(6, 3, 1)),
+        (&compressed, shared(2, 2, 1), shared(4, 2, 1)),
+        (&mamba, shared(1, 1, 1), shared(4, 2, 1)),
+        (&delta_net, shared(4, 2, 8), shared(4, 2, 1)),
+    ] {
+        hand_over(model, one, other, 3);
+        hand_over(model, other, one, 531);
+    }
+}
+
+#[test]
 fn each_order_has_its_axes_in_the_order_of_its_name() {
     let model = preset("qwen2.5-7b", None);
     for order in AxisOrder::value_variants() {
@@ -176,6 +193,11 @@ fn an_arrangement_that_does_not_suit_the_model_is_refused_by_name() {
         ("nemotron-3-nano-30b", tp(128), "the 64 Mamba heads"),
         ("llama-3.1-8b", tp(0), "from 1 to 256 ranks"),
         ("llama-3.1-8b", Arrangement { pp: 33, ..tp(1) }, "stage 32 of 33"),
+        ("deepseek-v3", Arrangement { dcp: 4, ..tp(2) }, "DCP size 4 does not divide TP size 2"),
+        ("deepseek-v3", Arrangement { dcp: 0, ..tp(2) }, "DCP size 0"),
+        ("deepseek-v3", Arrangement { dcp: 2, interleave: 3, ..tp(2) }, "interleave of 3"),
+        ("deepseek-v3", Arrangement { dcp: 2, interleave: 0, ..tp(2) }, "interleave is 0"),
+        ("llama-3.1-8b", Arrangement { dcp: 2, ..tp(8) }, "a multiple of 8 x 2, not 8"),
         ("llama-3.1-8b", blocks(0, None), "tokens, not 0"),
         ("llama-3.1-8b", blocks(24, Some(16)), "kernel blocks of 16"),
         ("deepseek-v4-flash", blocks(64, None), "a multiple of 128, not 64"),
