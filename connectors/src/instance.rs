@@ -15,17 +15,28 @@ pub struct GroupShape {
     pub tokens_per_block: u32,
     /// The id that stands for "no block" in a table, if the host has one.
     pub null_block: Option<BlockId>,
+    /// Whether a window is the chunk of the next token, so that it reaches back only to a multiple
+    /// of one more than its length.
+    pub is_chunked: bool,
+    /// Whether the host makes do without it after a prefix hit, as it does with a ring that is empty
+    /// at a block's end, or a window that it computes again. A transfer brings it, and no store does.
+    pub is_rebuilt: bool,
 }
 
 impl GroupShape {
     /// A group with no null block.
     pub fn new(kind: GroupKind, tokens_per_block: u32) -> Self {
-        Self { kind, tokens_per_block, null_block: None }
+        Self { kind, tokens_per_block, null_block: None, is_chunked: false, is_rebuilt: false }
     }
 
     fn of(group: &Group) -> Self {
         let Group { kind, tokens_per_block, null_block, .. } = *group;
-        Self { kind, tokens_per_block, null_block }
+        Self { null_block, ..Self::new(kind, tokens_per_block) }
+    }
+
+    /// Whether a layout's group is this one, as far as a layout says.
+    fn describes(&self, group: &Group) -> bool {
+        Self { is_chunked: false, is_rebuilt: false, ..*self } == Self::of(group)
     }
 
     pub(crate) fn is_full(&self) -> bool {
@@ -34,6 +45,18 @@ impl GroupShape {
 
     pub(crate) fn is_window(&self) -> bool {
         matches!(self.kind, GroupKind::Window { .. })
+    }
+
+    /// The first token whose KV a step that starts at token `at` reads.
+    pub(crate) fn first_read(&self, at: u32) -> u32 {
+        match self.kind {
+            GroupKind::Full => 0,
+            GroupKind::Window { tokens } if self.is_chunked => {
+                round_down(at, tokens.saturating_add(1))
+            }
+            GroupKind::Window { tokens } => at.saturating_sub(tokens),
+            _ => at.saturating_sub(1),
+        }
     }
 
     /// A table without the blocks, such as speculative ones, that lie past `tokens`.
@@ -93,12 +116,12 @@ impl Instance {
     }
 
     /// The token from which a [`Supply`](crate::Supply) counts, given a hit per group: the
-    /// shortest among the full-attention groups, or among all if there are none.
+    /// shortest among the full-attention groups, or else among all that are not rebuilt.
     pub fn first_token(&self, have: &[u32]) -> u32 {
         let shortest = |only_full: bool| {
             let groups = self.groups.iter().enumerate();
             groups
-                .filter(|(_, group)| group.is_full() || !only_full)
+                .filter(|(_, group)| if only_full { group.is_full() } else { !group.is_rebuilt })
                 .map(|(i, _)| hit(have, i))
                 .min()
         };
@@ -113,6 +136,8 @@ impl Instance {
             let tokens = match group.kind {
                 GroupKind::Full => have.min(end)..end,
                 _ if !allocation.ends_load => end..end,
+                // No hit has any of it.
+                _ if group.is_rebuilt => 0..if allocation.tokens > 0 { end } else { 0 },
                 // What a deeper hit holds of a window or a state is of no use at `end`.
                 _ if have > end => 0..end,
                 _ => have..end,
@@ -135,10 +160,23 @@ impl Instance {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
+        for (index, group) in self.groups.iter().enumerate() {
+            if group.is_chunked && !group.is_window() {
+                return Err(Error::config(format!(
+                    "group {index} is chunked, so it needs a window"
+                )));
+            } else if group.is_rebuilt && group.is_full() {
+                return Err(Error::config(format!(
+                    "group {index} is rebuilt after a hit, so it must be a window or a state"
+                )));
+            }
+        }
         let wrong = if self.ranks == 0 {
             "has no ranks"
         } else if self.groups.is_empty() {
             "has no cache groups"
+        } else if self.groups.iter().all(|group| group.is_rebuilt) {
+            "has no group that a prefix hit restores"
         } else if self.groups.iter().any(|group| group.tokens_per_block == 0) {
             "has a group with blocks of 0 tokens"
         } else if self.hash_tokens == 0 {
@@ -158,10 +196,11 @@ impl Instance {
     }
 
     pub(crate) fn check_layout(&self, layout: &Layout) -> Result<(), Error> {
-        let groups: Vec<_> = layout.groups.iter().map(GroupShape::of).collect();
-        if groups == self.groups {
+        let mut pairs = self.groups.iter().zip(&layout.groups);
+        if self.groups.len() == layout.groups.len() && pairs.all(|(ours, it)| ours.describes(it)) {
             return Ok(());
         }
+        let groups: Vec<_> = layout.groups.iter().map(GroupShape::of).collect();
         Err(Error::config(format!(
             "the cache has the groups {groups:?}, but the connector was started for {:?}",
             self.groups

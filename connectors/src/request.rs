@@ -102,18 +102,26 @@ pub struct Supply {
     /// Tokens that it has for the full-attention groups, never fewer. More are of use when another
     /// connector supplies the rest.
     pub prefix_tokens: u32,
+    /// Whether the load leaves the [rebuilt](crate::GroupShape::is_rebuilt) groups to the host.
+    pub needs_rebuild: bool,
 }
 
 impl Supply {
     /// This many tokens of every group.
     pub fn new(tokens: u32) -> Self {
-        Self { tokens, prefix_tokens: tokens }
+        Self { tokens, prefix_tokens: tokens, needs_rebuild: false }
     }
 
     /// The same, with the full-attention groups reaching to `prefix_tokens`.
     #[must_use]
     pub fn with_prefix(self, prefix_tokens: u32) -> Self {
         Self { prefix_tokens: prefix_tokens.max(self.tokens), ..self }
+    }
+
+    /// The same, saying whether the host must rebuild groups after it.
+    #[must_use]
+    pub fn needing_rebuild(self, needs_rebuild: bool) -> Self {
+        Self { needs_rebuild: needs_rebuild && self.tokens > 0, ..self }
     }
 }
 

@@ -141,8 +141,11 @@ impl SchedulerSide for MultiScheduler {
             let child = shares.len() - 1;
             shares[child] = self.ask(child, request, host_has, usable)?;
         }
-        let supply = Supply::new(furthest(&shares, Share::end))
-            .with_prefix(furthest(&shares, Share::prefix_end));
+        let end = furthest(&shares, Share::end);
+        let last = shares.iter().find(|share| share.end() == end);
+        let supply = Supply::new(end)
+            .with_prefix(furthest(&shares, Share::prefix_end))
+            .needing_rebuild(last.is_some_and(|last| last.supply.needs_rebuild));
         self.shares.insert(request.id().into(), shares);
         Some(supply)
     }

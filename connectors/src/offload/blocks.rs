@@ -53,7 +53,7 @@ impl Hash for Key {
 pub(super) struct Chain<'a> {
     instance: &'a Instance,
     hashes: &'a [Digest],
-    /// A hit ends where a block of every group does, and a hash.
+    /// A hit ends where a block of every group but a ring does, and a hash.
     hit_tokens: u32,
 }
 
@@ -72,7 +72,9 @@ pub(super) struct Computed {
 
 impl<'a> Chain<'a> {
     pub fn new(instance: &'a Instance, hashes: &'a [Digest]) -> Self {
-        let blocks = instance.groups.iter().map(|group| group.tokens_per_block);
+        let is_ring = |group: &GroupShape| group.is_rebuilt && group.kind == GroupKind::State;
+        let groups = instance.groups.iter().filter(|group| !is_ring(group));
+        let blocks = groups.map(|group| group.tokens_per_block);
         Self { instance, hashes, hit_tokens: common_multiple(blocks.chain([instance.hash_tokens])) }
     }
 
@@ -109,8 +111,10 @@ impl<'a> Chain<'a> {
         (position + 1).saturating_mul(self.instance.groups[group].tokens_per_block)
     }
 
+    /// `None` for a block that no store keeps.
     pub fn key(&self, group: usize, position: u32) -> Option<Key> {
-        let hash = self.hash_at(self.end_token(group, position))?;
+        let is_kept = !self.instance.groups[group].is_rebuilt;
+        let hash = self.hash_at(self.end_token(group, position)).filter(|_| is_kept)?;
         Some(Key { hash, group, position, floats: self.instance.tables_float })
     }
 
@@ -161,9 +165,11 @@ impl<'a> Chain<'a> {
         let shape = self.instance.groups[group];
         let start = match shape.kind {
             _ if tokens.is_empty() => return Some(0..0),
-            GroupKind::Full => tokens.start,
-            GroupKind::Window { tokens: window } => {
-                tokens.start.max(tokens.end.saturating_sub(window))
+            _ if shape.is_rebuilt => {
+                return tokens.end.is_multiple_of(self.hit_tokens).then_some(0..0);
+            }
+            GroupKind::Full | GroupKind::Window { .. } => {
+                tokens.start.max(shape.first_read(tokens.end))
             }
             _ if tokens.end.is_multiple_of(shape.tokens_per_block) => tokens.end - 1,
             _ => return None,
@@ -204,6 +210,7 @@ impl<'a> Chain<'a> {
         let spare = if has_full { round_down(limit.saturating_sub(1), self.hit_tokens) } else { 0 };
         Supply::new(end.saturating_sub(start))
             .with_prefix(prefix_end.min(spare).saturating_sub(start))
+            .needing_rebuild(self.instance.groups.iter().any(|shape| shape.is_rebuilt))
     }
 
     /// The blocks of a group that end after token `from`, are whole, and could be part of a hit.
@@ -220,6 +227,11 @@ impl<'a> Chain<'a> {
             let next_hit = end.next_multiple_of(hit_tokens.into());
             match shape.kind {
                 GroupKind::Full => true,
+                GroupKind::Window { .. } if shape.is_chunked => {
+                    let next_hit = next_hit.try_into().unwrap_or(u32::MAX);
+                    let furthest = computed.first.max(computed.step_start).max(next_hit);
+                    end > shape.first_read(furthest).into()
+                }
                 GroupKind::Window { tokens } => {
                     let window = u64::from(tokens);
                     let whole = start + window > computed.first.into();
@@ -247,11 +259,14 @@ impl<'a> Chain<'a> {
     }
 
     pub fn stay(&self, key: &Key) -> Stay {
-        match self.instance.groups[key.group].kind {
+        let (shape, end) =
+            (self.instance.groups[key.group], self.end_token(key.group, key.position));
+        match shape.kind {
             GroupKind::Full => Stay::Whole,
-            GroupKind::Window { tokens } => {
-                Stay::UntilToken(self.end_token(key.group, key.position).saturating_add(tokens) - 1)
+            GroupKind::Window { tokens } if shape.is_chunked => {
+                Stay::UntilToken(shape.first_read(end - 1).saturating_add(tokens))
             }
+            GroupKind::Window { tokens } => Stay::UntilToken(end.saturating_add(tokens) - 1),
             _ => Stay::OneStep,
         }
     }

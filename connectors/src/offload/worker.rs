@@ -207,9 +207,12 @@ impl WorkerSide for OffloadWorker {
         if self.packed.is_some() {
             return Err(Error::invalid("a cache is registered already; deregister it first"));
         }
-        let layout = cache.layout();
-        self.instance.check_layout(layout)?;
-        let packings = (0..layout.groups.len()).map(|group| Packing::new(layout, group));
+        let mut layout = Layout::clone(cache.layout());
+        self.instance.check_layout(&layout)?;
+        // What no store keeps takes no room, and need not be alike on a disk or at a peer.
+        let groups = layout.groups.iter_mut().zip(&self.instance.groups);
+        groups.filter(|(_, shape)| shape.is_rebuilt).for_each(|(group, _)| group.parts.clear());
+        let packings = (0..layout.groups.len()).map(|group| Packing::new(&layout, group));
         let packings = packings.collect::<Result<Vec<_>, _>>()?;
         let block_bytes: Vec<_> = packings.iter().map(Packing::slot_bytes).collect();
         let slots = packings.iter().map(|packing| packing.slots().clone());

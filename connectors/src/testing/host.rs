@@ -30,6 +30,13 @@ struct Job {
     served: Served,
 }
 
+impl Job {
+    /// Whether its hit ends in the host's cache or in a store, neither of which has a rebuilt group.
+    fn rebuilds(&self) -> bool {
+        self.loading_from.last().is_none_or(|source| source.tier.is_some())
+    }
+}
+
 /// Schedules requests, drives a connector's two sides in one process, and panics at a wrong byte,
 /// at a write to a free block and at a completion that it does not wait for.
 pub struct Host {
@@ -314,6 +321,9 @@ impl Host {
         self.pool.extend(&mut job.tables, job.computed..job.computed, self.setup.lookahead_tokens);
         job.loading_from = self.scheduler.allocated(prompt, Allocation::new(&job.tables, tokens));
         assert_eq!(job.loading_from.iter().map(|source| source.tokens).sum::<u32>(), tokens);
+        if tokens == supply.tokens && instance.groups.iter().any(|group| group.is_rebuilt) {
+            assert_eq!(supply.needs_rebuild, tokens > 0 && job.rebuilds(), "{supply:?}");
+        }
         job.stage = if tokens > 0 { Stage::Loading } else { Stage::Running };
         true
     }
@@ -322,7 +332,10 @@ impl Host {
         let end = job.computed;
         for (group, shape) in self.setup.instance.groups.iter().enumerate() {
             let have = hit(&job.prompt.have, group);
-            if shape.is_full() || have == end || (shape.is_window() && have < end) {
+            if shape.is_rebuilt {
+                let rebuilt = if job.rebuilds() { end } else { 0 };
+                self.pool.context(Access::Write, &job.prompt, &job.tables, group, rebuilt);
+            } else if shape.is_full() || have == end || (shape.is_window() && have < end) {
                 self.pool.context(Access::Write, &job.prompt, &job.tables, group, have.min(end));
             }
         }

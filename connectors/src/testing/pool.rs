@@ -240,6 +240,7 @@ pub(super) fn layer_name(group: usize) -> String {
 fn live(group: GroupShape, at: u32) -> Range<u32> {
     match group.kind {
         GroupKind::Full => 0..at,
+        GroupKind::Window { tokens } if group.is_chunked => at - at % (tokens + 1)..at,
         GroupKind::Window { tokens } => at.saturating_sub(tokens)..at,
         _ => at.saturating_sub(1)..at,
     }

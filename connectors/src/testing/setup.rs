@@ -35,7 +35,10 @@ impl Setup {
     /// A host of `ranks` whose groups have these kinds and tokens per block.
     pub fn new(ranks: u32, groups: &[(GroupKind, u32)]) -> Self {
         let null_block = Some(NULL_BLOCK);
-        let shape = |&(kind, tokens_per_block)| GroupShape { kind, tokens_per_block, null_block };
+        let shape = |&(kind, tokens_per_block)| GroupShape {
+            null_block,
+            ..GroupShape::new(kind, tokens_per_block)
+        };
         let instance = Instance::new(ranks, groups.iter().map(shape).collect());
         let device_lag = Duration::from_micros(200);
         Self {

@@ -7,8 +7,9 @@ use fastrand::Rng;
 use kvferry_engine::Fingerprint;
 use kvferry_engine::layout::GroupKind;
 
+use super::pool::NULL_BLOCK;
 use super::{Host, Prompt, Setup};
-use crate::{Connector, Outcome, Params, Tier};
+use crate::{Connector, GroupShape, Instance, Outcome, Params, Tier};
 
 const REQUESTS: u32 = 40;
 /// In tokens, so that a next turn fits the smallest cache.
@@ -117,10 +118,16 @@ fn run(seed: u64, connectors: [&dyn Connector; 2], fingerprint: Option<&Fingerpr
     summary
 }
 
-fn kinds(random: &mut Rng) -> Vec<GroupKind> {
-    let (full, state) = (GroupKind::Full, GroupKind::State);
-    let window = GroupKind::Window { tokens: random.u32(1..40) };
-    let choices: [&[_]; 7] = [
+/// Groups whose block size is left to each host, unless it is set.
+fn kinds(random: &mut Rng) -> Vec<GroupShape> {
+    let of = |kind| GroupShape { null_block: Some(NULL_BLOCK), ..GroupShape::new(kind, 0) };
+    let (full, state) = (of(GroupKind::Full), of(GroupKind::State));
+    let window = of(GroupKind::Window { tokens: random.u32(1..40) });
+    let chunk = of(GroupKind::Window { tokens: 16 * random.u32(1..4) - 1 });
+    let chunked = GroupShape { is_chunked: true, ..chunk };
+    let replayed = GroupShape { is_rebuilt: true, ..window };
+    let ring = GroupShape { is_rebuilt: true, tokens_per_block: 1 << 31, ..state };
+    let choices: [&[_]; 11] = [
         &[full],
         &[full, full],
         &[full, window],
@@ -128,13 +135,22 @@ fn kinds(random: &mut Rng) -> Vec<GroupKind> {
         &[window, full, state],
         &[window],
         &[state],
+        &[chunked, full],
+        &[full, replayed],
+        &[ring, full, replayed],
+        &[state, ring, chunked],
     ];
     choices[random.usize(..choices.len())].into()
 }
 
-fn setup(random: &mut Rng, kinds: &[GroupKind]) -> Setup {
-    let groups: Vec<_> = kinds.iter().map(|&kind| (kind, 4 << random.u32(..3))).collect();
-    let mut setup = Setup::new(1 << random.u32(..2), &groups);
+fn setup(random: &mut Rng, kinds: &[GroupShape]) -> Setup {
+    let sized = |&shape: &GroupShape| match shape.tokens_per_block {
+        0 => GroupShape { tokens_per_block: 4 << random.u32(..3), ..shape },
+        _ => shape,
+    };
+    let groups = kinds.iter().map(sized).collect();
+    let mut setup = Setup::dense(1 << random.u32(..2));
+    setup.instance = Instance::new(setup.instance.ranks, groups);
     setup.instance.hash_tokens = 4 << random.u32(..4);
     setup.instance.elastic = random.u8(..6) == 0;
     setup.instance.zeroes_before_step = random.u8(..3) == 0;

@@ -2,6 +2,7 @@
 
 mod back;
 mod batches;
+mod chunks;
 mod config;
 mod conformance;
 mod disk;
@@ -14,6 +15,7 @@ mod offload;
 mod once;
 mod peers;
 mod push;
+mod rebuilt;
 mod scripted;
 mod simulation;
 mod single_group;

@@ -119,7 +119,9 @@ impl Edition {
         check_hashing(hashing(ours), hashing(theirs))?;
         let recipes = (0..ours.groups.len()).map(|group| Recipe::new(shape, group, theirs));
         let recipes: Vec<_> = recipes.collect();
-        if let Some(Err(error)) = recipes.first().filter(|_| recipes.iter().all(Result::is_err)) {
+        let kept = recipes.iter().zip(&ours.groups).filter(|(_, group)| !group.pieces.is_empty());
+        let mut kept = kept.map(|(recipe, _)| recipe);
+        if let Some(Err(error)) = kept.next().filter(|_| kept.all(Result::is_err)) {
             return Err(error.to_string());
         }
         Ok(Self { digest, description, recipes: recipes.into_iter().map(Result::ok).collect() })
