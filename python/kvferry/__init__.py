@@ -36,7 +36,7 @@ from kvferry._events import (
     Pulled,
     Released,
 )
-from kvferry._layout import Attention, Group, Layer, State, Wanted
+from kvferry._layout import Attention, Group, Layer, Slice, State, Wanted
 from kvferry._native import (
     Cache,
     Claim,
@@ -82,6 +82,7 @@ __all__ = [
     "Released",
     "Remedy",
     "Resolver",
+    "Slice",
     "SpentTicketError",
     "StaleTicketError",
     "State",

@@ -38,6 +38,11 @@ class Attention(Layer):
     """How many tokens one entry of the token axis stands for, in a compressed cache."""
     opaque: str | None = None
     """Names the packing of a page that its shape does not state. It moves whole, between equals."""
+    columns: Sequence[int] = ()
+    """How an opaque page lies: for each of these widths in turn, so many bytes of every token.
+
+    With them, its tokens can also come from ranks that have another `Slice`.
+    """
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,12 +55,25 @@ class State(Layer):
     kind = "state"
 
 
+@dataclass(frozen=True)
+class Slice:
+    """A rank's tokens under context parallelism, which it keeps in order and without gaps.
+
+    Position `p` belongs to rank `p // interleave % ranks`.
+    """
+
+    rank: int
+    ranks: int
+    interleave: int = 1
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     """Layers that share a block table."""
 
     layers: Sequence[Layer]
     tokens_per_block: int
+    """The request's tokens under one entry of the table, over all the ranks that share them."""
     _: KW_ONLY
     window: int | None = None
     """How many trailing tokens the next step reads, if not all."""
@@ -63,6 +81,8 @@ class Group:
     """Whether the group keeps one state, in the block of the last token that it has absorbed."""
     null_block: int | None = None
     """The id that stands for "no block" in a table."""
+    slice: Slice | None = None
+    """Which tokens this rank holds, if not all. Its arrays have room for only those."""
 
 
 @dataclass(frozen=True)

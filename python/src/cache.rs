@@ -2,7 +2,7 @@
 
 use kvferry::connectors::GroupShape;
 use kvferry::layout::views::{self, Layer, PackedState, Projection, Shard};
-use kvferry::layout::{Group, GroupKind, Layout};
+use kvferry::layout::{Group, GroupKind, Layout, Slice};
 use kvferry::memory::{self, Region};
 use kvferry::{Error, Role};
 use pyo3::prelude::*;
@@ -19,6 +19,15 @@ pub struct GroupSpec<'py> {
     window: Option<i64>,
     recurrent: bool,
     null_block: Option<i64>,
+    slice: Option<SliceSpec>,
+}
+
+/// A `kvferry.Slice`.
+#[derive(FromPyObject)]
+struct SliceSpec {
+    rank: i64,
+    ranks: i64,
+    interleave: i64,
 }
 
 impl GroupSpec<'_> {
@@ -34,6 +43,27 @@ impl GroupSpec<'_> {
         let mut shape = GroupShape::new(kind, setting("tokens_per_block", self.tokens_per_block)?);
         shape.null_block = self.null_block.map(|id| setting("null_block", id)).transpose()?;
         Ok(shape)
+    }
+
+    /// It has no parts yet. With no layer on this pipeline stage, no memory will bound its ids.
+    fn unbounded(&self) -> PyResult<Group> {
+        let shape = self.shape()?;
+        let mut group = Group::new(shape.kind, shape.tokens_per_block, u32::MAX, Vec::new());
+        group.null_block = shape.null_block;
+        if let Some(SliceSpec { rank, ranks, interleave }) = self.slice {
+            group.slice = Slice {
+                rank: setting("the slice's rank", rank)?,
+                ranks: setting("the slice's ranks", ranks)?,
+                interleave: setting("the slice's interleave", interleave)?,
+            };
+            // The layers would otherwise be blamed for not fitting a share of nothing.
+            if rank >= ranks {
+                let message =
+                    format!("the slice's rank is {rank}; it must be below ranks, {ranks}");
+                return Err(raise(Error::config(message)));
+            }
+        }
+        Ok(group)
     }
 }
 
@@ -51,6 +81,7 @@ struct AttentionSpec {
     dtype: Option<String>,
     tokens_per_cell: i64,
     opaque: Option<String>,
+    columns: Vec<i64>,
 }
 
 #[derive(FromPyObject)]
@@ -75,11 +106,14 @@ fn layer(
         .map_err(|cause| raise(Error::config(format!("`{name}`: {cause}"))))?;
     let layer = match (kind.as_str(), group.kind == GroupKind::State) {
         ("attention", false) => {
-            let AttentionSpec { dtype, tokens_per_cell, opaque } = object.extract()?;
+            let AttentionSpec { dtype, tokens_per_cell, opaque, columns } = object.extract()?;
+            let columns = columns.into_iter().map(|bytes| setting("columns", bytes));
+            let columns = columns.collect::<PyResult<Vec<u32>>>()?;
             array.view.dtype = dtype.unwrap_or(array.view.dtype);
-            let mut layer = views::Attention::new(group.tokens_per_block);
+            let mut layer = views::Attention::new(group.own_tokens_per_block());
             layer.tokens_per_cell = setting("tokens_per_cell", tokens_per_cell)?;
             layer.opaque = opaque.as_deref();
+            layer.columns = &columns;
             Layer::attention(&name, &array.view, shard, &layer)
         }
         ("state", true) => Layer::state(&name, &array.view, shard),
@@ -160,15 +194,8 @@ impl Cache {
             let message = format!("tp_rank is {rank}; it must be below tp_size, {size}");
             return Err(raise(Error::config(message)));
         }
-        // A group with no layer on this pipeline stage has no memory to bound its ids.
-        let unbounded = |spec: &GroupSpec| {
-            let shape = spec.shape()?;
-            let mut group = Group::new(shape.kind, shape.tokens_per_block, u32::MAX, Vec::new());
-            group.null_block = shape.null_block;
-            Ok(group)
-        };
         let specs = groups;
-        let mut groups = specs.iter().map(unbounded).collect::<PyResult<Vec<_>>>()?;
+        let mut groups = specs.iter().map(GroupSpec::unbounded).collect::<PyResult<Vec<_>>>()?;
 
         let (mut layers, mut arrays) = (Vec::new(), Vec::new());
         for (index, spec) in specs.iter().enumerate() {

@@ -205,7 +205,8 @@ class Rank:
         blocks, slots = torch.tensor(table)[own // group.block_size], own % group.block_size
         is_new = positions >= start
         if cache.dtype == torch.uint8 and isinstance(spec, MLAAttentionSpec):
-            return sparse.attend(cache, spec, values, blocks, slots, is_new)
+            sparse.attend(cache, spec, values, blocks, slots, is_new)
+            return
         heads = torch.zeros(1) if isinstance(spec, MLAAttentionSpec) else self.mine(HEADS)
         cells = (values[:, None] + heads / 2)[..., None].expand(-1, -1, cache.shape[3])
         chunked = group.manager_cls is ChunkedLocalAttentionManager

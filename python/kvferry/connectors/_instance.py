@@ -13,7 +13,7 @@ class Instance:
     groups: Sequence[Group]
     """The cache's groups, in the order of the block tables. Their layers are left out."""
     ranks: int
-    """How many ranks, over tensor and pipeline parallelism."""
+    """How many ranks, over tensor, context and pipeline parallelism."""
     hash_tokens: int
     """Tokens under one block hash. By default those of the smallest block."""
     hashing: str

@@ -101,13 +101,15 @@ def _attention(config: VllmConfig, name: str, spec: AttentionSpec, tensor: torch
     dtype = str(spec.dtype).removeprefix("torch.")
     if spec.kv_quant_mode != KVQuantMode.NONE:
         dtype = re.sub("^fp8$", "fp8_e4m3", config.cache_config.cache_dtype)
+    packing = _packing(config, name, spec, tensor)
     return Attention(
         name,
         tensor,
         replicas=max(1, tp_size // shards),
         dtype=dtype,
         tokens_per_cell=spec.tokens_per_state,
-        opaque=_packing(config, name, spec, tensor),
+        opaque=packing,
+        columns=_columns(packing, spec),
     )
 
 
@@ -147,6 +149,20 @@ def _packing(
             return f"{backend} with linear V scales"
         return backend
     return None
+
+
+def _columns(packing: str | None, spec: AttentionSpec) -> list[int]:
+    """How the pages of the sparse MLA models lie. Nothing is said of any other packing."""
+    # DeepSeek-V4 has other pages under the names of these cache types.
+    if not isinstance(spec, MLAAttentionSpec) or spec.model_version or spec.dtype != torch.uint8:
+        return []
+    match packing, spec.cache_dtype_str, spec.state_content_size_bytes:
+        case (str(), "fp8_ds_mla", 656 as row) | (str(), "nvfp4_ds_mla", 352 as row):
+            return [row]
+        # Every row's key, of 128 values in fp8 or in fp4, and then every row's scales.
+        case "DEEPSEEK_V32_INDEXER" | "HYV4_FLASH_INDEXPOOL", _, (132 | 68) as row:
+            return [row - 4, 4]
+    return []
 
 
 def _mamba(config: VllmConfig, name: str, spec: MambaSpec, tensor: torch.Tensor) -> Layer:

@@ -8,13 +8,14 @@ from pathlib import PurePath
 import torch
 from vllm.config import VllmConfig
 from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
-from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size, resolve_none_hash_seed
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
-from kvferry import Cache, connectors
+from kvferry import Cache, Group, Slice, connectors
 from kvferry.vllm.groups import translate_group
 from kvferry.vllm.layers import translate_layers
-from kvferry.vllm.settings import Settings, config_error
+from kvferry.vllm.parallel import Coordinates, count_ranks
+from kvferry.vllm.settings import Settings
 
 # Cache types whose pages are what their shape says, and so move between any two layouts.
 _PLAIN_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
@@ -25,11 +26,8 @@ class Instance(connectors.Instance):
 
     def __init__(self, config: VllmConfig, cache: KVCacheConfig, settings: Settings) -> None:
         parallel = config.parallel_config
-        for name in ("decode_context_parallel_size", "prefill_context_parallel_size"):
-            if getattr(parallel, name) > 1:
-                raise config_error(f"context parallelism is not supported yet; set {name} to 1")
-        self.ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-        self.groups = [translate_group(group) for group in cache.transfer_groups]
+        self.ranks = count_ranks(parallel)
+        self.groups = [_over_all_ranks(config, group) for group in cache.transfer_groups]
         self.hash_tokens = cache.hash_block_size or config.cache_config.block_size
         self.hashing = _hashing(config)
         self.elastic = settings.elastic
@@ -50,6 +48,12 @@ class Instance(connectors.Instance):
             (moves_state and any(group.recurrent for group in self.groups))
             or (self.stops_short and config.num_reprefillable_tokens)
         )
+
+
+def _over_all_ranks(config: VllmConfig, group: KVCacheGroup) -> Group:
+    """vLLM's block size counts one rank's tokens, and a table's entry is a block on every rank."""
+    tokens = resolve_dcp_kv_block_size(group, config.parallel_config.decode_context_parallel_size)
+    return replace(translate_group(group), tokens_per_block=tokens)
 
 
 def _hashing(config: VllmConfig) -> str:
@@ -82,17 +86,27 @@ def describe(
     cache: KVCacheConfig,
     settings: Settings,
     tensors: dict[str, torch.Tensor],
-    tp_rank: int,
+    coordinates: Coordinates,
 ) -> Cache:
+    parallel = config.parallel_config
+    own_tokens = Slice(
+        coordinates.dcp_rank,
+        parallel.decode_context_parallel_size,
+        parallel.cp_kv_cache_interleave_size,
+    )
     groups = [
-        replace(translate_group(group), layers=translate_layers(config, group, tensors))
+        replace(
+            _over_all_ranks(config, group),
+            layers=translate_layers(config, group, tensors),
+            slice=own_tokens if group.dcp_sharded and own_tokens.ranks > 1 else None,
+        )
         for group in cache.transfer_groups
     ]
     return Cache(
         settings.model_name or _model_name(config.model_config.model),
         groups,
-        tp_rank=tp_rank,
-        tp_size=config.parallel_config.tensor_parallel_size,
+        tp_rank=coordinates.tp_rank,
+        tp_size=parallel.tensor_parallel_size,
         elastic=settings.unpinned,
     )
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorTransferResults,
@@ -11,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvferry import Cache, CudaEvent
 from kvferry.connectors import Stack
-from kvferry.vllm import layout
+from kvferry.vllm import layout, parallel
 from kvferry.vllm.messages import Reports, Step
 from kvferry.vllm.settings import Settings
 
@@ -23,10 +22,8 @@ class InRank(KVConnectorBase_V1):
     _instance: layout.Instance
 
     def _start_rank(self, stack: Stack) -> None:
-        self._tp_rank = parallel_state.get_tensor_model_parallel_rank()
-        stage = parallel_state.get_pp_group().rank_in_group
-        rank = stage * self._vllm_config.parallel_config.tensor_parallel_size + self._tp_rank
-        self._worker = stack.worker(self._instance, rank)
+        self._coordinates = parallel.own_coordinates(self._vllm_config.parallel_config)
+        self._worker = stack.worker(self._instance, self._coordinates.rank)
         self._cache: Cache | None = None
         self._registered = False
         self._cuda_device: torch.device | None = None
@@ -37,7 +34,7 @@ class InRank(KVConnectorBase_V1):
         self.unregister_kv_caches()
         self._cuda_device = next((kv.device for kv in kv_caches.values() if kv.is_cuda), None)
         self._cache = layout.describe(
-            self._vllm_config, self._kv_cache_config, self._settings, kv_caches, self._tp_rank
+            self._vllm_config, self._kv_cache_config, self._settings, kv_caches, self._coordinates
         )
         self.restore_kv_caches()
 
@@ -101,4 +98,7 @@ class InRank(KVConnectorBase_V1):
         return Reports(messages) if messages else None
 
     def get_handshake_metadata(self) -> Reports | None:
+        # vLLM files the metadata of replicas under one key, and so keeps only the last one's.
+        config = self._vllm_config.parallel_config
+        self._reports = parallel.with_those_of_replicas(config, self._reports)
         return self.build_connector_worker_meta()

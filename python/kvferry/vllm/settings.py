@@ -17,6 +17,7 @@ from kvferry._errors import of_kind
 from kvferry._native import read_vllm_config
 from kvferry.connectors import Stack
 from kvferry.vllm import _SCHEDULERS_HOST, _SIDE_CHANNEL_HOST
+from kvferry.vllm.parallel import from_rank_0
 
 
 def config_error(message: str) -> Exception:
@@ -72,7 +73,7 @@ class Settings:
             return self._read(**server)[0]
         schedulers = os.environ.get(_SCHEDULERS_HOST)
         addresses = self._read(**server, side_channel_host=schedulers)[1]["addresses"]
-        head = _from_rank_0({"node": _node(parallel), "addresses": addresses})
+        head = from_rank_0({"node": _node(parallel), "addresses": addresses})
         own = os.environ.get(_SIDE_CHANNEL_HOST, schedulers)
         return self._read(**server, side_channel_host=own, head=head)[0]
 
@@ -88,8 +89,3 @@ def _node(parallel: ParallelConfig) -> Any:
     from vllm.v1.executor.ray_utils import ray
 
     return ray.util.get_node_ip_address()
-
-
-def _from_rank_0(value: object) -> object:
-    within_stage = parallel_state.get_tp_group().broadcast_object(value)
-    return parallel_state.get_pp_group().broadcast_object(within_stage)
