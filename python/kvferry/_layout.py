@@ -28,6 +28,7 @@ class Attention(Layer):
     """A layer's KV, as a view `[blocks, heads, tokens, content]` in any stride order.
 
     If the token axis is shorter than the group's block, consecutive entries make up one block.
+    They may also have an axis of their own: `[blocks, entries, heads, tokens, content]`.
     """
 
     kind = "attention"
@@ -54,6 +55,9 @@ class State(Layer):
 
     kind = "state"
 
+    dtype: str | None = None
+    """What the two sides compare, where the array's own type does not say it all."""
+
 
 @dataclass(frozen=True)
 class Slice:
@@ -79,6 +83,10 @@ class Group:
     """How many trailing tokens the next step reads, if not all."""
     recurrent: bool = False
     """Whether the group keeps one state, in the block of the last token that it has absorbed."""
+    chunked: bool = False
+    """Whether the window reaches back only to a multiple of `window + 1`, its chunk's start."""
+    rebuilt: bool = False
+    """Whether the host does without this window or state after a prefix hit. No store keeps it."""
     null_block: int | None = None
     """The id that stands for "no block" in a table."""
     slice: Slice | None = None

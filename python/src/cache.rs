@@ -18,6 +18,8 @@ pub struct GroupSpec<'py> {
     tokens_per_block: i64,
     window: Option<i64>,
     recurrent: bool,
+    chunked: bool,
+    rebuilt: bool,
     null_block: Option<i64>,
     slice: Option<SliceSpec>,
 }
@@ -42,6 +44,7 @@ impl GroupSpec<'_> {
         };
         let mut shape = GroupShape::new(kind, setting("tokens_per_block", self.tokens_per_block)?);
         shape.null_block = self.null_block.map(|id| setting("null_block", id)).transpose()?;
+        (shape.is_chunked, shape.is_rebuilt) = (self.chunked, self.rebuilt);
         Ok(shape)
     }
 
@@ -85,6 +88,11 @@ struct AttentionSpec {
 }
 
 #[derive(FromPyObject)]
+struct StateSpec {
+    dtype: Option<String>,
+}
+
+#[derive(FromPyObject)]
 struct PackedSpec {
     /// Each state's element type, element size and shape.
     states: Vec<(String, u64, Vec<u64>)>,
@@ -116,7 +124,11 @@ fn layer(
             layer.columns = &columns;
             Layer::attention(&name, &array.view, shard, &layer)
         }
-        ("state", true) => Layer::state(&name, &array.view, shard),
+        ("state", true) => {
+            let StateSpec { dtype } = object.extract()?;
+            array.view.dtype = dtype.unwrap_or(array.view.dtype);
+            Layer::state(&name, &array.view, shard)
+        }
         ("packed", true) => {
             let spec: PackedSpec = object.extract()?;
             let state = |(dtype, item_bytes, shape)| PackedState { dtype, item_bytes, shape };

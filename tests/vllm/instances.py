@@ -3,7 +3,8 @@
 The model writes into each cell of the cache a number that depends on the tokens so far, the layer
 and the head, and checks every cell that it would attend to. Tests choose when each step runs.
 A "mamba2" layer is a "mamba" that also keeps its last whole block's state from within a step.
-A "draft" and a "draft_window" are whole on every context parallel rank. `sparse` has more kinds.
+A "draft" and a "draft_window" are whole on every context parallel rank.
+`sparse` and `kinds` have more kinds.
 """
 
 import collections
@@ -13,8 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
+import kinds
 import sparse
 import torch
+from kinds import HEAD_SIZE, HEADS, WINDOW
 from servers import MODELS, PATIENCE_SECONDS, PORTS, SERIAL
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
@@ -32,8 +35,11 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import (
     ChunkedLocalAttentionManager,
+    CircularBufferManager,
+    DFlashSlidingWindowManager,
     FullAttentionManager,
     MambaManager,
+    RSWAManager,
     SlidingWindowManager,
 )
 from vllm.v1.engine.core import EngineCore
@@ -45,7 +51,6 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
-HEADS, HEAD_SIZE, WINDOW = 2, 4, 32
 MAMBA_HEADS, MAMBA_GROUPS, CONV_ROWS = 4, 2, 3
 
 
@@ -149,8 +154,10 @@ class Rank:
         dcp_rank = pcp_rank if spans_only_pcp else (pcp_rank * self.tp + tp_rank) % dcp
         self.slice = (dcp_rank, dcp, parallel.cp_kv_cache_interleave_size)
         self.cache_config = cache_config
+        self.modules = config.compilation_config.static_forward_context
         layout = KVCacheLayout[config.cache_config.kv_cache_layout]
         self.tensors = allocate_kv_cache(cache_config, torch.device("cpu"), layout)
+        self.kernel_pages = kinds.bind_pages(self.modules, cache_config, self.tensors)
         with mock.patch.multiple(
             parallel_state,
             get_tensor_model_parallel_rank=lambda: tp_rank,
@@ -184,34 +191,49 @@ class Rank:
         """Computes a layer for every request before the next, and tells of those that attend."""
         for index, group in enumerate(self.cache_config.kv_cache_groups):
             for name, spec in group.kv_cache_specs.items():
-                for prefixes, start, tables in batch:
-                    self.forward(name, spec, group, prefixes, start, tables[index])
+                for prefixes, start, replayed, tables in batch:
+                    self.forward(name, spec, group, prefixes, start, replayed, tables[index])
                 if batch and not isinstance(spec, MambaSpec):
                     self.connector.save_kv_layer(name, self.tensors[name], None)
 
-    def forward(self, name, spec, group, prefixes, start, table):
+    def forward(self, name, spec, group, prefixes, start, replayed, table):
         values = torch.tensor(prefixes, dtype=torch.float32) + int(name.split(".")[1]) * 1e5
         if isinstance(spec, MambaSpec):
             self.recur(self.tensors[name], group, values, table, start)
+        elif group.manager_cls is CircularBufferManager:
+            (block,) = table
+            page = self.tensors[name][block]
+            kinds.turn_ring(page, self.modules[name], self.mine(HEADS), values, start)
+        elif spec.dtype == torch.bfloat16:
+            kinds.pool(self.tensors[name], values, table, start)
         else:
-            self.attend(self.tensors[name], spec, group, values, table, start)
+            self.attend(name, spec, group, values, table, start, replayed)
 
-    def attend(self, cache, spec, group, values, table, start):
+    def attend(self, name, spec, group, values, table, start, replayed):
+        """Tokens `replayed` after a hit keep their cached KV, and see no earlier window."""
         positions = torch.arange(len(values))
         if group.dcp_sharded:
             positions = dcp_local_to_global_index(positions, *self.slice)
             positions = positions[positions < len(values)]
         own, values = torch.arange(len(positions)), values[positions]
         blocks, slots = torch.tensor(table)[own // group.block_size], own % group.block_size
-        is_new = positions >= start
+        is_new = positions >= (max(start, replayed.stop) if group.prefix_cacheable else start)
+        cache, pages_apart = self.kernel_pages.get(name, (self.tensors[name], None))
+        if pages_apart:
+            blocks, slots = blocks * pages_apart + slots // cache.shape[2], slots % cache.shape[2]
         if cache.dtype == torch.uint8 and isinstance(spec, MLAAttentionSpec):
             sparse.attend(cache, spec, values, blocks, slots, is_new)
             return
-        heads = torch.zeros(1) if isinstance(spec, MLAAttentionSpec) else self.mine(HEADS)
+        is_whole = isinstance(spec, MLAAttentionSpec)
+        heads = torch.arange(spec.num_kv_heads) if is_whole else self.mine(HEADS)
         cells = (values[:, None] + heads / 2)[..., None].expand(-1, -1, cache.shape[3])
         chunked = group.manager_cls is ChunkedLocalAttentionManager
         reach = start % WINDOW if chunked else group.sliding_window_reach or start
         read = (positions >= start - reach) & ~is_new
+        if not group.prefix_cacheable:
+            read &= positions >= replayed.start
+        if group.manager_cls in (DFlashSlidingWindowManager, RSWAManager):
+            read &= blocks != 0  # These leave gaps in what a plain window would read.
         assert torch.equal(cache[blocks[read], :, slots[read]], cells[read])
         cache[blocks[is_new], :, slots[is_new]] = cells[is_new]
 
@@ -260,9 +282,8 @@ class Instance:
         ]
         per_rank = [
             {
-                f"layers.{index}.mixer": layer_config(
-                    kind, tp, block_size, self.drafts, **spec or {}
-                )
+                f"layers.{index}.mixer": kinds.layer_config(config, f"layers.{index}.mixer", kind)
+                or layer_config(kind, tp, block_size, self.drafts, **spec or {})
                 for index, kind in enumerate(layers)
                 if index * pp // len(layers) == stage
             }
@@ -373,7 +394,10 @@ class Instance:
             prefixes.append((prefixes[-1] * 31 + tokens[index]) % 65521)
             if index + 1 == len(tokens):
                 tokens.append(3 + prefixes[-1] % 500)
-        batch.append((prefixes[1:], start, self.scheduler.kv_cache_manager.get_block_ids(name)))
+        first = self.scheduler.requests[name].replay_start
+        replayed = range(first, first and first + self.scheduler.prefix_replay_tokens)
+        tables = self.scheduler.kv_cache_manager.get_block_ids(name)
+        batch.append((prefixes[1:], start, replayed, tables))
         self.computed[name] += end - start
         return tokens[known:]
 

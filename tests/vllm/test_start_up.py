@@ -105,12 +105,6 @@ def test_an_unknown_spec_is_refused(start, monkeypatch):
         start("kv_producer")
 
 
-def test_offload_is_refused_where_blocks_are_freed_a_chunk_at_a_time(start):
-    options = {"connectors": [OFFLOAD]}
-    with pytest.raises(ConfigError, match="chunked local attention cannot offload"):
-        start("kv_both", ("chunked", "full"), options=options)
-
-
 def test_offload_is_refused_where_a_state_is_written_after_its_step(start, monkeypatch):
     monkeypatch.setattr(VllmConfig, "use_replayssm_trackers", True)
     with pytest.raises(ConfigError, match="use-replayssm writes its states too late"):

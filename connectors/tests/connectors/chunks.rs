@@ -1,7 +1,7 @@
 //! Attention within chunks, in a store.
 
-use kvferry_connectors::testing::{Host, Prompt, Setup};
 use kvferry_connectors::metric;
+use kvferry_connectors::testing::{Host, Prompt, Setup};
 use kvferry_engine::layout::GroupKind;
 
 use crate::support::{offload, start};

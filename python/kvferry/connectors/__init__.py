@@ -18,6 +18,7 @@ from kvferry.connectors._results import (
     Stat,
     Stored,
     StoreEvent,
+    Supply,
     Tier,
 )
 from kvferry.connectors._tally import Tally
@@ -39,6 +40,7 @@ __all__ = [
     "Stat",
     "StoreEvent",
     "Stored",
+    "Supply",
     "Tally",
     "Tier",
     "TokenRequest",

@@ -11,6 +11,16 @@ Outcome = Literal["loaded", "load_failed", "saved"]
 
 
 @dataclass(frozen=True, slots=True)
+class Supply:
+    """What a stack can load of a request."""
+
+    tokens: int
+    """Those beyond the host's own hit."""
+    needs_rebuild: bool
+    """Whether the load leaves out the groups that are `rebuilt`, as one from a store does."""
+
+
+@dataclass(frozen=True, slots=True)
 class Source:
     """One connector's share of a load."""
 

@@ -7,15 +7,22 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
+    HiddenStateCacheSpec,
     KVCacheGroup,
     KVQuantMode,
     MambaSpec,
     MLAAttentionSpec,
 )
 
-from kvferry import Attention, Layer
+from kvferry import Attention, Layer, State
+from kvferry.vllm.settings import config_error
+
+# The back ends of indexers that every rank computes whole, though their specs do not say so.
+_REPLICATED = ("KPOOL_TAIL", "HYV4_FLASH_INDEXPOOL_TAIL", "QWEN4_EXP_QSA_INDEXER")
+_STEP5_ROW_BYTES = 1024
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -88,29 +95,53 @@ def translate_layers(
     config: VllmConfig, group: KVCacheGroup, tensors: dict[str, torch.Tensor]
 ) -> list[Layer]:
     layers: dict[int, Layer] = {}
+    is_ring = group.manager_cls is CircularBufferManager
     for name, spec in group.kv_cache_specs.items():
-        layer = _mamba if isinstance(spec, MambaSpec) else _attention
+        layer = _ring if is_ring else _mamba if isinstance(spec, MambaSpec) else _attention
         # A layer that shares another's KV has the same tensor, which moves once.
         layers.setdefault(tensors[name].data_ptr(), layer(config, name, spec, tensors[name]))
     return list(layers.values())
 
 
 def _attention(config: VllmConfig, name: str, spec: AttentionSpec, tensor: torch.Tensor) -> Layer:
-    tp_size = config.parallel_config.tensor_parallel_size
-    shards = spec.max_tp_shards or (spec.num_kv_heads == 1 and _kv_heads(config)) or tp_size
     dtype = str(spec.dtype).removeprefix("torch.")
     if spec.kv_quant_mode != KVQuantMode.NONE:
         dtype = re.sub("^fp8$", "fp8_e4m3", config.cache_config.cache_dtype)
     packing = _packing(config, name, spec, tensor)
+    columns = _columns(packing, spec)
     return Attention(
         name,
-        tensor,
-        replicas=max(1, tp_size // shards),
+        _in_kernel_pages(config, name, tensor) if len(columns) > 1 else tensor,
+        replicas=_replicas(config, name, spec),
         dtype=dtype,
         tokens_per_cell=spec.tokens_per_state,
         opaque=packing,
-        columns=_columns(packing, spec),
+        columns=columns,
     )
+
+
+def _ring(config: VllmConfig, name: str, spec: AttentionSpec, tensor: torch.Tensor) -> Layer:
+    """A position's row depends on the capacity, so that is part of what the two sides compare."""
+    if tensor.shape[2] != spec.block_size:
+        raise config_error(f"the ring `{name}` is split into kernel blocks, which is not supported")
+    capacity = spec.block_size
+    if _back_end(config, name) == "STEP5_CSA_TAIL_RING":
+        capacity = spec.unpadded_page_size_bytes // _STEP5_ROW_BYTES
+    dtype = f"{str(spec.dtype).removeprefix('torch.')} in a ring of capacity {capacity}"
+    return State(name, tensor, replicas=_replicas(config, name, spec), dtype=dtype)
+
+
+def _replicas(config: VllmConfig, name: str, spec: AttentionSpec) -> int:
+    tp_size: int = config.parallel_config.tensor_parallel_size
+    if isinstance(spec, HiddenStateCacheSpec) or _back_end(config, name) in _REPLICATED:
+        return tp_size
+    shards: int = spec.max_tp_shards or (spec.num_kv_heads == 1 and _kv_heads(config)) or tp_size
+    return max(1, tp_size // shards)
+
+
+def _back_end(config: VllmConfig, name: str) -> str | None:
+    layer = config.compilation_config.static_forward_context.get(name)
+    return str(layer.get_attn_backend().get_name()) if layer else None
 
 
 def _kv_heads(config: VllmConfig) -> int | None:
@@ -140,10 +171,9 @@ def _packing(
     # An indexer's bytes, for one, have their scales at the page's end.
     raw_bytes = spec.dtype == torch.uint8 and spec.kv_quant_mode == KVQuantMode.NONE
     if raw_bytes or spec.num_head_slots or spec.state_content_bytes or spec.cache_role == "indexer":
-        layer = config.compilation_config.static_forward_context.get(name)
-        if not layer:
+        if not (backend := _back_end(config, name)):
             return type(spec).__name__
-        backend = str(layer.get_attn_backend().get_name())
+        layer = config.compilation_config.static_forward_context[name]
         # FlashInfer swizzles NVFP4's V scales on SM100 alone. Those pages keep the released name.
         if spec.kv_quant_mode.is_nvfp4 and not getattr(layer.impl, "nvfp4_trtllm", True):
             return f"{backend} with linear V scales"
@@ -163,6 +193,21 @@ def _columns(packing: str | None, spec: AttentionSpec) -> list[int]:
         case "DEEPSEEK_V32_INDEXER" | "HYV4_FLASH_INDEXPOOL", _, (132 | 68) as row:
             return [row - 4, 4]
     return []
+
+
+def _in_kernel_pages(config: VllmConfig, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Where layers share a block, vLLM shows a connector the block, and an indexer smaller pages.
+
+    Each of those has its own scales at its end, and they are alike whatever the block size is.
+    """
+    layer = config.compilation_config.static_forward_context.get(name)
+    pages = getattr(layer, "kv_cache", tensor)
+    blocks, heads, block_rows, row = tensor.shape
+    rows = pages.shape[-2] if pages.numel() else block_rows
+    if rows == block_rows:
+        return tensor
+    strides = (tensor.stride(0), pages.stride(0), *tensor.stride()[1:])
+    return tensor.as_strided((blocks, block_rows // rows, heads, rows, row), strides)
 
 
 def _mamba(config: VllmConfig, name: str, spec: MambaSpec, tensor: torch.Tensor) -> Layer:

@@ -8,11 +8,11 @@ from pathlib import PurePath
 import torch
 from vllm.config import VllmConfig
 from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size, resolve_none_hash_seed
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
+from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from kvferry import Cache, Group, Slice, connectors
-from kvferry.vllm.groups import translate_group
+from kvferry import Cache, Slice, connectors
+from kvferry.vllm.groups import tells_answer_from_prompt, translate_group
 from kvferry.vllm.layers import translate_layers
 from kvferry.vllm.parallel import Coordinates, count_ranks
 from kvferry.vllm.settings import Settings
@@ -27,12 +27,13 @@ class Instance(connectors.Instance):
     def __init__(self, config: VllmConfig, cache: KVCacheConfig, settings: Settings) -> None:
         parallel = config.parallel_config
         self.ranks = count_ranks(parallel)
-        self.groups = [_over_all_ranks(config, group) for group in cache.transfer_groups]
+        self.groups = [translate_group(config, group) for group in cache.transfer_groups]
         self.hash_tokens = cache.hash_block_size or config.cache_config.block_size
         self.hashing = _hashing(config)
         self.elastic = settings.elastic
         # vLLM zeroes new blocks, and copies partial hits into them, before a step's first hook.
-        copies = any(group.tokens_per_block > self.hash_tokens for group in self.groups)
+        cached = [group for group in self.groups if not group.rebuilt]
+        copies = any(group.tokens_per_block > self.hash_tokens for group in cached)
         self.zeroes_before_step = cache.needs_kv_cache_zeroing or copies
         # Decode reruns the prompt's last token. A state that has absorbed it cannot, and a window
         # that has moved past it has freed the oldest token that it attends to.
@@ -47,13 +48,8 @@ class Instance(connectors.Instance):
         self.can_offer_decoded = not (
             (moves_state and any(group.recurrent for group in self.groups))
             or (self.stops_short and config.num_reprefillable_tokens)
+            or tells_answer_from_prompt(cache)
         )
-
-
-def _over_all_ranks(config: VllmConfig, group: KVCacheGroup) -> Group:
-    """vLLM's block size counts one rank's tokens, and a table's entry is a block on every rank."""
-    tokens = resolve_dcp_kv_block_size(group, config.parallel_config.decode_context_parallel_size)
-    return replace(translate_group(group), tokens_per_block=tokens)
 
 
 def _hashing(config: VllmConfig) -> str:
@@ -96,7 +92,7 @@ def describe(
     )
     groups = [
         replace(
-            _over_all_ranks(config, group),
+            translate_group(config, group),
             layers=translate_layers(config, group, tensors),
             slice=own_tokens if group.dcp_sharded and own_tokens.ranks > 1 else None,
         )

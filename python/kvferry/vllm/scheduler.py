@@ -55,6 +55,8 @@ class _Live:
     preemptions: int = 0
     local_tokens: int = 0
     sources: list[Source] = field(default_factory=list)
+    needs_rebuild: bool = False
+    """Whether a store ends its load, and so brings no window that vLLM would replay."""
 
 
 class InScheduler(KVConnectorBase_V1, SupportsHMA):
@@ -96,7 +98,7 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
             self._events = Events(
                 self._scheduler, self._instance, self._kv_cache_config, kv_cache_manager
             )
-        has_states = any(group.recurrent for group in self._instance.groups)
+        has_states = any(group.recurrent and not group.rebuilt for group in self._instance.groups)
         if self._offloads and has_states and kv_cache_manager.enable_caching:
             self._snapshots = Snapshots(
                 self._scheduler, self._instance, self._kv_cache_config, kv_cache_manager
@@ -185,7 +187,9 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         self._note_preemption(live)
         live.local_tokens = num_computed_tokens
         have = [num_computed_tokens] * len(self._instance.groups)
-        tokens = self._scheduler.lookup(live.prompt, have)
+        supply = self._scheduler.supply(live.prompt, have)
+        tokens = supply.tokens if supply else None
+        live.needs_rebuild = bool(supply and supply.needs_rebuild)
         if tokens is not None and live.prompt.absent_until > 0:
             # With nothing to load, vLLM falls back on the hit that all groups have.
             hit = num_computed_tokens if tokens else self._common_hit(request)
@@ -212,6 +216,8 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         # vLLM does not zero the groups named here. A load fills only its own tokens, not whole
         # blocks, so name just those that vLLM would otherwise rebuild by replay.
+        if self._live[request.request_id].needs_rebuild:
+            return ()
         groups = enumerate(self._kv_cache_config.kv_cache_groups)
         return tuple(index for index, group in groups if group.prefix_replay_tokens)
 
@@ -222,6 +228,8 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         tables = self._transferred(blocks.get_block_ids()) if num_external_tokens else ()
         live.sources = self._scheduler.allocated(live.prompt, tables, num_external_tokens)
         if num_external_tokens:
+            # vLLM may take fewer tokens than were offered, and asks again when they have come.
+            live.needs_rebuild = any(source.tier for source in live.sources[-1:])
             self._keep_partial_windows_private(live, live.local_tokens + num_external_tokens)
 
     def _keep_partial_windows_private(self, live: _Live, loaded_end: int) -> None:

@@ -24,7 +24,7 @@ class Snapshots:
         self._groups = {
             group_id: index
             for index, group_id in enumerate(cache.transfer_group_ids)
-            if instance.groups[index].recurrent
+            if instance.groups[index].recurrent and not instance.groups[index].rebuilt
         }
 
     def of_step(self, step: SchedulerOutput) -> dict[str, list[int]]:

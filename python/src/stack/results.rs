@@ -2,7 +2,7 @@
 
 use kvferry::connectors::{
     Blocks, Completion, Finished, Outcome, Params, PinChange, Source, Stat, StatKind, StoreEvent,
-    Tier,
+    Supply, Tier,
 };
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -23,6 +23,10 @@ fn classes(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
 pub(super) fn source(py: Python<'_>, source: Source) -> Object<'_> {
     let fields = (source.connector, source.tokens, source.tier.map(Tier::name));
     classes(py)?.call_method1(intern!(py, "Source"), fields)
+}
+
+pub(super) fn supply(py: Python<'_>, supply: Supply) -> Object<'_> {
+    classes(py)?.call_method1(intern!(py, "Supply"), (supply.tokens, supply.needs_rebuild))
 }
 
 pub(super) fn finished(py: Python<'_>, finished: Finished) -> Object<'_> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use kvferry::connectors::{
     self, Allocation, Completion, Finish, Message, Outcome, Progress, Request as _, Snapshot,
+    Supply,
 };
 use kvferry::layout::BlockId;
 use kvferry::{Error, ErrorKind, Role};
@@ -54,6 +55,16 @@ impl SchedulerSide {
         Self { side: Running::new(side), failures: HashMap::new() }
     }
 
+    fn look_up(
+        &mut self,
+        request: Bound<'_, PyAny>,
+        have: Option<Vec<i64>>,
+    ) -> PyResult<Option<Supply>> {
+        let have = have.into_iter().flatten().map(|tokens| argument("a hit", tokens));
+        let (side, have) = (self.side.get()?, have.collect::<PyResult<Vec<_>>>()?);
+        Request::lend(request, |request| side.lookup(request, &have))
+    }
+
     fn finish<'py>(&mut self, request: Bound<'py, PyAny>, finish: Finish<'_>) -> Object<'py> {
         let (py, side) = (request.py(), self.side.get()?);
         results::finished(py, Request::lend(request, |request| side.finished(request, finish))?)
@@ -82,9 +93,18 @@ impl SchedulerSide {
         request: Bound<'_, PyAny>,
         have: Option<Vec<i64>>,
     ) -> PyResult<Option<u32>> {
-        let have = have.into_iter().flatten().map(|tokens| argument("a hit", tokens));
-        let (side, have) = (self.side.get()?, have.collect::<PyResult<Vec<_>>>()?);
-        Request::lend(request, |request| side.lookup(request, &have).map(|supply| supply.tokens))
+        Ok(self.look_up(request, have)?.map(|supply| supply.tokens))
+    }
+
+    /// As `lookup`, for a host that must also know whether the load brings its rebuilt groups.
+    #[pyo3(signature = (request, have=None))]
+    fn supply<'py>(
+        &mut self,
+        request: Bound<'py, PyAny>,
+        have: Option<Vec<i64>>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let py = request.py();
+        self.look_up(request, have)?.map(|supply| results::supply(py, supply)).transpose()
     }
 
     /// The request has its blocks, and wants `tokens` of what `lookup` offered. Call it even for

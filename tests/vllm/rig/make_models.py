@@ -36,6 +36,16 @@ TINY = {
         sliding_window=32,
         layer_types=["sliding_attention", "full_attention"] * 2,
     ),
+    "chunked": transformers.Llama4TextConfig(
+        **COMMON,
+        num_key_value_heads=2,
+        num_hidden_layers=4,
+        head_dim=32,
+        intermediate_size_mlp=128,
+        attention_chunk_size=32,
+        no_rope_layers=[1, 0] * 2,
+        interleave_moe_layer_step=8,  # So no layer has experts.
+    ),
     "mla": transformers.DeepseekV2Config(
         **COMMON,
         num_key_value_heads=4,

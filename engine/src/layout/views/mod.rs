@@ -101,7 +101,8 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// A layer's KV as `[kernel blocks, heads, cells, content]`.
+    /// A layer's KV as `[kernel blocks, heads, cells, content]`. Where other things lie between its
+    /// blocks, the first axis may be given as two: `[blocks, kernel blocks in a block, ...]`.
     ///
     /// # Errors
     /// The view has another shape or gaps in its content, or its pages do not make up a block.
@@ -166,6 +167,16 @@ impl Attention<'_> {
 }
 
 fn attention(name: &str, view: &View, shard: Shard, layer: &Attention) -> Result<Layer, Refusal> {
+    if let &[blocks, pages, _, cells, _] = view.shape.as_slice()
+        && pages.saturating_mul(cells).saturating_mul(layer.tokens_per_cell.into())
+            == u64::from(layer.tokens_per_block)
+    {
+        let axes = view.shape.iter().copied().zip(view.strides.iter().copied()).skip(1);
+        let one_block = View::new(&view.dtype, view.item_bytes, axes);
+        let mut parts = attention(name, &one_block, shard, layer)?.parts;
+        parts.iter_mut().for_each(|part| part.strides.block = view.strides[0]);
+        return Ok(Layer { parts, blocks });
+    }
     let &[pages, heads, cells, _] = view.shape.as_slice() else {
         return Err(format!(
             "has shape {:?}; it must be [blocks, heads, tokens, content]",

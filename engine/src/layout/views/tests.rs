@@ -35,6 +35,17 @@ fn an_extent_reaches_just_past_the_last_element() {
 }
 
 #[test]
+fn kernel_blocks_may_have_an_axis_of_their_own() {
+    let view = View::new("uint8", 1, [(5, 1000), (2, 40), (1, 0), (8, 4), (4, 1)]);
+    let layer = Layer::attention("it", &view, Shard::WHOLE, &Attention::new(16)).unwrap();
+    let Part { kernel_blocks, strides, .. } = layer.parts[0];
+    assert_eq!((layer.blocks, kernel_blocks), (5, 2));
+    assert_eq!((strides.block, strides.kernel_block, strides.token), (1000, 40, 4));
+    let error = Layer::attention("it", &view, Shard::WHOLE, &Attention::new(8)).unwrap_err();
+    assert!(error.to_string().contains("[blocks, heads, tokens, content]"), "{error}");
+}
+
+#[test]
 fn consecutive_replicas_hold_one_shard() {
     let starts = [0, 1, 2, 3].map(|rank| Shard::of(rank, 4, 2).unwrap().span(3).unwrap().start);
     assert_eq!(starts, [0, 0, 3, 3]);
