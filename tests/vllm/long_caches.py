@@ -1,8 +1,11 @@
-"""Llama 4's attention within chunks of 32 tokens, on servers."""
+"""The rarer caches that a CPU can serve: Llama 4's chunks, here of 32 tokens, and hidden states."""
+
+import json
 
 import pytest
 from servers import (
     PORTS,
+    TOKEN_BYTES,
     Server,
     assert_nothing_held,
     ferry,
@@ -46,3 +49,12 @@ def test_a_prefix_comes_from_each_tier(servers, shared):
     reuses(one, stem[:shared] + new_prompt(5), "disk", shared)
     reuses(two, stem[:shared] + new_prompt(5), "p2p", shared)
     assert_nothing_held(one, two)
+
+
+def test_hidden_states_cross_from_two_ranks_to_one():
+    layers = {"hf_config": {"eagle_aux_hidden_state_layer_ids": [1]}}
+    method = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
+    flags = ["--speculative-config", json.dumps(method | {"draft_model_config": layers})]
+    prefill = Server("llama", ferry("kv_producer"), *flags, "--tensor-parallel-size", 2)
+    with running(prefill, Server("llama", ferry("kv_consumer"), *flags)) as pair:
+        hand_over(*pair, new_prompt(40), 40, 40 * (TOKEN_BYTES + 128 * 4))
