@@ -65,6 +65,15 @@ def test_unlike_splits_hand_over_both_ways(start, layers, one, other):
     hand_over(other, one)
 
 
+def test_ranks_that_are_not_known_for_replicas_load_from_their_namesakes_only(start, monkeypatch):
+    monkeypatch.setattr("kvferry.vllm.layers._kv_heads", lambda config: None)
+    whole, sliced = start("kv_both", tp=4), start("kv_both", **dcp(2, tp=4))
+    hand_over(whole, sliced)
+    prompt = new_prompt(70)
+    assert whole.decode(prompt, sliced.prefill(prompt)) == 70
+    assert whole.stat(UNUSABLE, "reason=incompatible") == 1
+
+
 def test_only_what_follows_a_prefix_hit_is_pulled(start):
     prefill, decode = start("kv_producer", MLA, **dcp(4, 4)), start("kv_consumer", MLA, **dcp(2))
     prompt = new_prompt(150)
@@ -151,6 +160,17 @@ def test_offload_gives_every_rank_its_own_tokens_back(start):
             rank.zero(slice(None))
         assert instance.decode(prompt) == length - loaded
     assert instance.sources == {"host": 960}
+
+
+@pytest.mark.parametrize("kind", ["mamba", "mamba2", "draft_window"])
+def test_a_hybrids_hit_in_a_store_ends_with_the_last_block_that_ranks_share(start, kind):
+    instance = start("kv_both", (kind, "full"), options=OFFLOAD, pcp=2, dcp=2)
+    for length in (140, 150):
+        prompt = new_prompt(length)
+        instance.decode(prompt)
+        drain(instance)
+        assert instance.scheduler.reset_prefix_cache()
+        assert instance.decode(prompt) == length - 128
 
 
 @pytest.mark.parametrize("source", ["p2p"])

@@ -33,7 +33,8 @@ class Instance(connectors.Instance):
         self.elastic = settings.elastic
         # vLLM zeroes new blocks, and copies partial hits into them, before a step's first hook.
         cached = [group for group in self.groups if not group.rebuilt]
-        copies = any(group.tokens_per_block > self.hash_tokens for group in cached)
+        hit_tokens = cache.cache_hit_alignment_tokens or self.hash_tokens
+        copies = any(hit_tokens % group.tokens_per_block for group in cached)
         self.zeroes_before_step = cache.needs_kv_cache_zeroing or copies
         # Decode reruns the prompt's last token. A state that has absorbed it cannot, and a window
         # that has moved past it has freed the oldest token that it attends to.

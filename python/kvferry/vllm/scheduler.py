@@ -185,6 +185,8 @@ class InScheduler(KVConnectorBase_V1, SupportsHMA):
         live = self._live[request.request_id]
         # After a reset, the step that reports a preemption also gives the request new blocks.
         self._note_preemption(live)
+        if self._snapshots:
+            self._snapshots.ask_for_usable_state(request)
         live.local_tokens = num_computed_tokens
         have = [num_computed_tokens] * len(self._instance.groups)
         supply = self._scheduler.supply(live.prompt, have)

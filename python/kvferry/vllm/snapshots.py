@@ -1,11 +1,12 @@
 """Tells a stack of the recurrent states that vLLM keeps for its own prefix cache."""
 
+import math
 from collections.abc import Iterable
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import get_block_hash, get_group_id
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig, get_reusable_prefix_length
 from vllm.v1.request import Request
 
 from kvferry._native import SchedulerSide
@@ -26,6 +27,23 @@ class Snapshots:
             for index, group_id in enumerate(cache.transfer_group_ids)
             if instance.groups[index].recurrent and not instance.groups[index].rebuilt
         }
+        stored = [group for group in instance.groups if not group.rebuilt]
+        self._state_tokens = min(group.tokens_per_block for group in stored if group.recurrent)
+        self._hit_tokens = math.lcm(*(group.tokens_per_block for group in stored))
+
+    def ask_for_usable_state(self, request: Request) -> None:
+        """A store's hit ends with a block of every group, and context ranks share larger blocks.
+
+        vLLM's last state of a prompt may lie within one. It also keeps the state where prompts
+        part, which its own offloading connector asks for in this way too.
+        """
+        lookahead = self._manager.block_pool.num_hash_lookahead_tokens
+        kept, usable = (
+            get_reusable_prefix_length(request.num_prompt_tokens, lookahead, tokens)
+            for tokens in (self._state_tokens, self._hit_tokens)
+        )
+        if usable < kept and not request.shared_prefix_boundary:
+            request.shared_prefix_boundary = usable
 
     def of_step(self, step: SchedulerOutput) -> dict[str, list[int]]:
         """The blocks that may be snapshots, by request."""
