@@ -4,6 +4,9 @@
 use super::{DeviceCopy, MemoryError, Region};
 use crate::transfer::{Axis, Ends, Location, Shape, Transfer};
 
+/// Scattered runs each start with a wait for memory; this many wait side by side.
+const RUNS_AHEAD: u64 = 4;
+
 /// Carries out `transfer` from `source` to `target`, and returns when the last byte has landed.
 ///
 /// # Errors
@@ -16,12 +19,22 @@ pub fn copy(transfer: &Transfer, source: &[Region], target: &[Region]) -> Result
         // SAFETY: the bounds were checked above.
         return unsafe { device.copy_transfer(transfer, source, target) };
     }
-    transfer.runs().for_each(|run| {
-        let from = std::ptr::with_exposed_provenance::<u8>(address(source, run.source) as usize);
-        let to = std::ptr::with_exposed_provenance_mut(address(target, run.target) as usize);
-        // SAFETY: both runs are in bounds of live host regions, which lend out no references.
-        unsafe { std::ptr::copy(from, to, run.bytes as usize) };
-    });
+    for batch in &transfer.batches {
+        let (shape, len) = (batch.shape, batch.shape.run_bytes as usize);
+        let mut ahead =
+            batch.page_starts().skip(RUNS_AHEAD.div_ceil(shape.run_count().max(1)) as usize);
+        for page in batch.page_starts() {
+            let (from, to) = (address(source, page.source), address(target, page.target));
+            let next = ahead.next().map_or(from, |page| address(source, page.source));
+            shape.offsets().for_each(|at| {
+                prefetch((next + at.source) as usize, len);
+                let from = std::ptr::with_exposed_provenance::<u8>((from + at.source) as usize);
+                let to = std::ptr::with_exposed_provenance_mut((to + at.target) as usize);
+                // SAFETY: both runs are in bounds of live host regions, which lend out no references.
+                unsafe { std::ptr::copy(from, to, len) };
+            });
+        }
+    }
     Ok(())
 }
 

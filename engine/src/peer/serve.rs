@@ -204,7 +204,7 @@ impl Guest {
                 Ok(Reply::Call(reception.desk.ask(question.into()).await?.into()))
             }),
             Query::Transport { service, name, request } => {
-                let answer = self.services.call(&reception, link.id(), service, &name, request);
+                let answer = self.services.call(&reception, link, service, &name, request);
                 self.reply(link, id, async move { Ok(Reply::Transport(answer.await)) });
             }
         }

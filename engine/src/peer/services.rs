@@ -8,7 +8,6 @@ use async_trait::async_trait;
 
 use super::Reception;
 use crate::config::limits::SERVICES_PER_LINK;
-use crate::ids::LinkId;
 use crate::link::Link;
 use crate::message::{Message, Query, Reply};
 use crate::transport::{Caller, Service, TransportError};
@@ -24,7 +23,7 @@ impl Services {
     pub fn call(
         &mut self,
         reception: &Reception,
-        link: LinkId,
+        link: &Link,
         number: u64,
         name: &str,
         request: Vec<u8>,
@@ -44,7 +43,7 @@ impl Services {
     fn open(
         &mut self,
         reception: &Reception,
-        link: LinkId,
+        link: &Link,
         number: u64,
         name: &str,
     ) -> Result<(Arc<str>, Arc<dyn Service>), TransportError> {
@@ -60,7 +59,7 @@ impl Services {
             let names: Vec<_> = cache.endpoints.iter().map(|it| &*it.name).collect();
             TransportError::Unusable(format!("{RUNS_ONLY} {}", names.join(", ")))
         })?;
-        let serve = || named.endpoint.serve(reception.grants.for_link(link));
+        let serve = || named.endpoint.serve(reception.grants.for_link(link.id(), link.features()));
         let service = catch_unwind(AssertUnwindSafe(serve))
             .unwrap_or_else(|_| Err(reception.peers.basics.health.blame(name)))?;
         Ok(self.0.entry(number).or_insert((named.name.clone(), service)).clone())

@@ -18,7 +18,7 @@ use crate::layout::Layout;
 use crate::message::{BlockTables, Card};
 use crate::plan::{HeldBytes, PayloadMap};
 use crate::transfer::Transfer;
-use crate::transport::{Board, Grant, GrantId, Grants, TransportError};
+use crate::transport::{Board, Features, Grant, GrantId, Grants, TransportError};
 use crate::types::Role;
 
 const CLOSED: usize = 1 << (usize::BITS - 1);
@@ -143,8 +143,8 @@ impl GrantTable {
         self.board.vouch(until);
     }
 
-    pub fn for_link(self: &Arc<Self>, link: LinkId) -> Arc<dyn Grants> {
-        Arc::new(LinkGrants { table: self.clone(), link })
+    pub fn for_link(self: &Arc<Self>, link: LinkId, features: Features) -> Arc<dyn Grants> {
+        Arc::new(LinkGrants { table: self.clone(), link, features })
     }
 }
 
@@ -187,6 +187,7 @@ impl Drop for Copying<'_> {
 struct LinkGrants {
     table: Arc<GrantTable>,
     link: LinkId,
+    features: Features,
 }
 
 impl Grants for LinkGrants {
@@ -198,6 +199,10 @@ impl Grants for LinkGrants {
 
     fn board(&self) -> Option<&Board> {
         Some(&self.table.board)
+    }
+
+    fn features(&self) -> Features {
+        self.features
     }
 }
 
@@ -254,14 +259,14 @@ mod tests {
     }
 
     fn is_on_board(table: &Arc<GrantTable>) -> bool {
-        let grants = table.for_link(LINK);
+        let grants = table.for_link(LINK, Features::ALL);
         let board = grants.board().unwrap();
         BoardView::new(board.notice(), Instant::now()).shows(GRANT, |at| board.peek(at))
     }
 
     #[test]
     fn a_grant_covers_its_own_blocks_and_no_others() {
-        let grant = with_open_grant(Role::Solo).for_link(LINK).get(GRANT).unwrap();
+        let grant = with_open_grant(Role::Solo).for_link(LINK, Features::ALL).get(GRANT).unwrap();
         let covers = |source| {
             let (bases, pages) = (vec![Ends::default()], vec![Ends { source, target: 0 }]);
             let batches = vec![Batch { bases, pages, shape: Shape::contiguous(1) }];
@@ -288,27 +293,28 @@ mod tests {
     #[test]
     fn only_the_link_that_it_was_issued_on_can_use_a_grant() {
         let table = with_open_grant(Role::Solo);
-        assert!(table.for_link(LINK).get(GRANT).is_some());
-        assert!(table.for_link(LinkId(2)).get(GRANT).is_none());
+        assert!(table.for_link(LINK, Features::ALL).get(GRANT).is_some());
+        assert!(table.for_link(LinkId(2), Features::ALL).get(GRANT).is_none());
     }
 
     #[test]
     fn a_closed_grant_serves_nobody_who_still_has_it() {
         let table = with_open_grant(Role::Solo);
-        let grant = table.for_link(LINK).get(GRANT).unwrap();
+        let grant = table.for_link(LINK, Features::ALL).get(GRANT).unwrap();
         assert!(is_on_board(&table) && grant.while_live(&mut || ()).is_ok());
         assert!(table.close(GRANT));
         assert_eq!(grant.while_live(&mut || unreachable!()), Err(TransportError::GrantEnded));
-        assert!(!is_on_board(&table) && table.for_link(LINK).get(GRANT).is_none());
+        assert!(!is_on_board(&table) && table.for_link(LINK, Features::ALL).get(GRANT).is_none());
     }
 
     #[test]
     fn a_copy_under_which_its_grant_closes_fails_and_is_waited_for() {
         let table = with_open_grant(Role::Solo);
-        let outcome = table.for_link(LINK).get(GRANT).unwrap().while_live(&mut || {
-            assert!(!table.close(GRANT));
-            assert!(table.for_link(LINK).get(GRANT).is_none());
-        });
+        let outcome =
+            table.for_link(LINK, Features::ALL).get(GRANT).unwrap().while_live(&mut || {
+                assert!(!table.close(GRANT));
+                assert!(table.for_link(LINK, Features::ALL).get(GRANT).is_none());
+            });
         assert_eq!(outcome, Err(TransportError::GrantEnded));
         assert!(table.close(GRANT));
     }
@@ -316,7 +322,7 @@ mod tests {
     #[test]
     fn a_ranks_grant_serves_only_while_its_scheduler_vouches() {
         let table = with_open_grant(Role::Rank { rank: 0, ranks: 1 });
-        let grant = table.for_link(LINK).get(GRANT).unwrap();
+        let grant = table.for_link(LINK, Features::ALL).get(GRANT).unwrap();
         table.vouch(Instant::now() + Duration::from_secs(3600));
         assert!(is_on_board(&table) && grant.while_live(&mut || ()).is_ok());
         assert!(grant.while_live(&mut || table.vouch(Instant::now())).is_err());

@@ -14,7 +14,7 @@ use super::packing::fits;
 use super::pool::{Pool, Slot};
 use crate::config::staging::WINDOW_CHUNKS;
 use crate::transfer::Transfer;
-use crate::transport::{Board, Grant, GrantId, Grants, TransportError};
+use crate::transport::{Board, Features, Grant, GrantId, Grants, TransportError};
 
 /// A window, and as many again for requests that the link has answered out of order.
 const LOANS_PER_CONSUMER: usize = 2 * WINDOW_CHUNKS;
@@ -42,8 +42,9 @@ impl Loans {
         Arc::new(Self { pool, reclaim_after, open: Mutex::default(), consumers: AtomicU64::new(0) })
     }
 
-    pub fn new_borrower(self: &Arc<Self>) -> Borrower {
-        Borrower { loans: self.clone(), id: self.consumers.fetch_add(1, Ordering::Relaxed) }
+    pub fn new_borrower(self: &Arc<Self>, features: Features) -> Borrower {
+        let id = self.consumers.fetch_add(1, Ordering::Relaxed);
+        Borrower { loans: self.clone(), id, features }
     }
 
     fn reclaim_overdue(&self) {
@@ -61,6 +62,7 @@ impl Loans {
 pub(super) struct Borrower {
     loans: Arc<Loans>,
     id: u64,
+    features: Features,
 }
 
 impl Borrower {
@@ -125,6 +127,10 @@ impl Grants for Borrower {
     /// Loans are not on the engine's board, where their numbers would name other grants.
     fn board(&self) -> Option<&Board> {
         None
+    }
+
+    fn features(&self) -> Features {
+        self.features
     }
 }
 

@@ -13,13 +13,14 @@
 //! that loan as a grant. A loan can be taken back, so a chunk counts only if it lasted.
 //!
 //! The slots are in host memory, but on the device for a transport that moves nothing else, and
-//! for one that has its small pieces [packed](packer).
+//! for one that has a device's small pieces [packed](packer).
 #![deny(clippy::missing_trait_methods)]
 
 mod connection;
 mod endpoint;
 #[cfg(feature = "testing")]
 mod factory;
+mod host_packer;
 mod loans;
 mod packer;
 mod packing;
@@ -34,7 +35,8 @@ mod tests;
 
 use std::sync::Arc;
 
-use self::endpoint::StagedEndpoint;
+use self::endpoint::{Packing, StagedEndpoint};
+use self::host_packer::{HostPacker, Slots};
 use self::packer::Packer;
 use self::stage::Stage;
 use crate::config::StagingConfig;
@@ -55,17 +57,20 @@ pub(crate) fn staged(
     on_fallback: impl Fn(&str) -> bool + Send + Sync + 'static,
 ) -> Arc<dyn Transport> {
     let copier = Arc::new(JobPool::new(workers, "staging", WINDOW_CHUNKS));
-    Arc::new(Staged { inner, copier, options, on_fallback })
+    Arc::new(Staged { inner, copier, options, on_fallback: Arc::new(on_fallback) })
 }
 
-struct Staged<F> {
+type FallBack = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+
+#[derive(Clone)]
+struct Staged {
     inner: Arc<dyn Transport>,
     copier: Arc<JobPool>,
     options: StagingConfig,
-    on_fallback: F,
+    on_fallback: FallBack,
 }
 
-impl<F: Fn(&str) -> bool> Staged<F> {
+impl Staged {
     /// Registers the cache itself with the transport. `None` if it has to be staged.
     fn register_directly(
         &self,
@@ -108,11 +113,15 @@ impl<F: Fn(&str) -> bool> Staged<F> {
     fn register_staged(&self, stage: Stage) -> Result<Arc<dyn Endpoint>, TransportError> {
         Ok(Arc::new(StagedEndpoint {
             inner: self.inner.register(std::slice::from_ref(&stage.memory))?,
-            packer: None,
+            packing: None,
             may_stage: protocol::may_stage(stage.cache.iter().map(Region::info)),
             stage: Some(Arc::new(stage)),
             serves_under_grant: self.inner.capabilities().serves_under_grant,
         }))
+    }
+
+    fn register_on_host(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError> {
+        self.register_staged(Stage::on_host(regions, &self.options, &self.copier)?)
     }
 
     fn register_on_device(
@@ -121,6 +130,28 @@ impl<F: Fn(&str) -> bool> Staged<F> {
     ) -> Result<Option<Arc<dyn Endpoint>>, TransportError> {
         let stage = Stage::on_device(regions, &self.options, &self.copier)?;
         stage.map(|stage| self.register_staged(stage)).transpose()
+    }
+
+    fn packing(
+        &self,
+        regions: &[Region],
+        direct: &Arc<dyn Endpoint>,
+    ) -> Result<Option<Packing>, TransportError> {
+        if regions.iter().any(|region| region.device().is_some()) {
+            return Ok(self.packer(regions)?.map(Packing::OnDevice));
+        }
+        let Capabilities { pack_host_below_bytes: below_bytes, serves_under_grant, .. } =
+            self.inner.capabilities();
+        if below_bytes == 0 {
+            return Ok(None);
+        }
+        let slots = regions.iter().any(|region| region.shared_file().is_none()).then(|| {
+            let (this, regions) = (self.clone(), regions.to_vec());
+            Slots::new(move || this.register_on_host(&regions))
+        });
+        let (direct, on_fallback) = (direct.clone(), self.on_fallback.clone());
+        let packer = HostPacker { direct, slots, below_bytes, serves_under_grant, on_fallback };
+        Ok(Some(Packing::OnHost(packer)))
     }
 
     fn packer(&self, regions: &[Region]) -> Result<Option<Packer>, TransportError> {
@@ -142,7 +173,7 @@ impl<F: Fn(&str) -> bool> Staged<F> {
 }
 
 #[async_trait]
-impl<F: Fn(&str) -> bool + Send + Sync> Transport for Staged<F> {
+impl Transport for Staged {
     /// A gather runs under the grant, so staging keeps whatever the transport promises about that.
     fn capabilities(&self) -> Capabilities {
         Capabilities { device_memory: true, ..self.inner.capabilities() }
@@ -156,15 +187,13 @@ impl<F: Fn(&str) -> bool + Send + Sync> Transport for Staged<F> {
         let can = self.inner.capabilities();
         match self.register_directly(regions)? {
             Some(inner) => Ok(Arc::new(StagedEndpoint {
+                packing: self.packing(regions, &inner)?,
                 inner,
                 stage: None,
-                packer: self.packer(regions)?,
                 may_stage: protocol::may_stage(regions.iter().map(Region::info)),
                 serves_under_grant: can.serves_under_grant,
             })),
-            None if can.host_memory => {
-                self.register_staged(Stage::on_host(regions, &self.options, &self.copier)?)
-            }
+            None if can.host_memory => self.register_on_host(regions),
             None => self.register_on_device(regions)?.ok_or_else(|| {
                 TransportError::not_applicable("the cache's device has no buffers for staging")
             }),

@@ -25,15 +25,22 @@ impl Packer {
         mut producer: Producer,
     ) -> Result<Arc<dyn Connection>, TransportError> {
         let peer = Peer(producer.service);
-        if !producer.features.contains(Features::PACKING)
-            || peer.ask(Request::Packs).await != Ok(true)
-        {
+        if !producer.features.contains(Features::PACKING) || !packs(&peer).await {
             return Ok(direct);
         }
         producer.service = peer.nested(Request::Packed);
         let packed = self.endpoint.connect(producer).await?;
         Ok(Arc::new(PackingConnection { direct, packed, below_bytes: self.below_bytes }))
     }
+}
+
+pub(super) async fn packs(peer: &Peer) -> bool {
+    peer.ask(Request::Packs).await == Ok(true)
+}
+
+pub(super) fn path_with_packing(direct: &dyn Connection) -> String {
+    let packed = "small pieces packed";
+    direct.path().map_or_else(|| packed.into(), |path| format!("{path}, {packed}"))
 }
 
 struct PackingConnection {
@@ -51,7 +58,6 @@ impl Connection for PackingConnection {
     }
 
     fn path(&self) -> Option<String> {
-        let packed = "small pieces packed";
-        Some(self.direct.path().map_or_else(|| packed.into(), |path| format!("{path}, {packed}")))
+        Some(path_with_packing(&*self.direct))
     }
 }

@@ -9,8 +9,8 @@ use crate::memory::{Place, RegionInfo};
 use crate::transfer::Transfer;
 use crate::transport::{Caller, GrantId, TransportError, async_trait};
 
-/// Whether a producer with these regions speaks this protocol. Any other is never staged, and its
-/// consumers talk to the transport's own service.
+/// Whether a producer with these regions may have to stage, and so speaks this protocol. Any other
+/// speaks it only between peers with `Features::HOST_PACKING`, and otherwise the transport's own.
 pub(super) fn may_stage(mut regions: impl Iterator<Item = RegionInfo>) -> bool {
     regions.any(|region| region.place != Place::Host || region.elastic)
 }

@@ -15,7 +15,7 @@ use super::*;
 use crate::config::ByteSize;
 use crate::memory::copy;
 use crate::transfer::{Axis, Batch, Ends, Shape, Transfer};
-use crate::transport::{Board, Connection, Grant, GrantId, Grants, Read, Service};
+use crate::transport::{Board, Connection, Features, Grant, GrantId, Grants, Read, Service};
 
 const SLOT_BYTES: u64 = 4096;
 const OPEN: GrantId = GrantId(1);
@@ -34,6 +34,10 @@ impl Grants for Hold {
 
     fn board(&self) -> Option<&Board> {
         None
+    }
+
+    fn features(&self) -> Features {
+        Features::ALL
     }
 }
 
@@ -70,7 +74,7 @@ struct Consumer(StagedService);
 impl Consumer {
     fn of(stage: &Arc<Stage>) -> Self {
         let (grants, borrower) =
-            (Arc::new(Hold { live: true }), stage.outgoing.new_borrower().into());
+            (Arc::new(Hold { live: true }), stage.outgoing.new_borrower(Features::ALL).into());
         let gatherer = Some(Gatherer { stage: stage.clone(), grants, borrower });
         Self(StagedService { inner: Arc::new(Echo), gatherer, packer: None })
     }

@@ -16,10 +16,17 @@ impl Features {
     pub const KEYS: Self = Self(8);
     /// It passes questions on to its host.
     pub const CALLS: Self = Self(16);
+    /// Staging speaks for any cache, and so can be asked to pack small pieces of host memory.
+    pub const HOST_PACKING: Self = Self(32);
 
     /// Those of this release.
     pub const ALL: Self = Self(
-        Self::PACKING.0 | Self::FINGERPRINTS.0 | Self::COMMANDS.0 | Self::KEYS.0 | Self::CALLS.0,
+        Self::PACKING.0
+            | Self::FINGERPRINTS.0
+            | Self::COMMANDS.0
+            | Self::KEYS.0
+            | Self::CALLS.0
+            | Self::HOST_PACKING.0,
     );
 
     /// Whether it has all of `others`.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Board, TransportError};
+use super::{Board, Features, TransportError};
 use crate::transfer::Transfer;
 
 /// Names a grant within its producer rank.
@@ -20,6 +20,11 @@ pub trait Grants: Send + Sync {
     #[doc(hidden)]
     fn board(&self) -> Option<&Board> {
         None
+    }
+
+    /// What the consumer's release can do.
+    fn features(&self) -> Features {
+        Features::ALL
     }
 }
 

@@ -58,6 +58,10 @@ pub struct Capabilities {
     /// It is slow on pieces of device memory that are smaller than this, so the engine packs those
     /// into buffers on the device, which it then moves whole.
     pub pack_below_bytes: u64,
+    /// It is slow on stretches of the producer's host memory that are shorter than this, so the
+    /// producer packs those into buffers. They are registered when first needed, on the control
+    /// thread, so a transport that sets this must register without blocking.
+    pub pack_host_below_bytes: u64,
 }
 
 impl Default for Capabilities {
@@ -69,6 +73,7 @@ impl Default for Capabilities {
             pins_memory: true,
             serves_under_grant: false,
             pack_below_bytes: 0,
+            pack_host_below_bytes: 0,
         }
     }
 }

@@ -1,5 +1,5 @@
 //! kvferry's transport between processes of one host. The consumer copies each byte once, straight
-//! out of the producer's memory, and the producer does nothing.
+//! out of the producer's memory, and the producer does nothing but pack the smallest pieces.
 //!
 //! Any host memory is read with `process_vm_readv`. Memory from
 //! [`Region::allocate_shared`] is mapped instead, and copied with no system call.
@@ -19,6 +19,7 @@ mod service;
 use std::num::NonZero;
 use std::sync::Arc;
 
+use kvferry_engine::config::ByteSize;
 use kvferry_engine::memory::{Place, Region};
 use kvferry_engine::transport::{
     Capabilities, Connection, Context, Endpoint, Grants, OptionTable, Producer, Service, Transport,
@@ -48,12 +49,18 @@ struct Options {
     threads: usize,
     /// Lets any process of the same user trace this one, where Yama would allow only its ancestors.
     allow_ptrace: bool,
+    /// The producer packs stretches that are shorter than this, as the kernel would pin each.
+    pack_below: ByteSize,
 }
 
 impl Default for Options {
     fn default() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-        Self { threads: cores.min(DEFAULT_THREADS), allow_ptrace: false }
+        Self {
+            threads: cores.min(DEFAULT_THREADS),
+            allow_ptrace: false,
+            pack_below: ByteSize(4 << 10),
+        }
     }
 }
 
@@ -95,11 +102,12 @@ impl Transport for ShmTransport {
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::default();
         capabilities.pins_memory = false;
+        capabilities.pack_host_below_bytes = self.options.pack_below.0;
         capabilities
     }
 
     fn describe(&self) -> String {
-        let Options { threads, allow_ptrace } = self.options;
+        let Options { threads, allow_ptrace, .. } = self.options;
         let caveat = permission::caveat(allow_ptrace).map(|text| format!("; {text}"));
         format!("process_vm_readv on {threads} threads{}", caveat.unwrap_or_default())
     }

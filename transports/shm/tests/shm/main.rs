@@ -2,9 +2,11 @@
 
 mod child;
 mod elastic;
+mod packing;
 mod processes;
 mod rows;
 
+use kvferry_engine::config::StagingConfig;
 use kvferry_engine::memory::Region;
 use kvferry_engine::testing::conformance::Subject;
 use kvferry_shm::Shm;
@@ -21,4 +23,10 @@ mod callers_memory {
 
 mod mapped_memory {
     kvferry_engine::conformance!(super::shared_memory().large_bytes(16 << 20));
+}
+
+mod with_packing {
+    use super::*;
+
+    kvferry_engine::conformance!(Subject::new(StagingConfig::default().wrap(Shm)));
 }
