@@ -54,7 +54,7 @@ impl Reader {
         let instance = Setup::hybrid(1).instance;
         let (mut scheduler, mut worker) =
             (store.scheduler(&instance).unwrap(), store.worker(&instance, 0).unwrap());
-        let cache = Pool::new(&instance, 1).caches.remove(0);
+        let cache = Pool::new(&instance, None, 1).caches.remove(0);
         scheduler.absorb(&worker.register(cache).unwrap()).unwrap();
         Self { folder: folder.into(), scheduler, _worker: worker }
     }

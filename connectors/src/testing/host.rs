@@ -62,7 +62,8 @@ impl Host {
         let scheduler = connector.scheduler(instance)?;
         let workers = (0..instance.ranks).map(|rank| connector.worker(instance, rank));
         let workers = workers.collect::<Result<_, _>>()?;
-        let (pool, tally) = (Pool::new(instance, setup.pool_blocks), Tally::new(instance.ranks));
+        let pool = Pool::new(instance, setup.interleave, setup.pool_blocks);
+        let tally = Tally::new(instance.ranks);
         let (jobs, gone, last_step, fingerprint) = Default::default();
         let mut host =
             Self { setup, scheduler, workers, pool, tally, jobs, gone, last_step, fingerprint };

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use kvferry_engine::layout::{BlockId, Group, GroupKind, Layout, Part, Span, Strides};
+use kvferry_engine::layout::{BlockId, Group, GroupKind, Layout, Part, Slice, Span, Strides};
 use kvferry_engine::memory::{Cache, Region};
 
 use super::Prompt;
@@ -40,8 +40,9 @@ pub(super) enum Access {
 }
 
 impl Pool {
-    pub fn new(instance: &Instance, blocks: u32) -> Self {
-        let caches = (0..instance.ranks).map(|rank| cache(instance, rank, blocks + 1)).collect();
+    pub fn new(instance: &Instance, interleave: Option<u32>, blocks: u32) -> Self {
+        let of_rank = |rank| cache(instance, interleave, rank, blocks + 1);
+        let caches = (0..instance.ranks).map(of_rank).collect();
         let (groups, free) = (instance.groups.clone(), (1..=blocks).collect());
         let (stream, dirty, pins, orphans) = Default::default();
         Self { caches, stream, groups, free, dirty, pins, orphans }
@@ -193,11 +194,14 @@ impl Pool {
                 continue;
             };
             for (rank, cache) in self.caches.iter().enumerate() {
-                let Part { shard, strides, .. } = cache.layout().groups[group].parts[0];
-                let cell = if kind == GroupKind::State { 0 } else { run.start % size };
-                let offset = u64::from(block) * strides.block + u64::from(cell) * strides.token;
+                let Group { parts, slice, .. } = &cache.layout().groups[group];
+                let Part { shard, strides, .. } = parts[0];
+                let is_own = |token: &u32| token / slice.interleave % slice.ranks == slice.rank;
+                let earlier = (round_down(run.start, size)..run.start).filter(is_own).count();
+                let cell = if kind == GroupKind::State { 0 } else { earlier as u64 };
+                let offset = u64::from(block) * strides.block + cell * strides.token;
                 let mut bytes = Vec::with_capacity(run.len() * strides.token as usize);
-                for prefix in &prompt.chain[run.start as usize..run.end as usize] {
+                for prefix in run.clone().filter(is_own).map(|token| prompt.chain[token as usize]) {
                     for head in shard.start..shard.start + shard.len {
                         let value = prefix ^ (group as u64) << 8 ^ u64::from(head);
                         bytes.extend_from_slice(&value.to_le_bytes());
@@ -246,23 +250,29 @@ fn live(group: GroupShape, at: u32) -> Range<u32> {
     }
 }
 
-fn cache(instance: &Instance, rank: u32, blocks: u32) -> Cache {
-    let shard = Span::shard(HEADS, rank, instance.ranks).expect("ranks are 1 or even");
-    let token = u64::from(shard.len * CELL_BYTES);
-    let cells = |group: &GroupShape| match group.kind {
-        GroupKind::State => 1,
-        _ => u64::from(group.tokens_per_block),
-    };
-    let block = token * instance.groups.iter().map(cells).max().unwrap_or(1);
-    let strides = Strides { block, kernel_block: 0, token, shard: CELL_BYTES.into() };
-    let groups = instance.groups.iter().enumerate().map(|(index, shape)| {
+fn cache(instance: &Instance, interleave: Option<u32>, rank: u32, blocks: u32) -> Cache {
+    let ranks = instance.ranks;
+    let group = |(index, shape): (usize, &GroupShape)| {
+        let (slice, shard) = match interleave.filter(|_| shape.is_full()) {
+            Some(interleave) => (Slice { rank, ranks, interleave }, Span::whole(HEADS)),
+            None => (Slice::WHOLE, Span::shard(HEADS, rank, ranks).expect("ranks are 1 or even")),
+        };
+        let token = u64::from(shard.len * CELL_BYTES);
+        let strides = Strides { block: 0, kernel_block: 0, token, shard: CELL_BYTES.into() };
         let part = Part::new(layer_name(index), "u64", shard, Span::whole(CELL_BYTES), strides);
         let mut group = Group::new(shape.kind, shape.tokens_per_block, blocks, vec![part]);
-        group.null_block = shape.null_block;
+        (group.null_block, group.slice) = (shape.null_block, slice);
         group
-    });
+    };
+    let mut groups = Vec::from_iter(instance.groups.iter().enumerate().map(group));
+    let page = |group: &Group| {
+        let cells = if group.kind == GroupKind::State { 1 } else { group.own_tokens_per_block() };
+        u64::from(cells) * group.parts[0].strides.token
+    };
+    let block = groups.iter().map(page).max().unwrap_or(1);
+    groups.iter_mut().for_each(|group| group.parts[0].strides.block = block);
     let bytes = vec![POISON; (block * u64::from(blocks)) as usize];
     let region = Region::allocate(bytes.len() as u64).expect("a test cache is small");
     region.write(0, &bytes).expect("the region is that long");
-    Cache::new(Layout::new("test", groups.collect()), vec![region]).expect("the layout fits")
+    Cache::new(Layout::new("test", groups), vec![region]).expect("the layout fits")
 }

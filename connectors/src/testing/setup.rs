@@ -14,6 +14,9 @@ use crate::{GroupShape, Instance, Outcome, Params, REMOTE_PREFILL_KEY, Source};
 pub struct Setup {
     /// Its ranks, 1 or an even number, and its groups.
     pub instance: Instance,
+    /// With this, the ranks share out the tokens of full attention, so many at a time, in place of
+    /// its heads.
+    pub interleave: Option<u32>,
     /// Blocks in the pool that the groups share.
     pub pool_blocks: u32,
     /// The most tokens that a step computes of one request.
@@ -43,6 +46,7 @@ impl Setup {
         let device_lag = Duration::from_micros(200);
         Self {
             instance,
+            interleave: None,
             pool_blocks: 256,
             chunk_tokens: 32,
             lookahead_tokens: 0,

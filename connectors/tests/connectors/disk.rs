@@ -13,12 +13,8 @@ use tempfile::tempdir;
 
 use crate::support::labelled;
 use crate::tiers::{
-    BLOCK_BYTES, by_tier, bytes_in, disk, files, flush, hit, start, store, text, weights,
+    BLOCK_BYTES, by_tier, bytes_in, disk, files, flush, hit, on_disk, start, store, text, weights,
 };
-
-fn on_disk(folder: &Path, setup: Setup) -> Host {
-    start(&store(1 << 20).disk(disk(folder)), setup)
-}
 
 #[test]
 fn what_one_split_has_written_any_other_loads_after_a_restart() {

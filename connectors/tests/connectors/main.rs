@@ -19,6 +19,7 @@ mod rebuilt;
 mod scripted;
 mod simulation;
 mod single_group;
+mod slices;
 mod stats;
 mod store_events;
 mod support;

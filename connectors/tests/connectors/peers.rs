@@ -30,12 +30,12 @@ fn listening(address: SocketAddr) -> EngineConfig {
     config
 }
 
-fn holder(store: OffloadConnector, mock: &Mock, setup: Setup) -> (Host, SocketAddr) {
+pub fn holder(store: OffloadConnector, mock: &Mock, setup: Setup) -> (Host, SocketAddr) {
     let address = address();
     (start(&store.engine(listening(address), transports(mock)), setup), address)
 }
 
-fn asker(store: OffloadConnector, peers: &[SocketAddr], mock: &Mock, setup: Setup) -> Host {
+pub fn asker(store: OffloadConnector, peers: &[SocketAddr], mock: &Mock, setup: Setup) -> Host {
     let store = store.engine(engine_config(), transports(mock));
     let mut host = start(&store.peers(peers.iter().map(SocketAddr::to_string)), setup);
     await_usable(&mut host, peers.len() as u64);

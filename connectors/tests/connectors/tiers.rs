@@ -32,6 +32,10 @@ pub fn start(store: &OffloadConnector, setup: Setup) -> Host {
     host
 }
 
+pub fn on_disk(folder: &Path, setup: Setup) -> Host {
+    start(&store(1 << 20).disk(disk(folder)), setup)
+}
+
 /// Steps until the disk has all that it will get.
 pub fn flush(host: &mut Host) {
     host.settle();

@@ -1,13 +1,14 @@
 //! Version 1 of the files in a store's folder. `docs/disk-format.md` spells it out.
 //!
-//! Users keep these files across releases. So every type here is the format's own, and none changes.
+//! Users keep these files across releases. So every type here is the format's own, and a key is only
+//! ever added, for the servers that need it.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
 use kvferry_engine::Digest;
-use kvferry_engine::layout::{Group, GroupKind, Layout, Part, Span, Strides};
+use kvferry_engine::layout::{Group, GroupKind, Layout, Part, Slice, Span, Strides};
 use serde::{Deserialize, Serialize};
 use twox_hash::{XxHash3_64, XxHash3_128};
 
@@ -142,6 +143,9 @@ pub(super) struct StoredGroup {
 pub(super) struct Piece {
     pub bytes: u64,
     parts: Vec<StoredPart>,
+    /// Rank, ranks and interleave, unless the piece has all of the block's tokens.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    slice: Option<[u32; 3]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -158,6 +162,9 @@ struct StoredPart {
     opaque: Option<String>,
     /// Between kernel blocks, cells and heads.
     strides: [u64; 3],
+    /// Only a reader's own are used.
+    #[serde(skip)]
+    columns: Vec<u32>,
 }
 
 impl Description {
@@ -196,12 +203,16 @@ impl StoredGroup {
             let strides = Strides { block: piece.bytes, kernel_block, token, shard };
             let mut part = Part::new(&it.name, &it.dtype, span(it.shard), span(it.cell), strides);
             (part.kernel_blocks, part.tokens_per_cell) = (it.kernel_blocks, it.tokens_per_cell);
-            part.opaque.clone_from(&it.opaque);
+            (part.opaque, part.columns) = (it.opaque.clone(), it.columns.clone());
             part.at(0, it.offset)
         };
         let kind = if self.is_state { GroupKind::State } else { GroupKind::Full };
         let parts = piece.parts.iter().map(part).collect();
-        Layout::new("", vec![Group::new(kind, self.tokens_per_block, 1, parts)])
+        let mut group = Group::new(kind, self.tokens_per_block, 1, parts);
+        if let Some([rank, ranks, interleave]) = piece.slice {
+            group.slice = Slice { rank, ranks, interleave };
+        }
+        Layout::new("", vec![group])
     }
 }
 
@@ -219,9 +230,12 @@ impl Piece {
             tokens_per_cell: it.tokens_per_cell,
             opaque: it.opaque.clone(),
             strides: [it.strides.kernel_block, it.strides.token, it.strides.shard],
+            columns: it.columns.clone(),
         };
         let bytes = group.parts.first()?.strides.block;
-        Some(Self { bytes, parts: group.parts.iter().map(part).collect() })
+        let Slice { rank, ranks, interleave } = group.slice;
+        let slice = (!group.slice.is_whole()).then_some([rank, ranks, interleave]);
+        Some(Self { bytes, parts: group.parts.iter().map(part).collect(), slice })
     }
 }
 
