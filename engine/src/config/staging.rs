@@ -28,7 +28,7 @@ pub struct StagingConfig {
     #[serde(with = "humantime_serde")]
     pub reclaim_after: Duration,
     /// Replaces the size below which a transport has pieces of device memory packed. With 0,
-    /// nothing is packed.
+    /// none are.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pack_below: Option<ByteSize>,
 }
@@ -63,7 +63,19 @@ impl StagingConfig {
 
     /// Half are for what is sent, and half for what is received.
     pub(crate) fn memory_bytes(&self) -> u64 {
-        2 * self.slots as u64 * self.slot_size.0
+        2 * self.sending_bytes()
+    }
+
+    pub(crate) fn sending_bytes(&self) -> u64 {
+        self.slots as u64 * self.slot_size.0
+    }
+
+    /// The same memory in fewer slots. Where a CPU does the copying, the messages about a chunk of
+    /// the usual size cost a third as much as its bytes.
+    pub(crate) fn with_larger_slots(&self) -> Self {
+        let times = (*SLOT_BYTES.end() / self.slot_size.0).min(self.slots as u64 / 4).clamp(1, 4);
+        let (slots, slot_size) = (self.slots / times as usize, ByteSize(self.slot_size.0 * times));
+        Self { slots, slot_size, ..self.clone() }
     }
 
     /// Slots that one connection may use at once, so that a stalled one leaves some for the rest.

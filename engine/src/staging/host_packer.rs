@@ -3,7 +3,7 @@
 //!
 //! Most caches never have such pieces, so both ends set it up only for the first read that does.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use tokio::sync::OnceCell;
 
@@ -11,9 +11,10 @@ use super::FallBack;
 use super::endpoint::connect_staged;
 use super::packer::{packs, path_with_packing};
 use super::protocol::{Peer, Request};
+use super::stage;
 use crate::transfer::{Batch, Ends, Shape, Transfer};
 use crate::transport::{
-    Connection, Endpoint, Grants, Producer, Read, Service, TransportError, async_trait,
+    Connection, Endpoint, Grants, JobPool, Producer, Read, Service, TransportError, async_trait,
 };
 
 /// Fewer pieces are read directly, since packing costs three round trips.
@@ -25,32 +26,45 @@ type Registration = Result<Arc<dyn Endpoint>, TransportError>;
 
 /// The producer's end: the transport again, over slots.
 pub(super) struct Slots {
-    endpoint: OnceLock<Registration>,
-    register: Box<dyn Fn() -> Registration + Send + Sync>,
+    endpoint: OnceCell<Arc<dyn Endpoint>>,
+    /// It blocks, and so runs on the copier.
+    register: Arc<dyn Fn() -> Registration + Send + Sync>,
+    copier: Arc<JobPool>,
 }
 
 impl Slots {
-    pub fn new(register: impl Fn() -> Registration + Send + Sync + 'static) -> Arc<Self> {
-        Arc::new(Self { endpoint: OnceLock::new(), register: Box::new(register) })
+    pub fn new(
+        copier: Arc<JobPool>,
+        register: impl Fn() -> Registration + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self { endpoint: OnceCell::new(), register: Arc::new(register), copier })
+    }
+
+    async fn endpoint(&self) -> Result<&Arc<dyn Endpoint>, TransportError> {
+        let register = self.register.clone();
+        let on_copier = || async {
+            stage::start(&self.copier)?;
+            self.copier.run(move || register()).await
+        };
+        self.endpoint.get_or_try_init(on_copier).await
     }
 
     pub fn serve(self: &Arc<Self>, grants: Arc<dyn Grants>) -> Arc<dyn Service> {
-        Arc::new(SlotService { slots: self.clone(), grants, service: OnceLock::new() })
+        Arc::new(SlotService { slots: self.clone(), grants, service: OnceCell::new() })
     }
 }
 
 struct SlotService {
     slots: Arc<Slots>,
     grants: Arc<dyn Grants>,
-    service: OnceLock<Result<Arc<dyn Service>, TransportError>>,
+    service: OnceCell<Arc<dyn Service>>,
 }
 
 #[async_trait]
 impl Service for SlotService {
     async fn answer(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
-        let Slots { endpoint, register } = &*self.slots;
-        let serve = || endpoint.get_or_init(register).clone()?.serve(self.grants.clone());
-        self.service.get_or_init(serve).clone()?.answer(request).await
+        let serve = || async { self.slots.endpoint().await?.serve(self.grants.clone()) };
+        self.service.get_or_try_init(serve).await?.answer(request).await
     }
 }
 

@@ -120,10 +120,6 @@ impl Staged {
         }))
     }
 
-    fn register_on_host(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError> {
-        self.register_staged(Stage::on_host(regions, &self.options, &self.copier)?)
-    }
-
     fn register_on_device(
         &self,
         regions: &[Region],
@@ -147,7 +143,9 @@ impl Staged {
         }
         let slots = regions.iter().any(|region| region.shared_file().is_none()).then(|| {
             let (this, regions) = (self.clone(), regions.to_vec());
-            Slots::new(move || this.register_on_host(&regions))
+            Slots::new(self.copier.clone(), move || {
+                this.register_staged(Stage::for_packing(&regions, &this.options, &this.copier)?)
+            })
         });
         let (direct, on_fallback) = (direct.clone(), self.on_fallback.clone());
         let packer = HostPacker { direct, slots, below_bytes, serves_under_grant, on_fallback };
@@ -193,7 +191,9 @@ impl Transport for Staged {
                 may_stage: protocol::may_stage(regions.iter().map(Region::info)),
                 serves_under_grant: can.serves_under_grant,
             })),
-            None if can.host_memory => self.register_on_host(regions),
+            None if can.host_memory => {
+                self.register_staged(Stage::on_host(regions, &self.options, &self.copier)?)
+            }
             None => self.register_on_device(regions)?.ok_or_else(|| {
                 TransportError::not_applicable("the cache's device has no buffers for staging")
             }),

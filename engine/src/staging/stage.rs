@@ -36,6 +36,17 @@ impl Stage {
         Self::new(cache, memory.map_err(no_memory)?, options, copier)
     }
 
+    /// For a host cache's small pieces, which only the producer packs.
+    pub fn for_packing(
+        cache: &[Region],
+        options: &StagingConfig,
+        copier: &Arc<JobPool>,
+    ) -> Result<Self, TransportError> {
+        let options = options.with_larger_slots();
+        let memory = Region::allocate_shared(options.sending_bytes()).map_err(no_memory)?;
+        Self::new(cache, memory, &options, copier)
+    }
+
     /// `None` if the cache's device has no buffers to give.
     pub fn on_device(
         cache: &[Region],
@@ -54,16 +65,15 @@ impl Stage {
         copier: &Arc<JobPool>,
     ) -> Result<Self, TransportError> {
         let (slots, slot_bytes) = (options.slots, options.slot_size.0);
-        copier.start().map_err(|error| {
-            TransportError::Unusable(format!("cannot start a thread for staging: {error}"))
-        })?;
+        start(copier)?;
+        let receiving = (memory.info().len - options.sending_bytes()) / slot_bytes;
         Ok(Self {
             cache: cache.to_vec(),
             memory,
             slot_bytes,
             window_chunks: options.window_chunks(),
             outgoing: Loans::new(Pool::new(0, slots, slot_bytes), options.reclaim_after),
-            incoming: Pool::new(options.memory_bytes() / 2, slots, slot_bytes),
+            incoming: Pool::new(options.sending_bytes(), receiving as usize, slot_bytes),
             copier: copier.clone(),
         })
     }
@@ -72,6 +82,12 @@ impl Stage {
         let Self { slot_bytes, window_chunks, .. } = *self;
         Terms { memory: self.memory.info(), slot_bytes, window_chunks }
     }
+}
+
+pub(super) fn start(copier: &JobPool) -> Result<(), TransportError> {
+    copier.start().map_err(|error| {
+        TransportError::Unusable(format!("cannot start a thread for staging: {error}"))
+    })
 }
 
 fn no_memory(error: MemoryError) -> TransportError {

@@ -59,8 +59,7 @@ pub struct Capabilities {
     /// into buffers on the device, which it then moves whole.
     pub pack_below_bytes: u64,
     /// It is slow on stretches of the producer's host memory that are shorter than this, so the
-    /// producer packs those into buffers. They are registered when first needed, on the control
-    /// thread, so a transport that sets this must register without blocking.
+    /// producer packs those into buffers, which are registered when they are first needed.
     pub pack_host_below_bytes: u64,
 }
 
