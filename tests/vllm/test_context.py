@@ -173,7 +173,7 @@ def test_a_hybrids_hit_in_a_store_ends_with_the_last_block_that_ranks_share(star
         assert instance.decode(prompt) == length - 128
 
 
-@pytest.mark.parametrize("source", ["p2p"])
+@pytest.mark.parametrize("source", ["disk", "p2p"])
 @pytest.mark.parametrize(
     ("layers", "one", "other"),
     [

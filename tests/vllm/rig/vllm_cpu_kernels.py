@@ -42,10 +42,35 @@ def is_gated(layer, end):
     return False
 
 
+def load_kv(self, cache, table, positions):
+    """Under decode context parallelism, each token comes from the rank that has it."""
+    from vllm.distributed import get_dcp_group
+
+    block_size, ranks = cache.shape[2], self.dcp_world_size
+    interleave = self.parallel_config.cp_kv_cache_interleave_size
+    turns = positions // interleave
+    own = turns // ranks * interleave + positions % interleave
+    kv = cache[table[own // block_size], :, own % block_size]
+    if ranks > 1:
+        kv[turns % ranks != self.dcp_rank] = 0
+        torch.distributed.all_reduce(kv, group=get_dcp_group().cpu_group)
+    return kv
+
+
+def with_parallel_config(initialize):
+    from vllm.config import get_current_vllm_config
+
+    def remembering(self, *args, **kwargs):
+        initialize(self, *args, **kwargs)
+        self.parallel_config = get_current_vllm_config().parallel_config
+
+    return remembering
+
+
 def attend(self, layer, query, key, value, cache, metadata, output, **_):
     if metadata is None:
         return output
-    block_size, starts = cache.shape[2], metadata.query_start_loc.tolist()
+    starts = metadata.query_start_loc.tolist()
     for request, length in enumerate(metadata.seq_lens.tolist()):
         start, end = starts[request], starts[request + 1]
         if start == end:
@@ -56,8 +81,7 @@ def attend(self, layer, query, key, value, cache, metadata, output, **_):
         first = length - (end - start)
         asking = torch.arange(first, length)[:, None]
         seen = torch.arange(max(0, first - window + 1), length)
-        blocks = metadata.block_table[request].long()[seen // block_size]
-        kv = cache[blocks, :, seen % block_size].transpose(0, 1)[None]
+        kv = load_kv(self, cache, metadata.block_table[request].long(), seen).transpose(0, 1)[None]
         attended = functional.scaled_dot_product_attention(
             query[start:end].transpose(0, 1)[None],
             kv[..., : self.head_size],
@@ -175,8 +199,11 @@ def register():
 
     scan = mamba_ssm._mamba_chunk_scan_combined_fwd_cpu
     mamba_ssm._mamba_chunk_scan_combined_fwd_cpu = with_chunk_states(scan)
-    cpu_attn.CPUAttentionBackendImpl.do_kv_cache_update = store_kv
-    cpu_attn.CPUAttentionBackendImpl.forward = attend
+    attention = cpu_attn.CPUAttentionBackendImpl
+    attention.__init__ = with_parallel_config(attention.__init__)
+    attention.do_kv_cache_update, attention.forward = store_kv, attend
+    # What vLLM asks of a back end before it shares out the tokens.
+    attention.supports_dcp = attention.can_return_lse_for_decode = True
     backend = cpu_attn.CPUAttentionBackend
     backend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [cpu_attn.MultipleOf(16)])
     # Token-major first, as on a GPU, so that a connector's preference shows.
