@@ -220,7 +220,8 @@ class Rank:
         is_new = positions >= (max(start, replayed.stop) if group.prefix_cacheable else start)
         cache, pages_apart = self.kernel_pages.get(name, (self.tensors[name], None))
         if pages_apart:
-            blocks, slots = blocks * pages_apart + slots // cache.shape[2], slots % cache.shape[2]
+            page_tokens = cache.shape[2] * spec.tokens_per_state
+            blocks, slots = blocks * pages_apart + slots // page_tokens, slots % page_tokens
         if cache.dtype == torch.uint8 and isinstance(spec, MLAAttentionSpec):
             sparse.attend(cache, spec, values, blocks, slots, is_new)
             return

@@ -1,4 +1,4 @@
-"""The mock model's rarer layers. Rings and Kimi-K3's indexer are described by vLLM's own modules.
+"""The mock model's rarer layers. vLLM's own modules describe the rings and the compressed caches.
 
 Those are imported only when a test asks for them, which takes seconds.
 """
@@ -9,15 +9,17 @@ from types import SimpleNamespace
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.v1.attention.backends.mla import indexer
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import AttentionSpec, HiddenStateCacheSpec
-from vllm.v1.worker.utils import AttentionGroup, customize_attention_spec
+from vllm.v1.worker.utils import AttentionGroup, customize_attention_spec, select_common_block_size
 
 HEADS, HEAD_SIZE, WINDOW = 2, 4, 32
 # A ring has the rows of a pool of so many tokens until the last of them comes.
 POOL = 4
 STEP5_ROW_BYTES = 1024
-KIMI_PAGE_TOKENS = 64
+# Most tests have blocks that are smaller than a sparse kernel would take.
+SMALLEST_PAGE_TOKENS = 64
 
 
 def _of_model(module):
@@ -82,6 +84,31 @@ def _kimi_indexer(config, name):
     )
 
 
+def _deepseek_v4(class_name, ratio, cache_dtype, backend=None, **fields):
+    """The class's own spec and binding, without the weights and kernels that it would build."""
+
+    def add(config, name):
+        real = getattr(_of_model("deepseek_v4.attention"), class_name)
+        cache = SimpleNamespace(block_size=config.cache_config.block_size, cache_dtype=cache_dtype)
+        layer = SimpleNamespace(
+            cache_config=cache,
+            compress_ratio=ratio,
+            kv_cache_dtype=cache_dtype,
+            backend_cls=_of_model("deepseek_v4.sparse_mla").DeepseekV4FlashMLABackend,
+            **fields,
+        )
+        layer.get_kv_cache_config = lambda _: real.get_kv_cache_config(layer, layer)
+        layer.get_attn_backend = lambda: backend or real.get_attn_backend(layer)
+        layer.bind_kv_cache = lambda pages: real.bind_kv_cache(layer, pages)
+        config.compilation_config.static_forward_context[name] = layer
+
+    return add
+
+
+def _v4_indexer(*args):
+    return _deepseek_v4("DeepseekV4IndexerCache", *args, head_dim=132, dtype=torch.uint8)
+
+
 # Each puts its layer into the config's forward context.
 _MODULES = {
     "deepseek_ring": _deepseek_ring,
@@ -91,6 +118,11 @@ _MODULES = {
     "qwen_pools": _qwen_cache("QSACompressedKeyCache"),
     "step5_ring": _step5_ring,
     "kimi_indexer": _kimi_indexer,
+    "v4_c4": _deepseek_v4("DeepseekV4Attention", 4, "fp8_ds_mla", head_dim=512),
+    "v4_c128": _deepseek_v4("DeepseekV4Attention", 128, "fp8_ds_mla", head_dim=512),
+    "v4_indexer": _v4_indexer(4, "fp8_ds_mla"),
+    "v4_unpadded_indexer": _v4_indexer(4, "auto"),
+    "v41_indexer": _v4_indexer(2, "auto", indexer.DeepseekV41IndexerBackend),
 }
 _POLICIES = {
     "sinks": (managers.SinkFullAttentionManager, {"sink_len": 32}),
@@ -101,21 +133,24 @@ _POLICIES = {
 }
 
 
-def _has_pages(spec):
-    return not spec.uses_slot_mapping and spec.block_size > KIMI_PAGE_TOKENS
+def _is_mappable(spec):
+    return spec.tokens_per_state > 1 or not spec.uses_slot_mapping
 
 
 def bind_pages(modules, cache_config, tensors):
-    """Shows Kimi-K3's indexer its kernel's pages, as vLLM does. Returns how, by layer."""
+    """Shows layers their kernels' pages, as vLLM does. Returns how, where a block has several."""
     views = {}
     for index, group in enumerate(cache_config.kv_cache_groups):
         for name, spec in group.kv_cache_specs.items():
-            if _has_pages(spec):
-                backend = modules[name].get_attn_backend()
-                mapping = AttentionGroup(backend, [name], spec, index, KIMI_PAGE_TOKENS)
+            if _is_mappable(spec) and hasattr(modules[name], "bind_kv_cache"):
+                backend, tokens = modules[name].get_attn_backend(), spec.block_size
+                if tokens > SMALLEST_PAGE_TOKENS:
+                    tokens = select_common_block_size(tokens, [backend], [spec], [[name]])
+                mapping = AttentionGroup(backend, [name], spec, index, tokens)
                 pages = mapping.map_kv_cache_to_kernel_blocks(tensors[name])
                 modules[name].bind_kv_cache(pages)
-                views[name] = (pages, mapping.kernel_block_stride)
+                if tokens < spec.block_size:
+                    views[name] = (pages, mapping.kernel_block_stride)
     return views
 
 
@@ -127,13 +162,17 @@ def layer_config(config, name, kind):
             with set_current_vllm_config(config):
                 _MODULES[kind](config, name)
         layer = layers[name].get_kv_cache_config(config)
-        if _has_pages(layer.spec):
+        if _is_mappable(layer.spec):
             spec = customize_attention_spec(layers[name].get_attn_backend(), layer.spec, name)
             return replace(layer, spec=spec)
         return layer
     if kind in _POLICIES:
         manager, params = _POLICIES[kind]
         return manager.layer_config(_dense(config), **params)
+    if kind == "wide_rebuilt":
+        manager, params = _POLICIES["rebuilt"]
+        wide = replace(_dense(config), block_size=2 * config.cache_config.block_size)
+        return manager.layer_config(wide, **params)
     if kind == "hidden":
         states = HiddenStateCacheSpec(
             block_size=config.cache_config.block_size,

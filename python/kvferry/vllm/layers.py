@@ -22,6 +22,8 @@ from kvferry.vllm.settings import config_error
 
 # The back ends of indexers that every rank computes whole, though their specs do not say so.
 _REPLICATED = ("KPOOL_TAIL", "HYV4_FLASH_INDEXPOOL_TAIL", "QWEN4_EXP_QSA_INDEXER")
+# These have pages of 256 tokens on every GPU, and released peers name their blocks as one page.
+_DEEPSEEK_V4 = ("DEEPSEEK_V4_INDEXER", "FLASHMLA_SPARSE_DSV4", "FLASHINFER_MLA_SPARSE_DSV4")
 _STEP5_ROW_BYTES = 1024
 
 
@@ -108,15 +110,14 @@ def _attention(config: VllmConfig, name: str, spec: AttentionSpec, tensor: torch
     if spec.kv_quant_mode != KVQuantMode.NONE:
         dtype = re.sub("^fp8$", "fp8_e4m3", config.cache_config.cache_dtype)
     packing = _packing(config, name, spec, tensor)
-    columns = _columns(packing, spec)
     return Attention(
         name,
-        _in_kernel_pages(config, name, tensor) if len(columns) > 1 else tensor,
+        _in_kernel_pages(config, name, spec, packing, tensor),
         replicas=_replicas(config, name, spec),
         dtype=dtype,
         tokens_per_cell=spec.tokens_per_state,
         opaque=packing,
-        columns=columns,
+        columns=_columns(packing, spec),
     )
 
 
@@ -195,16 +196,23 @@ def _columns(packing: str | None, spec: AttentionSpec) -> list[int]:
     return []
 
 
-def _in_kernel_pages(config: VllmConfig, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """Where layers share a block, vLLM shows a connector the block, and an indexer smaller pages.
+def _in_kernel_pages(
+    config: VllmConfig, name: str, spec: AttentionSpec, packing: str | None, tensor: torch.Tensor
+) -> torch.Tensor:
+    """Where layers share a block, vLLM shows a connector the block, and a kernel smaller pages.
 
-    Each of those has its own scales at its end, and they are alike whatever the block size is.
+    Each of those is packed by itself, and the block's padding is spread between them.
     """
+    blocks, heads, block_rows, row = tensor.shape
+    # vLLM maps no other cache in this way.
+    if heads != 1 or (spec.tokens_per_state <= 1 and spec.uses_slot_mapping):
+        return tensor
     layer = config.compilation_config.static_forward_context.get(name)
     pages = getattr(layer, "kv_cache", tensor)
-    blocks, heads, block_rows, row = tensor.shape
-    rows = pages.shape[-2] if pages.numel() else block_rows
-    if rows == block_rows:
+    # Layers drop or move the axis of heads, so the rows have no fixed axis.
+    rows = pages[0].numel() // row if pages.numel() else block_rows
+    is_gapless = pages.stride(0) == rows * tensor.stride(2)
+    if rows == block_rows or (is_gapless and packing in (None, *_DEEPSEEK_V4)):
         return tensor
     strides = (tensor.stride(0), pages.stride(0), *tensor.stride()[1:])
     return tensor.as_strided((blocks, block_rows // rows, heads, rows, row), strides)
