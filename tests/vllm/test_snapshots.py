@@ -179,3 +179,17 @@ def test_a_real_mamba2_answers_alike_from_host_memory_and_from_its_disk(tmp_path
         text = server.complete(prompt, max_tokens=40)["choices"][0]["logprobs"]["tokens"]
         server.forget_local_prefixes()
         reuses(server, prompt + [int(token.split(":")[1]) for token in text], "host", 144)
+
+
+def test_a_state_is_kept_where_a_block_of_a_rebuilt_window_ends_too(offloading):
+    instance = offloading(("mamba", "full", "wide_rebuilt"), layout="BLHNC")
+    prompt = new_prompt(83)
+    instance.decode(prompt)
+    drain(instance)
+    assert instance.scheduler.reset_prefix_cache()
+    # Only the load runs, since a model with a state could not replay the window.
+    request = instance.add(prompt)
+    run([instance], lambda: instance.scheduler.finished_recving_kv_req_ids or request.is_finished())
+    assert request.num_computed_tokens == 64
+    instance.abort(request)
+    drain(instance)

@@ -27,9 +27,10 @@ class Snapshots:
             for index, group_id in enumerate(cache.transfer_group_ids)
             if instance.groups[index].recurrent and not instance.groups[index].rebuilt
         }
-        stored = [group for group in instance.groups if not group.rebuilt]
-        self._state_tokens = min(group.tokens_per_block for group in stored if group.recurrent)
-        self._hit_tokens = math.lcm(*(group.tokens_per_block for group in stored))
+        # As in offload's `Chain`, a hit ends with a hash and a block of every group but a ring.
+        paged = [group for group in instance.groups if not (group.recurrent and group.rebuilt)]
+        self._state_tokens = min(group.tokens_per_block for group in paged if group.recurrent)
+        self._hit_tokens = math.lcm(instance.hash_tokens, *(it.tokens_per_block for it in paged))
 
     def ask_for_usable_state(self, request: Request) -> None:
         """A store's hit ends with a block of every group, and context ranks share larger blocks.
