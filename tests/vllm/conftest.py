@@ -26,7 +26,7 @@ os.environ.update(
 # So that fixtures still stop their servers.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-pytest.register_assert_rewrite("servers", "instances")
+pytest.register_assert_rewrite("servers", "instances", "clients")
 
 from servers import Process  # noqa: E402
 

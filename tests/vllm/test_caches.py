@@ -10,10 +10,9 @@ from unittest import mock
 import kinds
 import pytest
 import vllm
+from clients import PUSH, Chat, Router
 from instances import drain, flush, layer_config, make_config, run
 from servers import PORTS, eventually, new_prompt, store
-from test_next_turn import Chat
-from test_streaming import PUSH, Router
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheSpec
 from vllm.v1.request import RequestStatus

@@ -3,11 +3,9 @@
 import random
 
 import pytest
+from clients import PUSH, STACK, TIERS, Chat, Listener, Router
 from instances import drain, flush, run
 from servers import PORTS, new_prompt, store
-from test_events import TIERS, Listener
-from test_next_turn import Chat
-from test_streaming import PUSH, STACK, Router
 from vllm.config import KVEventsConfig
 from vllm.v1.request import RequestStatus
 

@@ -4,58 +4,16 @@ import hashlib
 import pickle
 from unittest import mock
 
-import msgspec
 import pytest
 import torch
 from checkpoints import write_adapter
+from clients import TIERS, Listener
 from instances import flush, run, update
 from servers import new_prompt, store
 from vllm.config import KVEventsConfig
-from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher
-
-TIERS = ("CPU", "STORAGE")
-
-
-class Listener:
-    """Knows each medium's blocks from the events alone, each as an event for it alone would be."""
-
-    def __init__(self, instance):
-        self.instance, self.blocks = instance, {medium: {} for medium in ("GPU", *TIERS)}
-        instance.scheduler.kv_event_publisher = mock.Mock(publish=self.hear)
-
-    def hear(self, batch):
-        for event in batch.events:
-            if isinstance(event, BlockStored):
-                self.blocks[event.medium] |= one_by_one(event)
-            elif isinstance(event, BlockRemoved) and event.medium in TIERS:
-                for block_hash in event.block_hashes:
-                    del self.blocks[event.medium][event.group_idx, block_hash]
-
-    def serve(self, prompt, **fields):
-        self.instance.decode(prompt, **fields)
-        flush(self.instance)
-
-
-def one_by_one(event):
-    parents, size = [event.parent_block_hash, *event.block_hashes], event.block_size
-    # vLLM's own events also have the tokens of the states and windows that it does not keep.
-    assert len(event.token_ids) == size * len(event.block_hashes) or event.medium == "GPU"
-    ahead = event.lookahead_token_ids
-    return {
-        (event.group_idx, block_hash): msgspec.structs.replace(
-            event,
-            medium=None,
-            block_hashes=[block_hash],
-            parent_block_hash=parents[at],
-            token_ids=list(event.token_ids[at * size : (at + 1) * size]),
-            extra_keys=[event.extra_keys[at]],
-            lookahead_token_ids=ahead and [ahead[at]],
-        )
-        for at, block_hash in enumerate(event.block_hashes)
-    }
 
 
 @pytest.fixture

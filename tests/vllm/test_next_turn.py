@@ -4,9 +4,9 @@ from unittest import mock
 
 import pytest
 import torch
+from clients import Chat
 from instances import core_of, drain, run
 from servers import new_prompt
-from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 from kvferry.vllm.request import Prompt
@@ -15,39 +15,6 @@ LOADED = "kvferry_connector_loaded_tokens_total"
 UNUSABLE = "kvferry_connector_unusable_tickets_total"
 STACK = {"connectors": [{"kind": "offload", "size": "1MiB"}, {"kind": "transfer"}]}
 MODELS = [("full",), ("mla",), ("window", "full"), ("chunked", "full"), ("mamba", "full")]
-
-
-class Chat:
-    def __init__(self, prefill, decode):
-        self.prefill, self.decode = prefill, decode
-
-    def begin(self, prompt, answer_tokens, **fields):
-        """Returns the prompt with its answer, and decode's reply."""
-        params = self.prefill.prefill(prompt, **fields)
-        request = self.decode.add(prompt, params, max_tokens=answer_tokens, **fields)
-        run([self.decode], request.is_finished)
-        drain(self.prefill)
-        assert self.prefill.scheduler.reset_prefix_cache()
-        return list(request.all_token_ids), self.decode.params[request.request_id]
-
-    def loaded_back(self, prompt, reply, **fields):
-        """Runs the next turn on both. The mock model has checked what each loaded."""
-        before = self.prefill.stat(LOADED, "connector=transfer")
-        request = self.prefill.add(list(prompt), reply, max_tokens=1, **fields)
-        run([self.prefill, self.decode], request.is_finished)
-        assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
-        drain(self.decode)
-        params = self.prefill.params[request.request_id]
-        assert self.decode.decode(prompt, params, **fields) == 1
-        pause(self.decode)
-        drain(self.prefill, self.decode)
-        return self.prefill.stat(LOADED, "connector=transfer") - before
-
-
-def pause(instance):
-    instance.scheduler.set_pause_state(PauseState.PAUSED_ALL)
-    run([instance], lambda: not instance.scheduler.has_requests())
-    instance.scheduler.set_pause_state(PauseState.UNPAUSED)
 
 
 @pytest.fixture

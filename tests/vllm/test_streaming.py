@@ -5,8 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
+from clients import FOR_PREFILL, PUSH, STACK, Router
 from instances import Rank, core_of, drain, run
-from servers import SERIAL, eventually, for_decode, new_prompt
+from servers import eventually, for_decode, new_prompt
 from vllm import envs
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
@@ -16,51 +17,11 @@ from kvferry.vllm.connector import KvFerryConnector
 from kvferry.vllm.pins import Pins
 from kvferry.vllm.routing import name_response, place_of
 
-FOR_PREFILL = {"do_remote_decode": True}
-PUSH = {"transfer_mode": "push"}
-STACK = {"connectors": [{"kind": "offload", "size": "1MiB"}, {"kind": "transfer"}]}
 FAILED = "kvferry_connector_failed_loads_total"
 CHUNK = 32
 each_model = pytest.mark.parametrize(
     "layers", [("full", "full"), ("window", "full"), ("mamba", "full"), ("mla", "mla")], ids=str
 )
-
-
-class Router:
-    """Names and params as vllm-router gives them, once prefill has said that it pushes."""
-
-    def __init__(self, prefill, decode):
-        self.prefill, self.decode = prefill, decode
-        prompt = new_prompt(5)
-        self.reply = prefill.prefill(prompt)
-        decode.decode(prompt, self.reply)
-        drain(prefill, decode)
-
-    def requests(self, prompt, **fields):
-        """Two functions, which send the request to prefill and to decode."""
-        call = f"___prefill_addr_p___decode_addr_d_{next(SERIAL)}"
-        names = (f"cmpl-{call}-0-{suffix * 8}" for suffix in "ab")
-        params = for_decode(self.reply, call)
-        return (
-            lambda: self.prefill.add(prompt, FOR_PREFILL, max_tokens=1, name=next(names)),
-            lambda: self.decode.add(prompt, params, name=next(names), **fields),
-        )
-
-    def send(self, prompt):
-        return [send() for send in self.requests(prompt)]
-
-    def begin_stream(self, prompt):
-        """Prefill computes one chunk, and decode begins to load."""
-        computing, loading = self.send(prompt)
-        self.prefill.step()
-        run([self.decode], lambda: loading.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
-        return computing, loading
-
-    def computed_by_decode(self, request):
-        """Runs both until nothing is held. The mock model has checked what was loaded."""
-        drain(self.prefill, self.decode)
-        assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
-        return self.decode.computed[request.request_id] - (request.num_output_tokens - 1)
 
 
 @pytest.fixture
