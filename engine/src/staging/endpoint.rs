@@ -55,7 +55,7 @@ impl Endpoint for StagedEndpoint {
         let may_stage = may_stage(producer.regions.iter().copied());
         let packs_on_host = producer.features.contains(Features::HOST_PACKING);
         let (inner, remote) = if may_stage || packs_on_host {
-            connect_within(&*self.inner, producer.clone(), may_stage).await?
+            connect_within(&*self.inner, producer.clone()).await?
         } else {
             (self.inner.connect(producer.clone()).await?, None)
         };
@@ -76,7 +76,7 @@ pub(super) async fn connect_staged(
     producer: Producer,
     serves_under_grant: bool,
 ) -> Result<Arc<dyn Connection>, TransportError> {
-    let (inner, remote) = connect_within(endpoint, producer, true).await?;
+    let (inner, remote) = connect_within(endpoint, producer).await?;
     Ok(StagedConnection::over(inner, remote, None, serves_under_grant))
 }
 
@@ -84,11 +84,10 @@ pub(super) async fn connect_staged(
 async fn connect_within(
     endpoint: &dyn Endpoint,
     mut producer: Producer,
-    may_stage: bool,
 ) -> Result<(Arc<dyn Connection>, Option<(Peer, Terms)>), TransportError> {
     let peer = Peer(producer.service);
     producer.service = peer.nested(Request::Inner);
-    let terms = if may_stage { peer.ask::<Option<Terms>>(Request::Describe).await? } else { None };
+    let terms = peer.ask::<Option<Terms>>(Request::Describe).await?;
     if let Some(terms) = terms {
         if !SLOT_BYTES.contains(&terms.slot_bytes) || terms.window_chunks == 0 {
             return Err(malformed("the producer's slots have no usable size"));

@@ -13,7 +13,8 @@
 //! that loan as a grant. A loan can be taken back, so a chunk counts only if it lasted.
 //!
 //! The slots are in host memory, but on the device for a transport that moves nothing else, and
-//! for one that has a device's small pieces [packed](packer).
+//! for one that has a device's small pieces [packed](packer). They are shared among consumers,
+//! unless the transport needs them [private].
 #![deny(clippy::missing_trait_methods)]
 
 mod connection;
@@ -25,6 +26,7 @@ mod loans;
 mod packer;
 mod packing;
 mod pool;
+mod private;
 mod protocol;
 #[cfg(test)]
 mod recorded;
@@ -38,6 +40,7 @@ use std::sync::Arc;
 use self::endpoint::{Packing, StagedEndpoint};
 use self::host_packer::{HostPacker, Slots};
 use self::packer::Packer;
+use self::private::PrivateEndpoint;
 use self::stage::Stage;
 use crate::config::StagingConfig;
 use crate::config::staging::WINDOW_CHUNKS;
@@ -71,6 +74,25 @@ struct Staged {
 }
 
 impl Staged {
+    fn register_cache(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError> {
+        let can = self.inner.capabilities();
+        match self.register_directly(regions)? {
+            Some(inner) => Ok(Arc::new(StagedEndpoint {
+                packing: self.packing(regions, &inner)?,
+                inner,
+                stage: None,
+                may_stage: protocol::may_stage(regions.iter().map(Region::info)),
+                serves_under_grant: can.serves_under_grant,
+            })),
+            None if can.host_memory => {
+                self.register_staged(Stage::on_host(regions, &self.options, &self.copier)?)
+            }
+            None => self.register_on_device(regions)?.ok_or_else(|| {
+                TransportError::not_applicable("the cache's device has no buffers for staging")
+            }),
+        }
+    }
+
     /// Registers the cache itself with the transport. `None` if it has to be staged.
     fn register_directly(
         &self,
@@ -111,13 +133,17 @@ impl Staged {
     }
 
     fn register_staged(&self, stage: Stage) -> Result<Arc<dyn Endpoint>, TransportError> {
-        Ok(Arc::new(StagedEndpoint {
-            inner: self.inner.register(std::slice::from_ref(&stage.memory))?,
+        Ok(self.over_stage(self.inner.register(std::slice::from_ref(&stage.memory))?, stage))
+    }
+
+    fn over_stage(&self, inner: Arc<dyn Endpoint>, stage: Stage) -> Arc<dyn Endpoint> {
+        Arc::new(StagedEndpoint {
+            inner,
             packing: None,
             may_stage: protocol::may_stage(stage.cache.iter().map(Region::info)),
             stage: Some(Arc::new(stage)),
             serves_under_grant: self.inner.capabilities().serves_under_grant,
-        }))
+        })
     }
 
     fn register_on_device(
@@ -174,7 +200,11 @@ impl Staged {
 impl Transport for Staged {
     /// A gather runs under the grant, so staging keeps whatever the transport promises about that.
     fn capabilities(&self) -> Capabilities {
-        Capabilities { device_memory: true, ..self.inner.capabilities() }
+        Capabilities {
+            device_memory: true,
+            needs_private_slots: false,
+            ..self.inner.capabilities()
+        }
     }
 
     fn describe(&self) -> String {
@@ -182,22 +212,19 @@ impl Transport for Staged {
     }
 
     fn register(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError> {
-        let can = self.inner.capabilities();
-        match self.register_directly(regions)? {
-            Some(inner) => Ok(Arc::new(StagedEndpoint {
-                packing: self.packing(regions, &inner)?,
-                inner,
-                stage: None,
-                may_stage: protocol::may_stage(regions.iter().map(Region::info)),
-                serves_under_grant: can.serves_under_grant,
-            })),
-            None if can.host_memory => {
-                self.register_staged(Stage::on_host(regions, &self.options, &self.copier)?)
-            }
-            None => self.register_on_device(regions)?.ok_or_else(|| {
-                TransportError::not_applicable("the cache's device has no buffers for staging")
-            }),
+        let endpoint = self.register_cache(regions)?;
+        if !self.inner.capabilities().needs_private_slots {
+            return Ok(endpoint);
         }
+        Ok(Arc::new(PrivateEndpoint::new(self.clone(), endpoint, regions)))
+    }
+
+    fn register_slots(
+        &self,
+        slots: &Region,
+        cache: &[Region],
+    ) -> Result<Arc<dyn Endpoint>, TransportError> {
+        self.inner.register_slots(slots, cache)
     }
 
     async fn drain(&self) {

@@ -29,11 +29,7 @@ impl Stage {
         options: &StagingConfig,
         copier: &Arc<JobPool>,
     ) -> Result<Self, TransportError> {
-        let memory = match cache.iter().find_map(Region::device) {
-            Some(device) => device.allocate_pinned_shared(options.memory_bytes()),
-            None => Region::allocate_shared(options.memory_bytes()),
-        };
-        Self::new(cache, memory.map_err(no_memory)?, options, copier)
+        Self::new(cache, host_memory(cache, options.memory_bytes())?, options, copier)
     }
 
     /// For a host cache's small pieces, which only the producer packs.
@@ -45,6 +41,22 @@ impl Stage {
         let options = options.with_larger_slots();
         let memory = Region::allocate_shared(options.sending_bytes()).map_err(no_memory)?;
         Self::new(cache, memory, &options, copier)
+    }
+
+    /// As many slots as one connection uses, holding nothing but zeros.
+    pub fn for_one_consumer(
+        cache: &[Region],
+        options: &StagingConfig,
+        copier: &Arc<JobPool>,
+    ) -> Result<Self, TransportError> {
+        let options = StagingConfig { slots: options.window_chunks(), ..options.clone() };
+        let memory = host_memory(cache, options.sending_bytes())?;
+        // A device's allocator may hand out what it has used before.
+        let zeros = vec![0; options.slot_size.0 as usize];
+        for offset in (0..options.sending_bytes()).step_by(zeros.len()) {
+            memory.write(offset, &zeros).map_err(no_memory)?;
+        }
+        Ok(Self { window_chunks: options.slots, ..Self::new(cache, memory, &options, copier)? })
     }
 
     /// `None` if the cache's device has no buffers to give.
@@ -88,6 +100,14 @@ pub(super) fn start(copier: &JobPool) -> Result<(), TransportError> {
     copier.start().map_err(|error| {
         TransportError::Unusable(format!("cannot start a thread for staging: {error}"))
     })
+}
+
+fn host_memory(cache: &[Region], bytes: u64) -> Result<Region, TransportError> {
+    let memory = match cache.iter().find_map(Region::device) {
+        Some(device) => device.allocate_pinned_shared(bytes),
+        None => Region::allocate_shared(bytes),
+    };
+    memory.map_err(no_memory)
 }
 
 fn no_memory(error: MemoryError) -> TransportError {

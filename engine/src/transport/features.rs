@@ -16,8 +16,10 @@ impl Features {
     pub const KEYS: Self = Self(8);
     /// It passes questions on to its host.
     pub const CALLS: Self = Self(16);
-    /// Staging speaks for any cache, and so can be asked to pack small pieces of host memory.
+    /// Staging speaks for any cache, and so can serve host memory from slots, or pack its pieces.
     pub const HOST_PACKING: Self = Self(32);
+    /// `verbs` lists its ports, and joins any of them to any of the consumer's.
+    pub const VERBS_PORTS: Self = Self(64);
 
     /// Those of this release.
     pub const ALL: Self = Self(
@@ -26,7 +28,8 @@ impl Features {
             | Self::COMMANDS.0
             | Self::KEYS.0
             | Self::CALLS.0
-            | Self::HOST_PACKING.0,
+            | Self::HOST_PACKING.0
+            | Self::VERBS_PORTS.0,
     );
 
     /// Whether it has all of `others`.

@@ -61,6 +61,10 @@ pub struct Capabilities {
     /// It is slow on stretches of the producer's host memory that are shorter than this, so the
     /// producer packs those into buffers, which are registered when they are first needed.
     pub pack_host_below_bytes: u64,
+    /// Peers can read all the memory that it serves, and are to see only what they were granted.
+    /// The engine then never serves the cache, but [slots](Transport::register_slots) that each
+    /// consumer has to itself.
+    pub needs_private_slots: bool,
 }
 
 impl Default for Capabilities {
@@ -73,6 +77,7 @@ impl Default for Capabilities {
             serves_under_grant: false,
             pack_below_bytes: 0,
             pack_host_below_bytes: 0,
+            needs_private_slots: false,
         }
     }
 }
@@ -134,6 +139,21 @@ pub trait Transport: Send + Sync {
     /// # Errors
     /// The engine goes on without this transport, as a fallback unless it does not apply.
     fn register(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError>;
+
+    /// Like [`register`](Self::register), for the host memory through which one consumer is served
+    /// from `cache`. That consumer must reach no other memory, and no other consumer this. Only a
+    /// transport that [needs private slots](Capabilities::needs_private_slots) is asked.
+    ///
+    /// # Errors
+    /// That consumer falls back to its next transport.
+    fn register_slots(
+        &self,
+        slots: &Region,
+        cache: &[Region],
+    ) -> Result<Arc<dyn Endpoint>, TransportError> {
+        let _ = cache;
+        self.register(std::slice::from_ref(slots))
+    }
 
     /// Stops the transport's threads. Called once, at shutdown, after its endpoints were dropped.
     async fn drain(&self);

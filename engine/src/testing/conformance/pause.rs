@@ -79,6 +79,14 @@ impl Transport for Paused<dyn Transport> {
         Ok(self.wrap(self.inner.register(regions)?))
     }
 
+    fn register_slots(
+        &self,
+        slots: &Region,
+        cache: &[Region],
+    ) -> Result<Arc<dyn Endpoint>, TransportError> {
+        Ok(self.wrap(self.inner.register_slots(slots, cache)?))
+    }
+
     async fn drain(&self) {
         self.inner.drain().await;
     }
