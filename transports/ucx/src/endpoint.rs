@@ -36,8 +36,8 @@ impl Endpoint for UcxEndpoint {
         // Made first, so that dropping this future closes the link.
         let mut connection =
             UcxConnection { thread: self.thread.clone(), link, path: String::new() };
-        connection.path =
-            self.thread.ask(|reply| Command::Open { link, welcome, source_lens, reply }).await?;
+        let open = |reply| Command::Open { link, welcome, regions: producer.regions, reply };
+        connection.path = self.thread.ask(open).await?;
         Ok(Arc::new(connection))
     }
 }

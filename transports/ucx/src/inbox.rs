@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 
+use kvferry_engine::memory::RegionInfo;
 use kvferry_engine::transport::{Read, TransportError};
 use tokio::sync::oneshot;
 
@@ -21,7 +22,7 @@ pub(crate) enum Command {
     Open {
         link: LinkId,
         welcome: Welcome,
-        source_lens: Vec<u64>,
+        regions: Vec<RegionInfo>,
         reply: Reply<String>,
     },
     Read {

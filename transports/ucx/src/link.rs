@@ -8,7 +8,7 @@ use std::iter::Peekable;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use kvferry_engine::memory;
+use kvferry_engine::memory::{self, RegionInfo};
 use kvferry_engine::transfer::{Location, Run, Transfer};
 use kvferry_engine::transport::{Read, TransportError};
 
@@ -18,7 +18,7 @@ use crate::lane::{Choice, emulation_refused};
 use crate::local::Local;
 use crate::step::{STEP_BYTES, Step, steps};
 use crate::sys::{Memory, Peer, Request};
-use crate::wire::PackedKey;
+use crate::wire::{Vetted, Welcome};
 
 /// Steps under way to one producer. A short read waits behind no more.
 const WINDOW_STEPS: usize = 4;
@@ -73,7 +73,7 @@ pub(crate) struct Link {
     /// For its gets, until the probe shows that they need none.
     gate: Option<Gate>,
     /// The producer's, until the probe starts.
-    keys: Option<Vec<Option<PackedKey>>>,
+    keys: Option<Vetted>,
     opening: Option<Reply<String>>,
     failure: Option<TransportError>,
     /// Set while a failed link drains.
@@ -87,19 +87,21 @@ pub(crate) struct Link {
 impl Link {
     pub fn new(
         local: Rc<Local>,
-        address: &[u8],
-        source_lens: Vec<u64>,
+        welcome: Welcome,
+        regions: &[RegionInfo],
     ) -> Result<Self, TransportError> {
+        let worker = local.worker()?;
+        let welcome = welcome.vet(&worker.address()?, regions)?;
         Ok(Self {
             flights: Vec::new(),
             jobs: BTreeMap::new(),
             turns: VecDeque::new(),
             admitted: 0,
-            peer: Peer::connect(local.worker()?, address)?,
-            source_lens,
+            peer: Peer::connect(worker, &welcome)?,
+            source_lens: regions.iter().map(|region| region.len).collect(),
             direct: false,
             gate: local.gate.clone(),
-            keys: None,
+            keys: Some(welcome),
             opening: None,
             failure: None,
             close_by: None,
@@ -111,13 +113,13 @@ impl Link {
     }
 
     /// Replies once a probe has landed.
-    pub fn open(&mut self, keys: Vec<Option<PackedKey>>, reply: Reply<String>) {
-        (self.keys, self.opening) = (Some(keys), Some(reply));
+    pub fn open(&mut self, reply: Reply<String>) {
+        self.opening = Some(reply);
     }
 
     /// Reads the start of the producer's largest region, to see which way UCX takes.
     fn probe(&mut self, permit: Option<Getting>) -> Result<(), TransportError> {
-        self.peer.add_keys(&self.keys.take().unwrap_or_default())?;
+        self.keys.take().map_or(Ok(()), |keys| self.peer.add_keys(&keys))?;
         let (len, region) = self.source_lens.iter().copied().zip(0..).max().unwrap_or_default();
         let (source, target) = (Location { region, offset: 0 }, Location::default());
         let gets = PROBE_BYTES.map(|bytes| Run { source, target, bytes: bytes.min(len) });

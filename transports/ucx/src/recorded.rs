@@ -1,7 +1,7 @@
 //! Version 1 of this transport's protocol, as it was recorded. Released peers speak exactly this, so
 //! a failure here calls for a new version, never for a new recording.
 //!
-//! The worker's address and the keys are UCX's own formats, which pass through unread.
+//! The worker's address and the keys are UCX's own formats, which this encoding does not look into.
 
 use base64::prelude::*;
 

@@ -92,9 +92,9 @@ impl Thread {
     fn obey(&mut self, command: Command) {
         match command {
             Command::Welcome(reply) => drop(reply.send(self.local.welcome())),
-            Command::Open { link, welcome, source_lens, reply } => {
-                match Link::new(self.local.clone(), &welcome.worker_address, source_lens) {
-                    Ok(new) => self.links.entry(link).or_insert(new).open(welcome.regions, reply),
+            Command::Open { link, welcome, regions, reply } => {
+                match Link::new(self.local.clone(), welcome, &regions) {
+                    Ok(new) => self.links.entry(link).or_insert(new).open(reply),
                     Err(error) => drop(reply.send(Err(error))),
                 }
             }

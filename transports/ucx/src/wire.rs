@@ -1,5 +1,8 @@
 //! The one exchange over the control link: an empty request, and the producer's keys.
 
+mod formats;
+
+use kvferry_engine::memory::{Place, RegionInfo};
 use kvferry_engine::transport::TransportError;
 use serde::{Deserialize, Serialize};
 
@@ -19,12 +22,25 @@ pub(crate) struct PackedKey {
     pub key: Vec<u8>,
 }
 
+/// A welcome that UCX may be given.
+pub(crate) struct Vetted(Welcome);
+
+impl Vetted {
+    pub fn address(&self) -> &[u8] {
+        &self.0.worker_address
+    }
+
+    pub fn keys(&self) -> &[Option<PackedKey>] {
+        &self.0.regions
+    }
+}
+
 impl Welcome {
     pub fn encode(&self) -> Result<Vec<u8>, TransportError> {
         postcard::to_stdvec(self).map_err(|cause| TransportError::Failed(cause.to_string()))
     }
 
-    /// Checks all but UCX's own two formats, which it does not publish.
+    /// Checks all but UCX's own two formats, which are for [`vet`](Self::vet).
     pub fn decode(bytes: &[u8], region_lens: &[u64]) -> Result<Self, TransportError> {
         let fits = |(region, &len): (&Option<PackedKey>, &u64)| match region {
             Some(PackedKey { address, key }) => {
@@ -39,6 +55,43 @@ impl Welcome {
         };
         postcard::from_bytes(bytes).ok().filter(valid).ok_or_else(malformed)
     }
+
+    /// Makes a decoded welcome fit for the UCX whose worker has `own_address`.
+    pub fn vet(
+        mut self,
+        own_address: &[u8],
+        regions: &[RegionInfo],
+    ) -> Result<Vetted, TransportError> {
+        match formats::lanes(own_address) {
+            Ok(own) => self.check_formats(&own, regions)?,
+            // No peer has a say in this.
+            Err(_) => tracing::warn!(
+                "a producer's address and keys reach UCX unchecked, because this UCX has another \
+                 format, as with UCX_UNIFIED_MODE"
+            ),
+        }
+        formats::pad(&mut self.worker_address);
+        self.regions.iter_mut().flatten().for_each(|region| formats::pad(&mut region.key));
+        Ok(Vetted(self))
+    }
+
+    fn check_formats(
+        &self,
+        own: &[formats::Lane],
+        regions: &[RegionInfo],
+    ) -> Result<(), TransportError> {
+        let refusal = |what: &str, flaw| {
+            TransportError::Failed(format!("the producer's UCX {what} is refused: {flaw}"))
+        };
+        formats::check_address(&self.worker_address, own)
+            .map_err(|flaw| refusal("address", flaw))?;
+        for (index, (packed, region)) in self.regions.iter().zip(regions).enumerate() {
+            let Some(PackedKey { key, .. }) = packed else { continue };
+            formats::check_key(key, region.place)
+                .map_err(|flaw| refusal(&format!("key for region {index}"), flaw))?;
+        }
+        Ok(())
+    }
 }
 
 pub(crate) fn malformed() -> TransportError {
@@ -49,4 +102,6 @@ pub(crate) fn malformed() -> TransportError {
 #[doc(hidden)]
 pub fn fuzz(bytes: &[u8]) {
     let _ = Welcome::decode(bytes, &[4096, 0]);
+    let _ = formats::lanes(bytes).and_then(|own| formats::check_address(bytes, &own));
+    let _ = formats::check_key(bytes, Place::Host);
 }

@@ -11,7 +11,7 @@ use kvferry_engine::transport::TransportError;
 use kvferry_ucx_sys::*;
 
 use super::{Context, Library, Memory};
-use crate::wire::PackedKey;
+use crate::wire::{PackedKey, Vetted};
 
 pub(crate) struct Worker {
     handle: ucp_worker_h,
@@ -102,7 +102,7 @@ unsafe extern "C" fn on_error(status_cell: *mut c_void, _: ucp_ep_h, status: ucs
 }
 
 impl Peer {
-    pub fn connect(worker: &Rc<Worker>, address: &[u8]) -> Result<Self, TransportError> {
+    pub fn connect(worker: &Rc<Worker>, welcome: &Vetted) -> Result<Self, TransportError> {
         let (library, status) = (worker.library(), Rc::new(AtomicI8::new(UCS_OK)));
         let fields = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
             | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
@@ -110,21 +110,21 @@ impl Peer {
         let arg = Rc::as_ptr(&status).cast_mut().cast();
         let params = ucp_ep_params_t {
             field_mask: fields.into(),
-            address: address.as_ptr().cast(),
+            address: welcome.address().as_ptr().cast(),
             err_mode: UCP_ERR_HANDLING_MODE_PEER,
             err_handler: ucp_err_handler_t { cb: Some(on_error), arg },
             ..Default::default()
         };
         let mut handle = null_mut();
-        // SAFETY: the address is what an authenticated peer's UCX packed. There is no way to check.
+        // SAFETY: the address has been vetted, so UCX reads nothing outside it.
         let created = unsafe { library.0.ucp_ep_create(worker.handle, &params, &mut handle) };
         library.check(created, "reach the peer")?;
         Ok(Self { handle, keys: Vec::new(), closing: None, status, worker: worker.clone() })
     }
 
     /// Takes the keys of the producer's regions. The endpoint must still be open.
-    pub fn add_keys(&mut self, regions: &[Option<PackedKey>]) -> Result<(), TransportError> {
-        for region in regions {
+    pub fn add_keys(&mut self, welcome: &Vetted) -> Result<(), TransportError> {
+        for region in welcome.keys() {
             let key = region.as_ref().map(|packed| self.unpack(packed)).transpose()?;
             self.keys.push(key);
         }
@@ -133,7 +133,7 @@ impl Peer {
 
     fn unpack(&self, packed: &PackedKey) -> Result<(u64, ucp_rkey_h), TransportError> {
         let (bytes, mut key) = (packed.key.as_ptr().cast(), null_mut());
-        // SAFETY: the endpoint is open, and the key is trusted as the address is.
+        // SAFETY: the endpoint is open, and the key has been vetted as the address has.
         let status = unsafe { self.worker.api().ucp_ep_rkey_unpack(self.handle, bytes, &mut key) };
         self.worker.library().check(status, "use the peer's key")?;
         Ok((packed.address, key))

@@ -1,6 +1,7 @@
 //! Real UCX. It reads its settings from the environment, so each module runs in a process of its
 //! own: `host` with none, `cma` and `tcp` with `UCX_TLS`, and `rc` in the guest of `tests/softroce`.
 
+mod forged;
 mod host;
 
 use std::time::Duration;
@@ -48,6 +49,11 @@ mod cma {
     kvferry_engine::conformance!(subject());
 
     #[test]
+    fn a_forged_address_or_key_is_refused_by_name() {
+        forged::assert_refused_by_name(&subject());
+    }
+
+    #[test]
     fn the_path_names_the_lane() {
         assert_path(&subject(), "cma/memory");
     }
@@ -68,6 +74,11 @@ mod tcp {
     }
 
     kvferry_engine::conformance!(subject());
+
+    #[test]
+    fn a_forged_address_or_key_is_refused_by_name() {
+        forged::assert_refused_by_name(&subject());
+    }
 
     #[test]
     fn the_path_owns_up_to_emulation_and_keeps_to_the_engines_interface() {
@@ -108,6 +119,11 @@ mod rc {
     }
 
     kvferry_engine::conformance!(subject());
+
+    #[test]
+    fn a_forged_address_or_key_is_refused_by_name() {
+        forged::assert_refused_by_name(&subject());
+    }
 
     #[test]
     fn the_path_names_the_lane() {
