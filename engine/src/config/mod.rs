@@ -55,6 +55,10 @@ pub struct EngineConfig {
     pub secret_overlap: Duration,
     /// Allows addresses other than loopback without a secret.
     pub insecure: bool,
+    /// Lets no payload cross a network unencrypted, whatever a peer's config says. Needs a secret.
+    pub encrypt: bool,
+    /// With `encrypt`, still uses the transports that cannot, such as RDMA.
+    pub trusted_fabric: bool,
     /// Refuses peers that have no fingerprint, in place of going by their model's name.
     pub require_fingerprint: bool,
     /// The addresses that a claim by key may name. A ticket's address is sealed, and need not be here.
@@ -105,6 +109,8 @@ impl Default for EngineConfig {
             secret_file: None,
             secret_overlap: Duration::from_secs(180),
             insecure: false,
+            encrypt: false,
+            trusted_fabric: false,
             require_fingerprint: false,
             allowed_producers: AddressRange::loopback(),
             key_timeout: Duration::from_secs(30),
@@ -127,6 +133,11 @@ impl EngineConfig {
         self.check_durations()?;
         self.check_limits()?;
         self.staging.check()
+    }
+
+    /// Whether a transport may be used, going by whether it protects its payload.
+    pub(crate) fn admits(&self, protects_payload: bool) -> bool {
+        protects_payload || !self.encrypt || self.trusted_fabric
     }
 
     /// Whether a request may make this engine dial `address`.

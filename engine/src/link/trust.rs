@@ -24,6 +24,12 @@ impl Trust {
             (None, Some(path)) => Some(SecretFiles::at(path)?.read()?),
             (None, None) => Keys::from_environment().transpose()?.map(Keyring::of),
         };
+        if config.encrypt && keyring.is_none() {
+            return Err(Error::config(format!(
+                "`encrypt` needs a shared secret ({SECRET_VARIABLE} or `secret_file`), or anyone \
+                 could pose as a peer"
+            )));
+        }
         Ok(Self::with_keyring(keyring, config.insecure))
     }
 

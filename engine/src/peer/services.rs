@@ -10,6 +10,7 @@ use super::Reception;
 use crate::config::limits::SERVICES_PER_LINK;
 use crate::link::Link;
 use crate::message::{Message, Query, Reply};
+use crate::shared::transports::UNPROTECTED;
 use crate::transport::{Caller, Service, TransportError};
 
 /// How a producer of any release starts to say that it lacks a transport.
@@ -55,6 +56,9 @@ impl Services {
             return Err(failed("has too many connections on this link"));
         }
         let cache = reception.cache.get().map_err(|_| failed("has deregistered its cache"))?;
+        if cache.ruled_out.iter().any(|it| &**it == name) {
+            return Err(TransportError::NotApplicable(format!("{UNPROTECTED} at the producer")));
+        }
         let named = cache.endpoints.iter().find(|it| &*it.name == name).ok_or_else(|| {
             let names: Vec<_> = cache.endpoints.iter().map(|it| &*it.name).collect();
             TransportError::Unusable(format!("{RUNS_ONLY} {}", names.join(", ")))

@@ -23,11 +23,15 @@ use crate::types::TransportReport;
 
 /// Stands for a transport's name where it is the device's own fast copies that fell back.
 const DEVICE_COPIES: &str = "copy_kernel";
+/// Why a transport is ruled out.
+pub(crate) const UNPROTECTED: &str =
+    "it does not encrypt, and `encrypt` is set without `trusted_fabric`";
 
 #[derive(Default)]
 pub(crate) struct Transports {
     pub reports: Vec<TransportReport>,
     running: Vec<Running>,
+    ruled_out: Vec<Arc<str>>,
 }
 
 struct Running {
@@ -42,6 +46,8 @@ pub(crate) struct Registered {
     pub card: Card,
     pub generation: u64,
     pub endpoints: Vec<NamedEndpoint>,
+    /// The transports that `encrypt` kept from starting.
+    pub ruled_out: Vec<Arc<str>>,
     pub payload: Arc<PayloadMap>,
     pub occupancy: Arc<Occupancy>,
     pub in_use: InUse,
@@ -97,7 +103,17 @@ pub(crate) fn chosen<'a>(
         }
         chosen.push(factory);
     }
-    Ok(if chosen.is_empty() { registry.iter().collect() } else { chosen })
+    if chosen.is_empty() {
+        return Ok(registry.iter().collect());
+    }
+    if !chosen.iter().any(|factory| config.admits(factory.protects_payload())) {
+        return Err(Error::config(format!(
+            "`encrypt` is set, but nothing in `transports` ({}) encrypts; add `tcp`, or set \
+             `trusted_fabric` if nobody else can read or alter the fabric's packets",
+            config.transports.join(", ")
+        )));
+    }
+    Ok(chosen)
 }
 
 impl Transports {
@@ -113,12 +129,20 @@ impl Transports {
         let mut transports = Self::default();
         for factory in factories {
             let name: Arc<str> = factory.name().into();
+            if !config.admits(factory.protects_payload()) {
+                tracing::info!(transport = &*name, cause = UNPROTECTED, "does not apply");
+                let (usable, reason) = (false, UNPROTECTED.into());
+                transports.reports.push(TransportReport { name: name.to_string(), usable, reason });
+                transports.ruled_out.push(name);
+                continue;
+            }
             let (health, actor) = (health.clone(), name.clone());
             let workers = Workers::new(move || health.panicked(&actor));
             let mut context = Context {
                 listen,
                 ports: ports.clone(),
                 named,
+                encrypt: config.encrypt,
                 stall_timeout: config.stall_timeout,
                 workers: workers.clone(),
                 fall_back: Arc::new(fall_back(config, telemetry, &name)),
@@ -221,7 +245,10 @@ impl Transports {
         let card = Card { layout: cache.layout().clone(), regions: infos };
         let (payload, occupancy) =
             (PayloadMap::new(&card.layout), Occupancy::new(card.layout.clone()));
-        Ok((Registered { card, generation, endpoints, payload, occupancy, in_use }, out_of_use))
+        let ruled_out = self.ruled_out.clone();
+        let registered =
+            Registered { card, generation, endpoints, ruled_out, payload, occupancy, in_use };
+        Ok((registered, out_of_use))
     }
 
     pub async fn drain(&self) {

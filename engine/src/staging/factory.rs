@@ -37,4 +37,8 @@ impl<F: TransportFactory> TransportFactory for Wrapped<F> {
     fn pins_memory(&self) -> bool {
         self.inner.pins_memory()
     }
+
+    fn protects_payload(&self) -> bool {
+        self.inner.protects_payload()
+    }
 }

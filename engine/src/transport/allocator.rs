@@ -63,7 +63,9 @@ impl AllocatorGuard {
             names => names.iter().map(String::as_str).collect(),
         };
         names.into_iter().fold(self, |guard, name| {
-            let pins = registry.get(name).map_or(true, |factory| factory.pins_memory());
+            let pins = registry
+                .get(name)
+                .map_or(true, |it| it.pins_memory() && config.admits(it.protects_payload()));
             guard.part(format!("transport `{name}`"), pins)
         })
     }

@@ -31,6 +31,8 @@ pub struct Context {
     pub ports: Ports,
     /// Whether the config asks for it by name, rather than for whatever is usable.
     pub named: bool,
+    /// Whether the config has `encrypt`. See [`TransportFactory::protects_payload`].
+    pub encrypt: bool,
     /// How long a part of a connection may move no byte before the transport should give it up.
     pub stall_timeout: Duration,
     /// Starts its threads.
@@ -63,6 +65,7 @@ impl Default for Context {
             listen: Ipv4Addr::LOCALHOST.into(),
             ports: Ports::default(),
             named: true,
+            encrypt: false,
             stall_timeout: crate::config::EngineConfig::default().stall_timeout,
             workers: Workers::default(),
             fall_back: Arc::new(|_| true),
@@ -90,6 +93,12 @@ pub trait TransportFactory: Send + Sync {
     /// Whether it pins memory, for checks that run before anything is started.
     fn pins_memory(&self) -> bool {
         Capabilities::default().pins_memory
+    }
+
+    /// Whether its payload never leaves the node, or is encrypted and authenticated whenever either
+    /// end has [`Context::encrypt`]. Otherwise `encrypt` starts it only with `trusted_fabric`.
+    fn protects_payload(&self) -> bool {
+        false
     }
 }
 

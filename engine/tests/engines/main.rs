@@ -3,6 +3,7 @@
 mod absence;
 mod copies;
 mod drops;
+mod encryption;
 mod events;
 mod faults;
 mod fences;

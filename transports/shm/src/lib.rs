@@ -88,6 +88,10 @@ impl TransportFactory for Shm {
     fn pins_memory(&self) -> bool {
         false
     }
+
+    fn protects_payload(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Clone)]

@@ -12,6 +12,8 @@ use kvferry_engine::transport::{Connection, Producer, Read, TransportError, asyn
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::Shared;
+use crate::cipher::Cipher;
+use crate::greeting::{self, Admission, ONLY_ENCRYPTED, Terms, Wishes};
 use crate::job::Job;
 use crate::listener::HANDSHAKE_TIMEOUT;
 use crate::payload::Memory;
@@ -30,6 +32,7 @@ pub(crate) struct TcpConnection {
     /// Rotates the stream that gets a read's first chunk.
     reads: AtomicUsize,
     region_lens: Ends<Vec<u64>>,
+    is_encrypted: bool,
 }
 
 struct StreamHandle {
@@ -53,48 +56,80 @@ impl TcpConnection {
     ) -> Result<Self, TransportError> {
         let bulk_streams = shared.options.streams();
         let streams = bulk_streams + bulk_streams.min(EXPRESS_STREAMS);
-        let hello = postcard::to_stdvec(&Hello { version: VERSION, streams })
-            .map_err(TransportError::failed)?;
-        let welcome = postcard::from_bytes(&producer.service.call(hello).await?).ok();
-        let Welcome { port, tokens } = welcome
-            .filter(|welcome: &Welcome| welcome.tokens.len() == streams)
-            .ok_or_else(|| TransportError::failed("the producer's answer is malformed"))?;
-
-        let address = SocketAddr::new(producer.host, port);
-        // Not `Unusable`, which the engine is slow to try again: an outage may be brief.
-        let unreachable = |cause: io::Error| {
-            if kvferry_engine::process::is_shortage(&cause) {
-                let cause = kvferry_engine::process::explain(&cause);
-                return TransportError::failed(format!("cannot open a stream: {cause}"));
+        let (port, admissions) = match greet(&producer, streams, shared.encrypt).await {
+            Err(TransportError::Unusable(cause)) if cause == ONLY_ENCRYPTED => {
+                greet(&producer, streams, true).await
             }
-            TransportError::failed(format!(
-                "cannot open a stream to {address}: {cause}; if a firewall lies between, it must let \
-                 through the producer's `ports`"
-            ))
-        };
-        let dials = try_join_all(
-            tokens.into_iter().map(|token| dial(address, token, shared.stall_timeout)),
-        );
-        let latest = Instant::now() + HANDSHAKE_TIMEOUT;
-        let deadline = producer.deadline.map_or(latest, |deadline| deadline.min(latest));
-        let sockets = tokio::time::timeout_at(deadline.into(), dials).await;
-        let sockets = sockets.map_err(io::Error::from).flatten().map_err(unreachable)?;
-
-        let drive = |(socket, seat)| {
-            let (orders, inbox) = mpsc::channel();
-            let receiver = Receiver::new(socket, memory.clone(), inbox, shared.options.window.0);
-            Ok(StreamHandle {
-                orders,
-                handle: shared.pool.drive(seat, receiver).map_err(TransportError::failed)?,
-            })
-        };
-        let seated = sockets.into_iter().zip(shared.pool.reserve(streams));
-        let mut bulk = seated.map(drive).collect::<Result<Vec<_>, TransportError>>()?;
+            answer => answer,
+        }?;
+        let is_encrypted = admissions.iter().all(|admission| admission.keys.is_some());
+        let address = SocketAddr::new(producer.host, port);
+        let mut bulk =
+            open_streams(shared, &memory, address, admissions, producer.deadline).await?;
         let express = bulk.split_off(bulk_streams);
         let source = producer.regions.iter().map(|region| region.len).collect();
         let region_lens = Ends { source, target: memory.lens.clone() };
-        Ok(Self { bulk, express, reads: AtomicUsize::new(0), region_lens })
+        Ok(Self { bulk, express, reads: AtomicUsize::new(0), region_lens, is_encrypted })
     }
+}
+
+/// Returns the producer's port, and what admits each stream there.
+async fn greet(
+    producer: &Producer,
+    streams: usize,
+    encrypt: bool,
+) -> Result<(u16, Vec<Admission>), TransportError> {
+    let wishes = Wishes { cipher: encrypt.then(Cipher::fastest_here) };
+    let hello = greeting::encode(&Hello { version: VERSION, streams }, &wishes)?;
+    let malformed = || TransportError::failed("the producer's answer is malformed");
+    let (Welcome { port, tokens }, Terms { encryption }) =
+        greeting::decode(&producer.service.call(hello).await?).ok_or_else(malformed)?;
+    if encrypt && encryption.is_none() {
+        return Err(TransportError::unusable(
+            "`encrypt` is set, and the producer cannot encrypt; upgrade it",
+        ));
+    }
+    let secrets = encryption.as_ref().map_or(streams, |it| it.secrets.len());
+    if tokens.len() != streams || secrets != streams {
+        return Err(malformed());
+    }
+    Ok((port, Admission::of_each(tokens, encryption)))
+}
+
+/// Opens a stream to `address` for each admission: those for long reads, then the express ones.
+async fn open_streams(
+    shared: &Shared,
+    memory: &Arc<Memory>,
+    address: SocketAddr,
+    admissions: Vec<Admission>,
+    deadline: Option<Instant>,
+) -> Result<Vec<StreamHandle>, TransportError> {
+    // Not `Unusable`, which the engine is slow to try again: an outage may be brief.
+    let unreachable = |cause: io::Error| {
+        if kvferry_engine::process::is_shortage(&cause) {
+            let cause = kvferry_engine::process::explain(&cause);
+            return TransportError::failed(format!("cannot open a stream: {cause}"));
+        }
+        TransportError::failed(format!(
+            "cannot open a stream to {address}: {cause}; if a firewall lies between, it must let \
+             through the producer's `ports`"
+        ))
+    };
+    let dials =
+        try_join_all(admissions.iter().map(|it| dial(address, it.token, shared.stall_timeout)));
+    let latest = Instant::now() + HANDSHAKE_TIMEOUT;
+    let deadline = deadline.map_or(latest, |deadline| deadline.min(latest));
+    let sockets = tokio::time::timeout_at(deadline.into(), dials).await;
+    let sockets = sockets.map_err(io::Error::from).flatten().map_err(unreachable)?;
+
+    let drive = |((socket, Admission { keys, .. }), seat)| {
+        let (orders, inbox) = mpsc::channel();
+        let receiver = Receiver::new(socket, keys, memory.clone(), inbox, shared.options.window.0);
+        let handle = shared.pool.drive(seat, receiver).map_err(TransportError::failed)?;
+        Ok(StreamHandle { orders, handle })
+    };
+    let seats = shared.pool.reserve(sockets.len());
+    sockets.into_iter().zip(admissions).zip(seats).map(drive).collect()
 }
 
 async fn dial(address: SocketAddr, token: Token, patience: Duration) -> io::Result<Driven> {
@@ -129,6 +164,10 @@ impl Connection for TcpConnection {
         verdict.await.map_err(|_| closed())??;
         guard.streams = &[];
         Ok(())
+    }
+
+    fn path(&self) -> Option<String> {
+        self.is_encrypted.then(|| "encrypted".into())
     }
 }
 

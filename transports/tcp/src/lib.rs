@@ -3,10 +3,13 @@
 //! A connection is a few persistent streams, opened with single-use tokens that came over the
 //! control link. The consumer cuts a read into chunks and pipelines their requests; the producer
 //! answers each with its payload, straight from the blocks, and a status. A fixed set of threads
-//! drives all streams of all peers, without blocking.
+//! drives all streams of all peers, without blocking. If either end demands it, a stream carries
+//! the same bytes in encrypted records.
 
+mod cipher;
 mod connection;
 mod fuzz;
+mod greeting;
 mod job;
 mod listener;
 mod options;
@@ -15,6 +18,7 @@ mod pool;
 mod receiver;
 #[cfg(test)]
 mod recorded;
+mod records;
 mod sender;
 mod service;
 mod share;
@@ -30,6 +34,7 @@ use kvferry_engine::transport::{
     TransportError, TransportFactory, async_trait, option_table,
 };
 
+use crate::cipher::Cipher;
 use crate::connection::TcpConnection;
 pub use crate::fuzz::fuzz;
 use crate::listener::Listener;
@@ -55,13 +60,23 @@ impl TransportFactory for Tcp {
         let options = context.parse_options::<Options>()?.checked()?;
         let ports = options.ports_within(&context.ports)?;
         let listener = Listener::new(context.listen, ports, options.clone());
-        let stall_timeout = context.stall_timeout;
+        let Context { stall_timeout, encrypt, .. } = context;
         let pool = Pool::new(context.workers, options.threads);
-        Ok(Arc::new(TcpTransport(Arc::new(Shared { options, listener, pool, stall_timeout }))))
+        Ok(Arc::new(TcpTransport(Arc::new(Shared {
+            options,
+            listener,
+            pool,
+            stall_timeout,
+            encrypt,
+        }))))
     }
 
     fn pins_memory(&self) -> bool {
         false
+    }
+
+    fn protects_payload(&self) -> bool {
+        true
     }
 }
 
@@ -71,6 +86,8 @@ struct Shared {
     listener: Listener,
     pool: Pool,
     stall_timeout: std::time::Duration,
+    /// Whether this end demands encryption. Without, it still encrypts for a peer that does.
+    encrypt: bool,
 }
 
 struct TcpTransport(Arc<Shared>);
@@ -85,8 +102,11 @@ impl Transport for TcpTransport {
     }
 
     fn describe(&self) -> String {
-        let options = &self.0.options;
-        format!("kernel TCP, {} streams a peer on {} threads", options.streams(), options.threads)
+        let Shared { options, encrypt, .. } = &*self.0;
+        let (streams, threads) = (options.streams(), options.threads);
+        let cipher = encrypt.then(|| format!(", encrypted ({})", Cipher::fastest_here().name()));
+        let cipher = cipher.unwrap_or_default();
+        format!("kernel TCP, {streams} streams a peer on {threads} threads{cipher}")
     }
 
     fn register(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError> {

@@ -13,6 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinHandle;
 
+use crate::cipher::Keys;
 use crate::options::Options;
 use crate::pool::Seat;
 use crate::service::TcpService;
@@ -25,6 +26,8 @@ const BACKLOG: u32 = 1024;
 /// A stream that a service waits for.
 pub(crate) struct Invitation {
     pub token: Token,
+    /// With these the stream is encrypted, so whoever copied its token can ask for nothing.
+    pub keys: Option<Keys>,
     pub service: Weak<TcpService>,
     pub seat: Seat,
 }
@@ -106,8 +109,8 @@ async fn admit(mut socket: TcpStream, invitations: Invitations) -> io::Result<()
     let mut key = Key::default();
     socket.read_exact(&mut key).await?;
     let unknown = || invalid("its token is unknown or was used before");
-    let Invitation { token, service, seat } =
+    let Invitation { token, keys, service, seat } =
         invitations.lock().remove(&key).ok_or_else(unknown)?;
     socket.write_all(&token.producer).await?;
-    service.upgrade().ok_or_else(unknown)?.adopt(into_driven(socket)?, seat)
+    service.upgrade().ok_or_else(unknown)?.adopt(into_driven(socket)?, keys, seat)
 }

@@ -7,12 +7,14 @@ use std::sync::{Arc, mpsc};
 use kvferry_engine::transport::TransportError;
 use mio::net::TcpStream;
 
+use crate::cipher::Keys;
 use crate::job::Job;
 use crate::payload::{End, Memory, Payload};
 use crate::pool::Stream;
+use crate::records::{ConsumerEnd, Cut};
 use crate::share::Share;
 use crate::socket::Driven;
-use crate::vectored::{Scratch, Socket};
+use crate::vectored::{Scratch, Socket, scatter};
 use crate::wire::{REQUEST_BYTES, Request, Status, invalid};
 
 /// Unanswered requests, however small, so that a new read has few to wait behind.
@@ -35,8 +37,50 @@ struct Asked {
     received: u64,
 }
 
+impl Asked {
+    fn receive(
+        &mut self,
+        socket: &TcpStream,
+        scratch: &mut Scratch,
+        status: &mut u8,
+    ) -> io::Result<Socket> {
+        let Some((job, payload)) = &self.wanted else {
+            self.received += scratch.discard(socket, self.bytes + 1 - self.received)? as u64;
+            return Ok(Socket::Ready);
+        };
+        let (len, socket) = scratch.receive(socket, payload, self.received, status)?;
+        self.received += len as u64;
+        job.read.advance(len as u64 - u64::from(self.received > self.bytes));
+        Ok(socket)
+    }
+
+    /// Only what has been authenticated reaches the blocks.
+    fn receive_record(
+        &mut self,
+        socket: &TcpStream,
+        records: &mut ConsumerEnd,
+        scratch: &mut Scratch,
+        status: &mut u8,
+    ) -> io::Result<Socket> {
+        let cut = Cut::next(self.bytes - self.received);
+        // Bytes count as they come: a slow link has not stalled, and a forged record is no sign of
+        // a stale connection, on which the engine would try again.
+        let count = |len| self.wanted.iter().for_each(|(job, _)| job.read.advance(len));
+        records.receive(socket, &mut scratch.spares, cut, count, |text| {
+            let (text, rest) = text.split_at(cut.payload_bytes);
+            if let Some((_, payload)) = &self.wanted {
+                scatter(text, payload, self.received);
+            }
+            *status = rest.first().copied().unwrap_or_default();
+            self.received += cut.text_bytes() as u64;
+        })
+    }
+}
+
 pub(crate) struct Receiver {
     socket: Driven,
+    /// Only an encrypted stream has them.
+    records: Option<ConsumerEnd>,
     memory: Arc<Memory>,
     orders: mpsc::Receiver<Order>,
     /// They take turns, a chunk each.
@@ -50,13 +94,15 @@ pub(crate) struct Receiver {
 impl Receiver {
     pub fn new(
         socket: Driven,
+        keys: Option<Keys>,
         memory: Arc<Memory>,
         orders: mpsc::Receiver<Order>,
         window_bytes: u64,
     ) -> Self {
         let credit_bytes = window_bytes.try_into().unwrap_or(i64::MAX);
         let (waiting, asked, unsent) = Default::default();
-        Self { socket, memory, orders, waiting, asked, credit_bytes, unsent }
+        let records = keys.map(ConsumerEnd::new);
+        Self { socket, records, memory, orders, waiting, asked, credit_bytes, unsent }
     }
 
     fn take_orders(&mut self) {
@@ -94,7 +140,10 @@ impl Receiver {
             Ok(payload) => payload,
             Err(cause) => return share.job.fail(TransportError::failed(cause)),
         };
-        self.unsent.extend(frame);
+        match &mut self.records {
+            Some(records) => records.seal_request(&frame, &mut self.unsent),
+            None => self.unsent.extend(frame),
+        }
         self.credit_bytes -= credit_bytes;
         let wanted = Some((share.job.clone(), payload));
         self.asked.push_back(Asked { wanted, bytes, credit_bytes, received: 0 });
@@ -126,20 +175,13 @@ impl Receiver {
             return Err(invalid("the producer sent bytes that were not asked for"));
         };
         let mut status = 0;
-        let (len, socket) = match &asked.wanted {
-            Some((_, payload)) => {
-                scratch.receive(&self.socket, payload, asked.received, &mut status)?
-            }
-            None => {
-                (scratch.discard(&self.socket, asked.bytes + 1 - asked.received)?, Socket::Ready)
-            }
+        let socket = match &mut self.records {
+            Some(records) => asked.receive_record(&self.socket, records, scratch, &mut status)?,
+            None => asked.receive(&self.socket, scratch, &mut status)?,
         };
-        let len = len as u64;
-        asked.received += len;
         let is_complete = asked.received > asked.bytes;
 
         if let Some((job, _)) = &asked.wanted {
-            job.read.advance(len - u64::from(is_complete));
             match is_complete.then(|| Status::decode(status)).transpose()? {
                 None => {}
                 Some(Status::Served) => job.confirm(asked.bytes),
@@ -175,6 +217,9 @@ impl Stream for Receiver {
     }
 
     fn broke(&mut self, cause: &io::Error) {
+        if cause.kind() == io::ErrorKind::InvalidData {
+            tracing::warn!(peer = ?self.socket.peer_addr().ok(), %cause, "closed a tcp stream");
+        }
         self.take_orders();
         self.jobs()
             .for_each(|job| job.fail(TransportError::failed(format!("a stream broke: {cause}"))));

@@ -18,14 +18,21 @@ const HELLO: &str = include_str!("../tests/wire-v1/hello.txt");
 const WELCOME: &str = include_str!("../tests/wire-v1/welcome.txt");
 /// The consumer and the producer take turns, a line each: their keys, and then three reads.
 const STREAM: &str = include_str!("../tests/wire-v1/stream.txt");
+/// A hello, a welcome, and then the same turns under each cipher. They were made with OpenSSL.
+const ENCRYPTED: [&str; 2] = [
+    include_str!("../tests/wire-v1/aes-256-gcm.txt"),
+    include_str!("../tests/wire-v1/chacha20-poly1305.txt"),
+];
 const REGION_BYTES: u64 = 1024;
 
 fn bytes(recording: &str) -> Vec<u8> {
     BASE64_STANDARD.decode(recording.trim()).unwrap()
 }
 
-fn turns() -> Vec<[Vec<u8>; 2]> {
-    let lines: Vec<_> = STREAM.lines().map(bytes).collect();
+type Turn = [Vec<u8>; 2];
+
+fn turns(recording: &str) -> Vec<Turn> {
+    let lines: Vec<_> = recording.lines().map(bytes).collect();
     lines.as_chunks().0.to_vec()
 }
 
@@ -82,7 +89,7 @@ fn a_producer_answers_the_recorded_consumer_as_recorded() {
         assert_eq!(tokens.len(), 2);
 
         // Only the keys are new each time.
-        let mut turns = turns();
+        let mut turns = turns(STREAM);
         turns[0] = [tokens[1].consumer.into(), tokens[1].producer.into()];
         let mut stream = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
         for [asked, answered] in turns {
@@ -94,18 +101,22 @@ fn a_producer_answers_the_recorded_consumer_as_recorded() {
 
 struct RecordedService {
     port: u16,
+    /// The consumer says one of these, depending on its processor.
+    hellos: Vec<Vec<u8>>,
+    welcome: Vec<u8>,
 }
 
 #[async_trait]
 impl Caller for RecordedService {
     async fn call(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
-        assert_eq!(request, bytes(HELLO));
-        Ok(postcard::to_stdvec(&welcome(self.port)).unwrap())
+        assert!(self.hellos.contains(&request), "{request:?}");
+        let (_, optional) = postcard::take_from_bytes::<Welcome>(&self.welcome).unwrap();
+        Ok([&postcard::to_stdvec(&welcome(self.port)).unwrap(), optional].concat())
     }
 }
 
 /// Short reads take the stream of the second token, which is the one that was recorded.
-async fn play_producer(listener: TcpListener) -> Vec<TcpStream> {
+async fn play_producer(listener: TcpListener, turns: &[Turn]) -> Vec<TcpStream> {
     let mut streams = Vec::new();
     for _ in 0..2 {
         let (mut stream, _) = listener.accept().await.unwrap();
@@ -113,10 +124,10 @@ async fn play_producer(listener: TcpListener) -> Vec<TcpStream> {
         stream.read_exact(&mut key).await.unwrap();
         let token = welcome(0).tokens.into_iter().find(|token| token.consumer == key).unwrap();
         stream.write_all(&token.producer).await.unwrap();
-        let is_recorded = turns()[0] == [token.consumer, token.producer];
+        let is_recorded = turns[0] == [token.consumer, token.producer];
         streams.insert(if is_recorded { 0 } else { streams.len() }, stream);
     }
-    for [asked, answered] in &turns()[1..] {
+    for [asked, answered] in &turns[1..] {
         hear(&mut streams[0], asked).await;
         streams[0].write_all(answered).await.unwrap();
     }
@@ -125,7 +136,20 @@ async fn play_producer(listener: TcpListener) -> Vec<TcpStream> {
 
 #[test]
 fn a_consumer_asks_the_recorded_producer_as_recorded() {
-    let subject = Subject::new(Tcp).options(serde_json::json!({ "streams": 1 }));
+    consume(Subject::new(Tcp), vec![bytes(HELLO)], bytes(WELCOME), &turns(STREAM));
+}
+
+#[test]
+fn a_consumer_that_encrypts_asks_the_recorded_producers_as_recorded() {
+    let recordings = ENCRYPTED.map(turns);
+    let hellos = Vec::from_iter(recordings.iter().map(|turns| turns[0][0].clone()));
+    for turns in &recordings {
+        consume(Subject::new(Tcp).encrypted(), hellos.clone(), turns[0][1].clone(), &turns[1..]);
+    }
+}
+
+fn consume(subject: Subject, hellos: Vec<Vec<u8>>, welcome: Vec<u8>, turns: &[Turn]) {
+    let subject = subject.options(serde_json::json!({ "streams": 1 }));
     subject.run(async {
         let (producer, consumer) =
             (producer(&subject), Side::start(&subject, &[REGION_BYTES; 2], 2));
@@ -133,8 +157,8 @@ fn a_consumer_asks_the_recorded_producer_as_recorded() {
         memory::copy(&transfer(), &producer.regions, &expected).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (_, mut described) = producer.serve();
-        described.service =
-            Arc::new(RecordedService { port: listener.local_addr().unwrap().port() });
+        let port = listener.local_addr().unwrap().port();
+        described.service = Arc::new(RecordedService { port, hellos, welcome });
 
         let reads = async {
             let connection = consumer.endpoint.connect(described).await.unwrap();
@@ -147,6 +171,6 @@ fn a_consumer_asks_the_recorded_producer_as_recorded() {
             assert!(matches!(read(2).await, Err(TransportError::Failed(_))));
             assert_eq!(read(300).await, Err(TransportError::GrantEnded));
         };
-        tokio::join!(reads, play_producer(listener));
+        tokio::join!(reads, play_producer(listener, turns));
     });
 }

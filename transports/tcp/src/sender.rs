@@ -6,14 +6,18 @@ use std::sync::Arc;
 use kvferry_engine::transport::{Grant, Grants, TransportError};
 use mio::net::TcpStream;
 
+use crate::cipher::Keys;
 use crate::payload::{End, Memory, Payload};
 use crate::pool::Stream;
+use crate::records::{Cut, ProducerEnd};
 use crate::socket::Driven;
-use crate::vectored::{Scratch, Socket, closed, pad};
+use crate::vectored::{Scratch, Socket, closed, gather, pad};
 use crate::wire::{Request, Status};
 
 pub(crate) struct Sender {
     socket: Driven,
+    /// Only an encrypted stream has them.
+    records: Option<ProducerEnd>,
     memory: Arc<Memory>,
     grants: Arc<dyn Grants>,
     /// Read only between answers, so a consumer that does not receive cannot make it grow.
@@ -29,13 +33,19 @@ struct Answer {
 }
 
 impl Sender {
-    pub fn new(socket: Driven, memory: Arc<Memory>, grants: Arc<dyn Grants>) -> Self {
-        Self { socket, memory, grants, received: Vec::new(), answer: None }
+    pub fn new(
+        socket: Driven,
+        keys: Option<Keys>,
+        memory: Arc<Memory>,
+        grants: Arc<dyn Grants>,
+    ) -> Self {
+        let records = keys.map(ProducerEnd::new);
+        Self { socket, records, memory, grants, received: Vec::new(), answer: None }
     }
 
     fn next_answer(&mut self) -> io::Result<Answer> {
         loop {
-            if let Some(request) = Request::take(&mut self.received)? {
+            if let Some(request) = self.take_request()? {
                 let bytes = request.transfer.bytes();
                 return Ok(Answer { source: self.admit(request), bytes, sent: 0 });
             }
@@ -45,6 +55,11 @@ impl Sender {
                 len => self.received.extend_from_slice(&buffer[..len]),
             }
         }
+    }
+
+    fn take_request(&mut self) -> io::Result<Option<Request>> {
+        let Some(records) = &mut self.records else { return Request::take(&mut self.received) };
+        records.take_request(&mut self.received).inspect_err(|_| records.refuse(&mut *self.socket))
     }
 
     fn admit(&self, request: Request) -> Result<(Arc<dyn Grant>, Payload), Status> {
@@ -74,10 +89,39 @@ impl Answer {
         }
         // Never in the same call as payload: a grant can turn out to have ended during a copy.
         if self.sent == self.bytes {
-            let status = self.source.as_ref().map_or_else(|status| *status, |_| Status::Served);
-            self.sent += socket.write(&[status as u8])? as u64;
+            self.sent += socket.write(&[self.status() as u8])? as u64;
         }
         Ok(Socket::Ready)
+    }
+
+    fn status(&self) -> Status {
+        self.source.as_ref().map_or_else(|status| *status, |_| Status::Served)
+    }
+
+    fn send_record(
+        &mut self,
+        socket: &TcpStream,
+        records: &mut ProducerEnd,
+        scratch: &mut Scratch,
+    ) -> io::Result<Socket> {
+        let cut = Cut::next(self.bytes - self.sent);
+        let socket = records.send(socket, &mut scratch.spares, cut, |text| {
+            let (text, status) = text.split_at_mut(cut.payload_bytes);
+            if let Ok((grant, payload)) = &self.source
+                && grant.while_live(&mut || gather(payload, self.sent, text)).is_err()
+            {
+                self.source = Err(Status::GrantEnded);
+            }
+            // The buffer has another stream's bytes, or those of blocks that may have been reused.
+            if self.source.is_err() {
+                text.fill(0);
+            }
+            status.fill(self.status() as u8);
+        })?;
+        if socket == Socket::Ready {
+            self.sent += cut.text_bytes() as u64;
+        }
+        Ok(socket)
     }
 
     fn send_payload(
@@ -105,7 +149,10 @@ impl Stream for Sender {
 
     fn turn(&mut self, scratch: &mut Scratch) -> io::Result<Socket> {
         let mut answer = self.answer.take().map_or_else(|| self.next_answer(), Ok)?;
-        let result = answer.send(&mut self.socket, scratch);
+        let result = match &mut self.records {
+            Some(records) => answer.send_record(&self.socket, records, scratch),
+            None => answer.send(&mut self.socket, scratch),
+        };
         self.answer = (answer.sent <= answer.bytes).then_some(answer);
         result
     }

@@ -7,6 +7,8 @@ use kvferry_engine::transport::{Grants, Service, TransportError, async_trait};
 use parking_lot::Mutex;
 
 use crate::Shared;
+use crate::cipher::{Cipher, Keys, StreamSecret};
+use crate::greeting::{self, Admission, Encryption, ONLY_ENCRYPTED, Terms, Wishes};
 use crate::listener::Invitation;
 use crate::payload::Memory;
 use crate::pool::{Handle, Seat};
@@ -29,8 +31,8 @@ impl TcpService {
         Arc::new_cyclic(|this| Self { this: this.clone(), shared, memory, grants, tokens, streams })
     }
 
-    pub fn adopt(&self, socket: Driven, seat: Seat) -> io::Result<()> {
-        let sender = Sender::new(socket, self.memory.clone(), self.grants.clone());
+    pub fn adopt(&self, socket: Driven, keys: Option<Keys>, seat: Seat) -> io::Result<()> {
+        let sender = Sender::new(socket, keys, self.memory.clone(), self.grants.clone());
         self.streams.lock().push(self.shared.pool.drive(seat, sender)?);
         Ok(())
     }
@@ -39,8 +41,8 @@ impl TcpService {
 #[async_trait]
 impl Service for TcpService {
     async fn answer(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
-        let Hello { version, streams } = postcard::from_bytes(&request)
-            .map_err(|_| TransportError::failed("the greeting is malformed"))?;
+        let (Hello { version, streams }, Wishes { cipher }) = greeting::decode(&request)
+            .ok_or_else(|| TransportError::failed("the greeting is malformed"))?;
         if version != VERSION {
             return Err(TransportError::Unusable(format!(
                 "the consumer speaks version {version} of the tcp transport, the producer {VERSION}"
@@ -51,7 +53,10 @@ impl Service for TcpService {
                 "a connection has 1 to {MAX_STREAMS} streams, not {streams}"
             )));
         }
-        let Shared { listener, pool, .. } = &*self.shared;
+        let Shared { listener, pool, encrypt, .. } = &*self.shared;
+        if *encrypt && cipher.is_none() {
+            return Err(TransportError::unusable(ONLY_ENCRYPTED));
+        }
         let port = listener.port().map_err(|cause| {
             let cause = kvferry_engine::process::explain(&cause);
             TransportError::Unusable(format!("the producer cannot listen for streams: {cause}"))
@@ -59,14 +64,23 @@ impl Service for TcpService {
 
         let tokens = (0..streams).map(|_| Token::random()).collect::<Result<Vec<_>, _>>();
         let tokens = tokens.map_err(TransportError::failed)?;
+        let terms = Terms { encryption: cipher.map(|it| encryption(it, streams)).transpose()? };
+        let answer = greeting::encode(&Welcome { port, tokens: tokens.clone() }, &terms)?;
         self.tokens
             .set(tokens.clone())
             .map_err(|_| TransportError::failed("the connection has had its tokens"))?;
-        for (&token, seat) in tokens.iter().zip(pool.reserve(streams)) {
-            listener.invite(Invitation { token, service: self.this.clone(), seat });
+        let admissions = Admission::of_each(tokens, terms.encryption);
+        for (Admission { token, keys }, seat) in admissions.into_iter().zip(pool.reserve(streams)) {
+            listener.invite(Invitation { token, keys, service: self.this.clone(), seat });
         }
-        postcard::to_stdvec(&Welcome { port, tokens }).map_err(TransportError::failed)
+        Ok(answer)
     }
+}
+
+fn encryption(wished: Cipher, streams: usize) -> Result<Encryption, TransportError> {
+    let secrets = (0..streams).map(|_| StreamSecret::random()).collect::<Result<_, _>>();
+    let secrets = secrets.map_err(TransportError::failed)?;
+    Ok(Encryption { cipher: Cipher::fastest_here().agreed_with(wished), secrets })
 }
 
 impl Drop for TcpService {

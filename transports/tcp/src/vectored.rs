@@ -1,4 +1,4 @@
-//! System calls that move a payload between a socket and the blocks.
+//! System calls and copies that move a payload between the blocks and a socket or a record.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -9,6 +9,7 @@ use kvferry_engine::memory::prefetch;
 use mio::net::TcpStream;
 
 use crate::payload::{Payload, Row};
+use crate::records::Spares;
 
 /// The most that one call moves: a stream's turn on its thread, and the longest that the end of a
 /// hold waits for a copy.
@@ -21,7 +22,7 @@ const SHORT_BYTES: usize = 1024;
 /// Short stretches are packed into this much, which stays in a core's cache.
 const PACK_BYTES: usize = 256 << 10;
 /// The pack starts on a cache line, and so not a few bytes into a page.
-const LINE_BYTES: usize = 64;
+pub(crate) const LINE_BYTES: usize = 64;
 /// The kernel's limit, less one for the status.
 const MAX_VECTORS: usize = libc::UIO_MAXIOV as usize - 1;
 
@@ -34,11 +35,12 @@ pub(crate) enum Socket {
     Spent,
 }
 
-/// One thread's working space. Nothing in it outlasts a call, so streams need no buffers.
+/// One thread's working space. Nothing in it outlasts a call, so plain streams need no buffers.
 pub(crate) struct Scratch {
     vectors: Vec<Vector>,
     packed: Vec<Packed>,
     pack: Box<[u8]>,
+    pub spares: Spares,
 }
 
 /// An `iovec` that may be sent between threads.
@@ -64,6 +66,21 @@ impl Packed {
         let starts = self.row.starts().zip((0..bytes).step_by(len));
         starts.map(move |(block, offset)| (block, self.pack + offset, len.min(bytes - offset)))
     }
+
+    /// Copies its stretches into the pack. Scattered ones each start with a wait for memory, so
+    /// those of the `next` row are fetched meanwhile.
+    ///
+    /// # Safety
+    /// They are live, in the blocks and in the pack.
+    #[inline]
+    unsafe fn fill(&self, bytes: usize, next: Row) {
+        let mut ahead = next.starts();
+        for (block, pack, len) in self.stretches(bytes) {
+            ahead.next().inspect(|&block| prefetch(block, next.len));
+            // SAFETY: the caller's contract.
+            unsafe { copy(block, pack, len) };
+        }
+    }
 }
 
 impl Scratch {
@@ -72,6 +89,7 @@ impl Scratch {
             vectors: Vec::new(),
             packed: Vec::new(),
             pack: vec![0; PACK_BYTES + LINE_BYTES].into(),
+            spares: Spares::default(),
         }
     }
 
@@ -85,14 +103,9 @@ impl Scratch {
         // The payload's last packet waits for the status, which is sent next.
         let more = if self.lay_out(payload, sent) { libc::MSG_MORE } else { 0 };
         for (index, packed) in self.packed.iter().enumerate() {
-            // Scattered stretches each start with a wait for memory, so let those waits overlap.
             let next = self.packed.get(index + 1).unwrap_or(packed).row;
-            let mut ahead = next.starts();
-            for (block, pack, len) in packed.stretches(TURN_BYTES) {
-                ahead.next().inspect(|&block| prefetch(block, next.len));
-                // SAFETY: the payload's stretches are live memory, and `lay_out` found room in the pack.
-                unsafe { copy(block, pack, len) };
-            }
+            // SAFETY: the payload's stretches are live memory, and `lay_out` found room in the pack.
+            unsafe { packed.fill(TURN_BYTES, next) };
         }
         // SAFETY: every vector is in the payload or the pack, which are both borrowed.
         let bytes = moved(unsafe {
@@ -180,6 +193,44 @@ impl Scratch {
         message.msg_iovlen = self.vectors.len() as _;
         message
     }
+}
+
+/// Fills `text` with what follows the first `skip` bytes of `payload`.
+pub(crate) fn gather(payload: &Payload, skip: u64, text: &mut [u8]) {
+    let bytes = text.len();
+    each_row(payload, skip, text.as_mut_ptr().expose_provenance(), bytes, |packed, next| {
+        // SAFETY: the payload's stretches are live memory, and their first `bytes` fit in `text`.
+        unsafe { packed.fill(bytes, next) };
+    });
+}
+
+/// Writes `text` over what follows the first `skip` bytes of `payload`.
+pub(crate) fn scatter(text: &[u8], payload: &Payload, skip: u64) {
+    each_row(payload, skip, text.as_ptr().expose_provenance(), text.len(), |packed, _| {
+        for (block, pack, len) in packed.stretches(text.len()) {
+            // SAFETY: as in `gather`; regions are writable, and lend out no references.
+            unsafe { copy(pack, block, len) };
+        }
+    });
+}
+
+/// Visits the rows of the `bytes` after `skip` as if packed at `pack`, each with the one after it.
+fn each_row(
+    payload: &Payload,
+    skip: u64,
+    pack: usize,
+    bytes: usize,
+    mut visit: impl FnMut(&Packed, Row),
+) {
+    let (mut position, mut last) = (0, None);
+    payload.walk(skip, |row| {
+        if let Some(previous) = last.replace(Packed { position, pack: pack + position, row }) {
+            visit(&previous, row);
+        }
+        position += row.count * row.len;
+        position < bytes
+    });
+    last.inspect(|last| visit(last, last.row));
 }
 
 /// Sends up to `bytes` zeros.

@@ -24,7 +24,7 @@ pub(crate) const CHUNK: ChunkSize =
     ChunkSize { bytes: CHUNK_BYTES, runs: 16 << 10, pages: 2 << 10 };
 /// One encoded request.
 pub(crate) const REQUEST_BYTES: usize = 256 << 10;
-const LENGTH_BYTES: usize = size_of::<u32>();
+pub(crate) const LENGTH_BYTES: usize = size_of::<u32>();
 
 /// Asks, over the control link, for the tokens of a connection.
 #[derive(Serialize, Deserialize)]
@@ -73,15 +73,25 @@ impl Request {
 
     /// Takes the first request out of `received`, if all of it is there.
     pub fn take(received: &mut Vec<u8>) -> io::Result<Option<Self>> {
-        let Some((len, rest)) = received.split_first_chunk() else { return Ok(None) };
-        let len = u32::from_le_bytes(*len) as usize;
-        if len > REQUEST_BYTES {
-            return Err(invalid(format!(
-                "a request has {len} bytes; the limit is {REQUEST_BYTES}"
-            )));
+        let Some(len) = Self::length(received)? else { return Ok(None) };
+        let Some(body) = received[LENGTH_BYTES..].get(..len) else { return Ok(None) };
+        let request = Self::decode(body)?;
+        received.drain(..LENGTH_BYTES + len);
+        Ok(Some(request))
+    }
+
+    /// The length that a frame starts with, if all of that is there.
+    pub fn length(frame: &[u8]) -> io::Result<Option<usize>> {
+        match frame.first_chunk().map(|len| u32::from_le_bytes(*len) as usize) {
+            Some(len) if len > REQUEST_BYTES => {
+                Err(invalid(format!("a request has {len} bytes; the limit is {REQUEST_BYTES}")))
+            }
+            len => Ok(len),
         }
-        let Some(frame) = rest.get(..len) else { return Ok(None) };
-        let request: Self = postcard::from_bytes(frame)
+    }
+
+    pub fn decode(body: &[u8]) -> io::Result<Self> {
+        let request: Self = postcard::from_bytes(body)
             .map_err(|cause| invalid(format!("a request is malformed: {cause}")))?;
         // An empty batch could still have endless runs to walk.
         if request.transfer.bytes() > CHUNK_BYTES
@@ -89,8 +99,7 @@ impl Request {
         {
             return Err(invalid(format!("a request must be for 1 to {CHUNK_BYTES} bytes")));
         }
-        received.drain(..LENGTH_BYTES + len);
-        Ok(Some(request))
+        Ok(request)
     }
 }
 

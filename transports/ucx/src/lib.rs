@@ -92,6 +92,13 @@ impl TransportFactory for Ucx {
             ports: context.ports.spare(),
             is_set: &|key| std::env::var_os(format!("UCX_{key}")).is_some(),
         };
+        // `trusted_fabric` vouches for RDMA, not for whichever network UCX's sockets would take.
+        if context.encrypt && machine.uses_tcp(allow_emulation) {
+            return Err(TransportError::unusable(
+                "`encrypt` is set, and UCX's `tcp` lane would carry payload in the clear; leave \
+                 it out of UCX_TLS, or unset both that and `allow_emulation`",
+            ));
+        }
         let settings = machine.settings(allow_emulation);
         let ports = machine.ports.filter(|_| settings.iter().any(|(key, _)| *key == PORT_RANGE));
         let ports = ports.map(|range| PortRange { host: context.listen, range });

@@ -25,12 +25,16 @@ pub(crate) struct Machine<'a> {
 }
 
 impl Machine<'_> {
+    /// UCX's tcp ports take requests from anyone, so none is opened unless it was asked for.
+    pub fn uses_tcp(&self, allow_emulation: bool) -> bool {
+        Lane::has(self.lanes, "tcp") && (allow_emulation || (self.is_set)("TLS"))
+    }
+
     /// UCX warns of a setting for a transport that it lacks, so each is made only where it applies.
     pub fn settings(&self, allow_emulation: bool) -> Vec<Setting> {
         let has = |transport: &str| Lane::has(self.lanes, transport);
         let (rdma, from_1_21) = (self.lanes.iter().any(Lane::is_rdma), self.version >= [1, 21, 0]);
-        // UCX's tcp ports take requests from anyone, so none is opened unless it was asked for.
-        let tcp = has("tcp") && (allow_emulation || (self.is_set)("TLS"));
+        let tcp = self.uses_tcp(allow_emulation);
         let devices = self.devices();
         let ports = self.ports.as_ref().map(|it| format!("{}-{}", it.start(), it.end()));
         let mm_errors = !(self.is_set)("MM_ERROR_HANDLING");

@@ -81,6 +81,7 @@ pub struct Subject {
     options: serde_json::Value,
     listen: IpAddr,
     ports: Option<[u16; 2]>,
+    encrypt: bool,
     allocate: Arc<dyn Fn(u64) -> Region + Send + Sync>,
     large_bytes: u64,
     overtaken_bytes: u64,
@@ -96,6 +97,7 @@ impl Subject {
             options: Context::default().options,
             listen: Ipv4Addr::LOCALHOST.into(),
             ports: None,
+            encrypt: false,
             allocate: Arc::new(|bytes| Region::allocate(bytes).expect("memory for a test")),
             large_bytes: 64 << 20,
             overtaken_bytes: 2 << 30,
@@ -117,6 +119,11 @@ impl Subject {
     /// Sets the first and last port that both ends may listen on.
     pub fn ports(self, ports: [u16; 2]) -> Self {
         Self { ports: Some(ports), ..self }
+    }
+
+    /// Runs it as under `encrypt = true`.
+    pub fn encrypted(self) -> Self {
+        Self { encrypt: true, ..self }
     }
 
     /// Sets where the regions of both ends come from.
@@ -165,9 +172,9 @@ impl Subject {
     /// # Errors
     /// The factory's.
     pub fn start(&self) -> Result<Arc<dyn Transport>, TransportError> {
-        let options = self.options.clone();
+        let (listen, encrypt, options) = (self.listen, self.encrypt, self.options.clone());
         let ports = Ports::new(self.ports, 0, 0).map_err(TransportError::Config)?;
-        self.factory.start(Context { listen: self.listen, ports, options, ..Context::default() })
+        self.factory.start(Context { listen, ports, encrypt, options, ..Context::default() })
     }
 }
 

@@ -43,6 +43,7 @@ impl Node {
             transports: vec![name.clone()],
             transport: [(name, subject.options.clone())].into(),
             allow_fallback: false,
+            encrypt: subject.encrypt,
             peer_timeout: subject.patience / 2,
             stall_timeout: subject.patience / 2,
             ..EngineConfig::default()

@@ -63,6 +63,10 @@ impl TransportFactory for Paused<dyn TransportFactory> {
     fn pins_memory(&self) -> bool {
         self.inner.pins_memory()
     }
+
+    fn protects_payload(&self) -> bool {
+        self.inner.protects_payload()
+    }
 }
 
 #[async_trait]

@@ -60,6 +60,10 @@ impl TransportFactory for CudaIpc {
         let jobs = Arc::new(JobPool::new(context.workers.clone(), "cuda-ipc", THREADS));
         Ok(Arc::new(IpcTransport { socket_dir, jobs, context }))
     }
+
+    fn protects_payload(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Clone)]

@@ -1,5 +1,6 @@
 //! The TCP transport, over real sockets on loopback.
 
+mod encryption;
 mod panics;
 mod peers;
 mod streams;
@@ -11,6 +12,14 @@ mod default_options {
     use super::*;
 
     kvferry_engine::conformance!(Subject::new(Tcp));
+}
+
+mod encrypted {
+    use super::*;
+
+    kvferry_engine::conformance!(
+        Subject::new(Tcp).encrypted().large_bytes(16 << 20).overtaken_bytes(1 << 30)
+    );
 }
 
 mod more_streams_than_threads_and_no_pipelining {

@@ -23,7 +23,7 @@ const A_WHILE: Duration = Duration::from_millis(100);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Welcome {
     pub port: u16,
-    tokens: Vec<([u8; 16], [u8; 16])>,
+    pub tokens: Vec<([u8; 16], [u8; 16])>,
 }
 
 pub async fn greet(service: &dyn Service, streams: u64) -> Result<Welcome, TransportError> {
@@ -31,12 +31,12 @@ pub async fn greet(service: &dyn Service, streams: u64) -> Result<Welcome, Trans
     Ok(postcard::from_bytes(&answer).unwrap())
 }
 
-fn frame(grant: GrantId, transfer: &Transfer) -> Vec<u8> {
+pub fn frame(grant: GrantId, transfer: &Transfer) -> Vec<u8> {
     let body = postcard::to_stdvec(&(grant, transfer)).unwrap();
     [&(body.len() as u32).to_le_bytes()[..], &body].concat()
 }
 
-async fn knock(port: u16, key: [u8; 16]) -> Option<TcpStream> {
+pub async fn knock(port: u16, key: [u8; 16]) -> Option<TcpStream> {
     let mut socket = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
     socket.write_all(&key).await.unwrap();
     socket.read_exact(&mut [0; 16]).await.ok().map(|_| socket)

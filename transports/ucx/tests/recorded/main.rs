@@ -244,6 +244,14 @@ fn the_default_list_loads_ucx_only_beside_a_gpu_or_an_rdma_card() {
 }
 
 #[test]
+fn under_encrypt_it_starts_only_with_its_tcp_lane_off() {
+    let ucx = StandIn::new(CUDA_IPC);
+    assert!(ucx.on_the_host(false).encrypted().start().is_ok());
+    let reason = ucx.on_the_host(true).encrypted().start().err().unwrap().to_string();
+    assert!(reason.contains("`tcp` lane would carry payload in the clear"), "{reason}");
+}
+
+#[test]
 fn a_missing_or_wrong_library_is_a_named_reason() {
     for (library, advice) in [("/nowhere/libucp.so.0", "install"), ("libc.so.6", "or later")] {
         let started = Subject::new(Ucx).options(json!({ "library": library })).start();
