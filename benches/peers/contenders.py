@@ -7,7 +7,7 @@ from pathlib import Path
 
 from workloads import ALL_WORKLOADS, SGLANG_WORKLOADS, WORKLOADS
 
-MEMORY, TCP, SHARED = "same host", "TCP", "shared pool"
+MEMORY, TCP, ENCRYPTED, SHARED = "same host", "TCP", "encrypted TCP", "shared pool"
 PEERS = ("nixl", "mooncake")
 CORES = len(os.sched_getaffinity(0))
 # As many as kvferry takes by default.
@@ -114,6 +114,7 @@ CONTENDERS = {
             "bare-readv", "bare", MEMORY, ("process_vm_readv", str(THREADS)), workloads=_SHUFFLED
         ),
         Contender("kvferry-tcp", "kvferry", TCP, ("tcp",), workloads=_ALL),
+        Contender("kvferry-tcp-encrypted", "kvferry", ENCRYPTED, ("tcp", "encrypt")),
         Contender("nixl-tcp", "nixl", TCP, environment=_ONLY_TCP),
         Contender("nixl-tcp-tuned", "nixl", TCP, environment=_LONG_SEGMENTS),
         Contender("mooncake", "mooncake", TCP, environment=_MOONCAKE),

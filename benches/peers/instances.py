@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from contenders import CONTENDERS
+from contenders import CONTENDERS, ENCRYPTED
 from pools import Pool, time_pulls
 from workloads import BLOCK_TOKENS, WORKLOADS, Workload
 
@@ -29,13 +29,14 @@ DIGEST = kvferry.digest(b"a prompt")
 class Deployment:
     shape: Workload
     transport: str
+    encrypt: bool
     secret: bytes
 
     def scheduler(self) -> kvferry.Engine:
         return kvferry.Engine(role="scheduler", secret=self.secret)
 
     def rank(self, scheduler: str, pool: Pool, is_producer: bool) -> kvferry.Engine:
-        config = {"scheduler": scheduler, "transports": [self.transport]}
+        config = {"scheduler": scheduler, "transports": [self.transport], "encrypt": self.encrypt}
         engine = kvferry.Engine(config, role="rank", secret=self.secret)
         engine.register(self._cache(pool, tp_size=1 if is_producer else self.shape.consumer_ranks))
         while not engine.inspect(scheduler)["ranks"]:
@@ -54,9 +55,10 @@ class Deployment:
         return kvferry.Cache("bench", [group], tp_rank=0, tp_size=tp_size)
 
 
-def expect(engine: kvferry.Engine, kind: type) -> None:
+def expect(engine: kvferry.Engine, kind: type) -> Any:
     if not isinstance(event := engine.wait(TIMEOUT_S), kind):
         raise SystemExit(f"expected {kind.__name__}, got {event}")
+    return event
 
 
 def received(pipe: Connection) -> Iterator[Any]:
@@ -105,8 +107,9 @@ def ask(pipe: Connection, question: object) -> Any:
 
 
 def main() -> None:
-    (transport,), shape = CONTENDERS[sys.argv[1]].arguments, WORKLOADS[sys.argv[2]]
-    deployment = Deployment(shape, transport, secrets.token_bytes(32))
+    contender, shape = CONTENDERS[sys.argv[1]], WORKLOADS[sys.argv[2]]
+    transport, encrypt = contender.arguments[0], contender.path == ENCRYPTED
+    deployment = Deployment(shape, transport, encrypt, secrets.token_bytes(32))
     holder, producer, consumer = (start(part, deployment) for part in (hold, offer, claim))
     pool = Pool(shape, is_producer=False)
     ask(holder, producer.recv())
@@ -119,7 +122,9 @@ def main() -> None:
 
             def pull() -> None:
                 engine.pull(claimed, wanted)
-                expect(engine, kvferry.Pulled)
+                pulled = expect(engine, kvferry.Pulled)
+                if encrypt and pulled.path != "encrypted":
+                    raise SystemExit(f"expected an encrypted pull, got {pulled}")
 
             return pull
 

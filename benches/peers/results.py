@@ -4,10 +4,11 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from contenders import CONTENDERS, MEMORY, PEERS, SHARED, TCP, Contender
+from contenders import CONTENDERS, ENCRYPTED, MEMORY, PEERS, SHARED, TCP, Contender
 from workloads import ALL_WORKLOADS, GOAL_OF_BARE
 
 SHARED_GOAL = {"chat": 0.85, "long": 0.85}
+ENCRYPTED_GOAL = {"chat": 0.4}
 # A peer's setting stops after this many rounds if none came within this share of the best peer.
 FEWEST_ROUNDS, OUTRUN = 2, 0.7
 
@@ -63,18 +64,27 @@ class Results:
             has_goal = not ALL_WORKLOADS[workload].is_sglangs
             return self._cell(path, workload, ("bare",), goal if has_goal else None)
 
+        def against_itself(path: str, workload: str) -> str:
+            return self._cell(path, workload, ("kvferry",), ENCRYPTED_GOAL.get(workload))
+
+        def against_plain_peers(path: str, workload: str) -> str:
+            return self._cell(path, workload, PEERS, 1 if workload in ENCRYPTED_GOAL else None)
+
         lines = [
             ("the best peer, same host", against_peers, MEMORY),
             ("or else bare process_vm_readv", against_bare, MEMORY),
             ("the best peer, TCP on loopback", against_peers, TCP),
             ("or else bare TCP", against_bare, TCP),
+            ("its own plain TCP, when encrypted", against_itself, ENCRYPTED),
+            ("the best peer's plain TCP, when encrypted", against_plain_peers, ENCRYPTED),
             ("bare memcpy, from a shared pool", against_bare, SHARED),
         ]
         rows = [[label, *(cell(path, w) for w in self.workloads)] for label, cell, path in lines]
         return table(["kvferry, in multiples of", *self.workloads], rows)
 
     def _cell(self, path: str, workload: str, rivals: tuple[str, ...], goal: float | None) -> str:
-        ours, rival = self.best(("kvferry",), path, workload), self.best(rivals, path, workload)
+        ours = self.best(("kvferry",), path, workload)
+        rival = self.best(rivals, TCP if path == ENCRYPTED else path, workload)
         if ours is None or rival is None:
             return "-"
         ratio = self.median(ours, workload) / self.median(rival, workload)

@@ -42,6 +42,14 @@ fn trial_config() -> Config {
     config
 }
 
+/// A secret for engines that meet no others than those that this command starts.
+pub(super) fn throwaway_secret() -> Result<String, Error> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::config(format!("the system has no random numbers: {error}")))?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}
+
 pub(super) fn load_config(path: Option<&Path>) -> Result<Config, Error> {
     path.map_or_else(|| Ok(Config::default()), Config::load)
 }

@@ -22,17 +22,25 @@ use crate::Error;
 /// How long a child may take to shut down in order, once nobody gives it orders.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// The command that starts another `kvferry`; empty for this executable.
-pub(super) struct Launcher(Vec<OsString>);
+pub(super) struct Launcher {
+    /// What starts another `kvferry`; empty for this executable.
+    command: Vec<OsString>,
+    secret: Option<String>,
+}
 
 impl Launcher {
     pub fn new(command: Vec<OsString>) -> Self {
-        Self(command)
+        Self { command, secret: None }
+    }
+
+    /// One whose children have `secret` in place of this process's `KVFERRY_SECRET`.
+    pub fn with_secret(&self, secret: Option<String>) -> Self {
+        Self { command: self.command.clone(), secret }
     }
 
     /// Starts the hidden `subcommand`. `name` says in errors which process is meant.
     pub fn spawn(&self, subcommand: &str, name: String) -> anyhow::Result<Process> {
-        let (program, first_args) = match self.0.split_first() {
+        let (program, first_args) = match self.command.split_first() {
             Some((program, first_args)) => (program.into(), first_args),
             None => (std::env::current_exe().context("cannot find this executable")?, &[][..]),
         };
@@ -40,6 +48,7 @@ impl Launcher {
         let child = Command::new(&program)
             .args(first_args)
             .arg(subcommand)
+            .envs(self.secret.iter().map(|secret| ("KVFERRY_SECRET", secret)))
             .stdin(OwnedFd::from(theirs))
             .stdout(io::stderr())
             .spawn()

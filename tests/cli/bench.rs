@@ -33,6 +33,19 @@ fn each_transport_and_kind_of_host_memory_is_named_and_verified() {
 }
 
 #[test]
+fn an_encrypted_pull_is_named_and_needs_a_given_secret_only_between_commands() {
+    for (transport, path) in [("tcp", json!("encrypted")), ("shm", Value::Null)] {
+        let mut command = kvferry(&["bench", "--encrypt", "--transport", transport]);
+        let result = command.args(SHORT).args(["--rounds=1", "--json"]).json();
+        assert_eq!((&result["path"], &result["verified"]), (&path, &true.into()));
+    }
+    let mut listener = kvferry(&["bench", "--encrypt", "--listen=127.0.0.1:0"]);
+    assert_mentions(&listener.args(SHORT).is_refused(), &["`encrypt` needs a shared secret"]);
+    let mut clear = kvferry(&["bench", "--encrypt", "--transport=verbs"]);
+    assert_mentions(&clear.args(SHORT).is_refused(), &["(verbs)", "`trusted_fabric`"]);
+}
+
+#[test]
 fn one_rank_of_a_wider_decode_pulls_only_its_heads() {
     for (workload, bytes) in [("split", 3584 * 8192), ("shreds", 57_344 * 256)] {
         let args = ["bench", "--workload", workload, "--pool-blocks=128", "--rounds=1", "--json"];

@@ -21,6 +21,24 @@ fn every_transport_is_listed_with_a_reason_on_one_screen() {
 }
 
 #[test]
+fn under_encrypt_only_transports_that_protect_their_payload_are_usable_and_tested() {
+    let files = Files::new();
+    let config = files.write("encrypt.toml", "encrypt = true\ntransport.shm.allow_ptrace = true");
+    let doctor = || kvferry(&["doctor", "--config", &config]);
+    assert_mentions(&doctor().is_refused(), &["`encrypt` needs a shared secret"]);
+
+    let mut command = doctor();
+    command.env("KVFERRY_SECRET", "a secret of sixteen bytes or more");
+    let report = command.args(["--self-test", "host", "--json"]).json();
+    for transport in report["transports"].as_array().unwrap() {
+        let is_ruled_out = transport["reason"].as_str().unwrap().contains("does not encrypt");
+        assert_eq!(is_ruled_out, transport["name"] == "verbs" || transport["name"] == "ucx");
+    }
+    let last = report["self_test"]["handoffs"].as_array().unwrap().last().unwrap();
+    assert_eq!(last["detail"], "every byte verified (encrypted)");
+}
+
+#[test]
 fn a_peer_is_shown_with_its_transport_and_any_mismatch() {
     let listener = Listener::start(&SHORT);
     let doctor = || kvferry(&["doctor", "--peer", &listener.address]);

@@ -77,3 +77,15 @@ def test_a_peer_without_fingerprints_is_warned_of_or_refused(
         # Each process warns once, and prefill has two ranks.
         warning, count = ("the model's name", 2) if producer == "new" else ("has no fingerprint", 1)
         assert log.count(warning) == count
+
+
+@pytest.mark.parametrize(
+    ("producer", "consumer", "refusal"),
+    [("old", "new", "the producer cannot encrypt"), ("new", "old", "this consumer cannot encrypt")],
+)
+def test_a_peer_that_cannot_encrypt_is_refused_by_name(bench, capfd, producer, consumer, refusal):
+    settings = {"old": "", "new": "encrypt = true"}
+    listener = bench(producer, ["tcp"], "--listen=127.0.0.1:0", settings=settings[producer])
+    flags = [f"--connect={listener['listening']}", "--rounds=1"]
+    assert bench(consumer, ["tcp"], *flags, settings=settings[consumer]) is None
+    assert refusal in capfd.readouterr().err

@@ -17,7 +17,7 @@ use self::stream::StreamArgs;
 use self::workload::Scenario;
 pub use self::workload::Workload;
 use super::handoff::{Instance, Memory, Pools, Prompt, check_room};
-use super::options::{EngineArgs, beside};
+use super::options::{EngineArgs, beside, throwaway_secret};
 use super::output::{Report, spinner};
 use super::process::Launcher;
 use crate::Error;
@@ -26,6 +26,7 @@ use crate::model::{HandoffArgs, ModelArgs};
 const EXAMPLES: &str = "\
 Examples:
   kvferry bench --workload chat --transport shm
+  kvferry bench --workload chat --transport tcp --encrypt
   kvferry bench --workload long --memory shared --json
   kvferry bench --workload long --stream --by-layers
   kvferry bench --workload long --tier disk --dir /nvme/kv
@@ -43,6 +44,9 @@ pub(super) struct Args {
     workload: Option<Workload>,
     #[command(flatten)]
     engine: EngineArgs,
+    /// As `encrypt = true` in a config. Only tcp encrypts; shm and cuda_ipc have no need to
+    #[arg(long)]
+    encrypt: bool,
     /// Where the caches lie
     #[arg(long, value_name = "KIND", default_value = "host", ignore_case = true)]
     memory: Memory,
@@ -62,7 +66,7 @@ pub(super) struct Args {
     /// Time the saves and loads of this tier of an offload store, in place of pulls
     #[arg(long, value_name = "TIER", ignore_case = true, requires = "dir")]
     #[arg(conflicts_with_all = ["listen", "connect", "stream", "memory", "transport", "config"])]
-    #[arg(conflicts_with_all = ["pool_blocks", "check_all"])]
+    #[arg(conflicts_with_all = ["pool_blocks", "check_all", "encrypt"])]
     tier: Option<Tier>,
     /// With --tier disk: a folder on the drive. What it holds is left alone
     #[arg(long, value_name = "DIR", requires = "tier")]
@@ -118,6 +122,10 @@ pub(super) fn run(args: Args, launcher: &Launcher, out: &mut dyn Write) -> anyho
         measurement.print(args.json, out)?;
         return measurement.mismatch.map_or(Ok(()), |mismatch| bail!(mismatch));
     }
+    config.engine.encrypt |= args.encrypt;
+    let has_both_sides = args.listen.is_none() && args.connect.is_none();
+    let secret = (args.encrypt && has_both_sides).then(throwaway_secret).transpose()?;
+    let launcher = &launcher.with_secret(secret);
     let starting = spinner("allocating the pools");
     if let Some(address) = args.listen {
         config.engine.listen = address;

@@ -16,9 +16,10 @@ use self::machine::Machine;
 use self::peer::{Peer, Reader};
 use self::self_test::SelfTest;
 use super::handoff::Memory;
-use super::options::beside;
+use super::options::{beside, throwaway_secret};
 use super::output::{Report, table};
 use super::process::Launcher;
+use crate::config::Secret;
 use crate::model::ModelArgs;
 use crate::{Config, Engine, EngineConfig, Error, TransportReport, input};
 
@@ -115,6 +116,9 @@ fn survey(config: &Config) -> Result<Vec<TransportReport>, Error> {
     let mut engine = EngineConfig::default();
     engine.transports = registry.iter().map(|factory| factory.name().to_owned()).collect();
     engine.transport.clone_from(&config.engine.transport);
+    (engine.encrypt, engine.trusted_fabric) = (config.engine.encrypt, config.engine.trusted_fabric);
+    // Whether the config has a secret of its own is for the review to say.
+    engine.secret = Some(Secret::new(throwaway_secret()?));
     Ok(Engine::builder(engine).transports(registry).start()?.transports())
 }
 

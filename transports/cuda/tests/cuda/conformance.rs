@@ -33,6 +33,8 @@ fn the_path_says_which_ends_are_staged() {
         (&gpu, &host, Some("staged at the producer")),
         (&host, &gpu, Some("staged at the consumer")),
         (&gpu, &gpu, Some("staged at both ends")),
+        (&gpu.clone().encrypted(), &gpu, Some("encrypted, staged at both ends")),
+        (&gpu, &host.clone().encrypted(), Some("encrypted, staged at the producer")),
     ] {
         host.run(async {
             let (producer, consumer) = (Side::start(from, &[100], 1), Side::start(to, &[100], 2));
