@@ -9,7 +9,7 @@ use tokio::sync::OnceCell;
 
 use super::FallBack;
 use super::endpoint::connect_staged;
-use super::packer::{packs, path_with_packing};
+use super::packer::path_with_packing;
 use super::protocol::{Peer, Request};
 use super::stage;
 use crate::transfer::{Batch, Ends, Shape, Transfer};
@@ -83,7 +83,7 @@ pub(super) struct HostPacker {
 impl HostPacker {
     pub fn beside(&self, direct: Arc<dyn Connection>, producer: Producer) -> Arc<dyn Connection> {
         let producer = Producer { deadline: None, ..producer };
-        Arc::new(PackingConnection {
+        Arc::new(HostPackingConnection {
             direct,
             packed: OnceCell::new(),
             producer,
@@ -93,12 +93,15 @@ impl HostPacker {
 
     async fn connect(&self, mut producer: Producer) -> Result<Packed, TransportError> {
         let peer = Peer(producer.service);
-        if !packs(&peer).await {
-            return Ok(None);
-        }
         producer.service = peer.nested(Request::Packed);
-        match connect_staged(&*self.direct, producer, self.serves_under_grant).await {
-            Ok(connection) => Ok(Some(connection)),
+        let connecting = async {
+            if !peer.ask::<bool>(Request::Packs).await? {
+                return Ok(None);
+            }
+            connect_staged(&*self.direct, producer, self.serves_under_grant).await.map(Some)
+        };
+        match connecting.await {
+            Ok(packed) => Ok(packed),
             Err(error) if (self.on_fallback)(&format!("small pieces go unpacked: {error}")) => {
                 Ok(None)
             }
@@ -112,7 +115,7 @@ impl HostPacker {
 /// `None` if the producer does not pack.
 type Packed = Option<Arc<dyn Connection>>;
 
-struct PackingConnection {
+struct HostPackingConnection {
     direct: Arc<dyn Connection>,
     packed: OnceCell<Packed>,
     producer: Producer,
@@ -120,7 +123,7 @@ struct PackingConnection {
 }
 
 #[async_trait]
-impl Connection for PackingConnection {
+impl Connection for HostPackingConnection {
     async fn read(&self, read: Read) -> Result<(), TransportError> {
         let (bytes, pieces) = (read.transfer().bytes(), source_pieces(read.transfer()));
         if pieces < FEWEST_PIECES || bytes / pieces >= self.packer.below_bytes {

@@ -25,17 +25,13 @@ impl Packer {
         mut producer: Producer,
     ) -> Result<Arc<dyn Connection>, TransportError> {
         let peer = Peer(producer.service);
-        if !producer.features.contains(Features::PACKING) || !packs(&peer).await {
+        if !producer.features.contains(Features::PACKING) || !peer.ask::<bool>(Request::Packs).await? {
             return Ok(direct);
         }
         producer.service = peer.nested(Request::Packed);
         let packed = self.endpoint.connect(producer).await?;
         Ok(Arc::new(PackingConnection { direct, packed, below_bytes: self.below_bytes }))
     }
-}
-
-pub(super) async fn packs(peer: &Peer) -> bool {
-    peer.ask(Request::Packs).await == Ok(true)
 }
 
 pub(super) fn path_with_packing(direct: &dyn Connection) -> String {
