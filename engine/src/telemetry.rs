@@ -2,14 +2,16 @@
 //!
 //! Everything goes to the process's `metrics` recorder. Each engine also keeps its own counters,
 //! for hosts that export them another way: see [`Engine::counters`](crate::Engine::counters).
-//! Label values come from fixed sets and from transports' names, never from a peer or a client.
+//! Label values come from fixed sets and from the names of transports and cards, never from a peer or a client.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use dashmap::DashMap;
 use metrics::Label;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 /// Offers made.
 pub const OFFERS: &str = "kvferry_offers_total";
@@ -39,6 +41,12 @@ pub const PULL_FAILURES: &str = "kvferry_pull_failures_total";
 pub const TRANSPORT_FAILURES: &str = "kvferry_transport_failures_total";
 /// Times that a `transport` was passed over.
 pub const FALLBACKS: &str = "kvferry_fallbacks_total";
+/// Payload bytes that have come over a `rail` of a `transport`, which is named by this node's card.
+pub const RAIL_BYTES: &str = "kvferry_rail_bytes_total";
+/// Times that a `rail` of a `transport` has come up, to any producer.
+pub const RAIL_JOINS: &str = "kvferry_rail_joins_total";
+/// Times that one has gone down.
+pub const RAIL_FAILURES: &str = "kvferry_rail_failures_total";
 /// Messages that beat their offer, by `outcome`: `kept` or `refused`.
 pub const EARLY_MESSAGES: &str = "kvferry_early_messages_total";
 /// Panics survived, by `actor`.
@@ -90,6 +98,54 @@ pub struct Bucket {
     pub count: u64,
     /// Their sum, in nanoseconds or bytes. It wraps.
     pub sum: u64,
+}
+
+/// What one of this node's network cards does for the pulls from one producer rank.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RailStatus {
+    /// The transport that uses it.
+    pub transport: String,
+    /// This node's card.
+    pub local: String,
+    /// The producer's node. `None` for a card that no pull has wanted yet.
+    pub peer: Option<IpAddr>,
+    /// The producer's card, once the two have connected.
+    pub remote: Option<String>,
+    /// Whether it can carry data now.
+    pub state: RailState,
+    /// The payload that it has carried.
+    pub bytes: u64,
+    /// How often it has gone down.
+    pub failures: u64,
+    /// What it has lately delivered while it had work.
+    pub bytes_per_second: Option<u64>,
+    /// Why it is down.
+    pub cause: Option<String>,
+}
+
+/// Whether a card carries a producer's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum RailState {
+    /// It is being dialled for the first time.
+    Connecting,
+    /// It takes parts of reads.
+    Up,
+    /// It has failed or has never connected, and is dialled again from time to time.
+    Down,
+    /// It is not needed, as when the producer has fewer cards.
+    #[serde(other)]
+    Unused,
+}
+
+impl RailStatus {
+    pub(crate) fn new(transport: &str, local: &str, state: RailState) -> Self {
+        let (peer, remote, bytes, failures, bytes_per_second, cause) = Default::default();
+        let (transport, local) = (transport.into(), local.into());
+        Self { transport, local, peer, remote, state, bytes, failures, bytes_per_second, cause }
+    }
 }
 
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! `kvferry status`: a running engine's peers, holds and pulls.
+//! `kvferry status`: a running engine's peers, holds, pulls and rails.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -6,8 +6,9 @@ use std::time::Duration;
 use anyhow::ensure;
 use serde::Serialize;
 
-use super::output::{Report, count, escaped, printable, table};
+use super::output::{Report, count, escaped, printable, size, table};
 use super::target::Target;
+use crate::telemetry::RailStatus;
 use crate::{Fingerprint, HoldStatus, Inspection, Role, Status};
 
 /// Rows of one table that people are shown. They are the oldest, which are the ones that matter.
@@ -124,7 +125,30 @@ fn describe_engine(
     let peers = status.peers.iter().map(|peer| {
         [printable(&peer.address), if peer.inbound { "inbound" } else { "outbound" }.to_owned()]
     });
-    section(out, ["PEER", "LINK"], peers)
+    section(out, ["PEER", "LINK"], peers)?;
+    describe_rails(&status.rails, out)
+}
+
+pub(super) fn describe_rails(rails: &[RailStatus], out: &mut dyn Write) -> io::Result<()> {
+    let or_dash = |text: Option<String>| printable(text.as_deref().unwrap_or("-"));
+    let rows = rails.iter().map(|rail| {
+        let state = format!("{:?}", rail.state).to_lowercase();
+        [
+            printable(&rail.local),
+            printable(&rail.transport),
+            or_dash(rail.peer.map(|peer| peer.to_string())),
+            or_dash(rail.remote.clone()),
+            size(rail.bytes),
+            or_dash(rail.bytes_per_second.map(|rate| format!("{}/s", size(rate)))),
+            rail.failures.to_string(),
+            rail.cause
+                .as_ref()
+                .map_or(state.clone(), |cause| format!("{state}: {}", escaped(cause))),
+        ]
+    });
+    let header =
+        ["RAIL", "TRANSPORT", "PRODUCER", "ITS END", "CARRIED", "RATE", "FAILURES", "STATE"];
+    section(out, header, rows)
 }
 
 fn section<const N: usize>(

@@ -15,6 +15,7 @@ use crate::peer::{Heard, Peers, Respondent};
 use crate::protocol::keys;
 use crate::shared::Basics;
 use crate::ticket::Seal;
+use crate::transport::Rails;
 use crate::types::{Role, Status};
 
 pub(crate) struct Enquiries {
@@ -91,6 +92,7 @@ impl Respondent for Enquiries {
             peers: self.peers.statuses(),
             fingerprint: self.basics.standing.fingerprint.lock().clone(),
             draining: self.basics.standing.is_draining(),
+            rails: self.basics.rails.iter().flat_map(Rails::statuses).take(STATUS_ROWS).collect(),
         })
     }
 

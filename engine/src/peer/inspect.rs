@@ -10,6 +10,7 @@ use crate::error::{Error, ErrorKind};
 use crate::link::Link;
 use crate::message::{Card, Query, Reply};
 use crate::protocol::route::Attempts;
+use crate::telemetry::RailStatus;
 use crate::transport::Features;
 use crate::types::{Inspection, RankReport, Role, Status};
 
@@ -64,23 +65,28 @@ impl Planner {
         let card =
             self.ask_cards(std::slice::from_ref(link)).await.map(|mut cards| cards.remove(0));
         let layout = card.as_ref().ok().map(|card| (*card.layout).clone());
-        let (transport, path) = match self.choose_transport(link, card).await {
-            Ok((name, path)) => (Ok(name), path),
-            Err(error) => (Err(error), None),
+        let address = link.peer();
+        let (transport, path, rails) = match self.choose_transport(link, card).await {
+            Ok((name, path, rails)) => (Ok(name), path, rails),
+            Err(error) => (Err(error), None, Vec::new()),
         };
-        Ok(RankReport { address: link.peer(), status, layout, transport, path })
+        Ok(RankReport { address, status, layout, transport, path, rails })
     }
 
     async fn choose_transport(
         &self,
         link: &Link,
         card: Result<Card, Error>,
-    ) -> Result<(String, Option<String>), Error> {
+    ) -> Result<(String, Option<String>, Vec<RailStatus>), Error> {
         let cache = self.cache.get().map_err(|_| {
             Error::new(ErrorKind::Transport, "the inspecting engine has no cache to connect with")
         })?;
         let route = Route::new(&self.peers.basics, &cache, link, card?.regions);
         let connected = route.next(&mut Attempts::default()).await?;
-        Ok((connected.name.to_string(), connected.connection.path()))
+        let rails = match self.peers.basics.rails.iter().find(|it| it.are_of(&connected.name)) {
+            Some(rails) => rails.survey(link.peer().ip()).await,
+            None => Vec::new(),
+        };
+        Ok((connected.name.to_string(), connected.connection.path(), rails))
     }
 }

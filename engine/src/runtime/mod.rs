@@ -104,7 +104,8 @@ fn open(setup: Setup) -> Result<Runtime, Error> {
     let secret_watch = SecretWatch::start(&config, &trust, &health.workers("secret"))?;
 
     let (standing, control_thread) = (Standing::default(), Arbiter::current());
-    let basics = Arc::new(Basics { config, telemetry, health, standing, control_thread });
+    let rails = transports.rails.clone();
+    let basics = Arc::new(Basics { config, telemetry, health, standing, rails, control_thread });
     let cache = Arc::new(CacheSlot::default());
     let grants =
         Arc::new(GrantTable::new(&basics.config, basics.health.clone(), role, incarnation));

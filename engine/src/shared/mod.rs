@@ -23,6 +23,7 @@ use self::health::Health;
 use self::standing::Standing;
 use crate::config::EngineConfig;
 use crate::telemetry::Telemetry;
+use crate::transport::Rails;
 
 /// What nearly every part needs. It leads to no mailbox, link or table.
 pub(crate) struct Basics {
@@ -30,6 +31,8 @@ pub(crate) struct Basics {
     pub telemetry: Arc<Telemetry>,
     pub health: Arc<Health>,
     pub standing: Standing,
+    /// Each transport's.
+    pub rails: Vec<Rails>,
     pub control_thread: ArbiterHandle,
 }
 

@@ -16,7 +16,7 @@ use crate::plan::PayloadMap;
 use crate::staging;
 use crate::telemetry::Telemetry;
 use crate::transport::{
-    Capabilities, Context, Endpoint, Ports, Transport, TransportError, TransportFactory,
+    Capabilities, Context, Endpoint, Ports, Rails, Transport, TransportError, TransportFactory,
     TransportRegistry, Workers,
 };
 use crate::types::TransportReport;
@@ -30,6 +30,7 @@ pub(crate) const UNPROTECTED: &str =
 #[derive(Default)]
 pub(crate) struct Transports {
     pub reports: Vec<TransportReport>,
+    pub rails: Vec<Rails>,
     running: Vec<Running>,
     ruled_out: Vec<Arc<str>>,
 }
@@ -138,7 +139,10 @@ impl Transports {
             }
             let (health, actor) = (health.clone(), name.clone());
             let workers = Workers::new(move || health.panicked(&actor));
+            let rails = Rails::new(name.clone(), telemetry.clone(), config.stall_timeout);
+            transports.rails.push(rails.clone());
             let mut context = Context {
+                rails,
                 listen,
                 ports: ports.clone(),
                 named,

@@ -25,7 +25,9 @@ impl Packer {
         mut producer: Producer,
     ) -> Result<Arc<dyn Connection>, TransportError> {
         let peer = Peer(producer.service);
-        if !producer.features.contains(Features::PACKING) || !peer.ask::<bool>(Request::Packs).await? {
+        if !producer.features.contains(Features::PACKING)
+            || !peer.ask::<bool>(Request::Packs).await?
+        {
             return Ok(direct);
         }
         producer.service = peer.nested(Request::Packed);

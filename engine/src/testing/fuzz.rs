@@ -177,6 +177,7 @@ pub(crate) fn sample_messages() -> Vec<Message> {
         claim_count: 6,
         early_messages: 7,
         peers: vec![crate::types::PeerStatus { address: ticket.address(), inbound: true }],
+        rails: Vec::new(),
         fingerprint: None,
         draining: false,
     };

@@ -16,6 +16,7 @@ mod features;
 mod grant;
 mod jobs;
 mod ports;
+mod rails;
 mod read;
 mod registry;
 mod workers;
@@ -33,6 +34,7 @@ pub use grant::{Grant, GrantId, Grants};
 #[doc(hidden)]
 pub use jobs::JobPool;
 pub use ports::Ports;
+pub use rails::{Fabric, Rail, Rails};
 pub use read::{Fence, Read};
 pub use registry::{Context, OptionTable, TransportFactory, TransportRegistry, option_table};
 pub use workers::Workers;

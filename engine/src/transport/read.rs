@@ -117,6 +117,10 @@ impl Read {
         &self.0.transfer
     }
 
+    pub(crate) fn shared_transfer(&self) -> Arc<Transfer> {
+        self.0.transfer.clone()
+    }
+
     /// Whether the engine has stopped waiting, after an error too.
     pub fn is_cancelled(&self) -> bool {
         self.0.flags.cancelled.load(Ordering::Acquire)

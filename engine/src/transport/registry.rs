@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Capabilities, Ports, Transport, TransportError, Workers};
+use super::{Capabilities, Ports, Rails, Transport, TransportError, Workers};
 use crate::config;
 
 /// A transport's table in a config.
@@ -37,6 +37,8 @@ pub struct Context {
     pub stall_timeout: Duration,
     /// Starts its threads.
     pub workers: Workers,
+    /// Spreads its reads over several network cards.
+    pub rails: Rails,
     /// Its table in the config, `[transport.NAME]`.
     pub options: serde_json::Value,
     pub(crate) fall_back: Arc<dyn Fn(&str) -> bool + Send + Sync>,
@@ -68,6 +70,7 @@ impl Default for Context {
             encrypt: false,
             stall_timeout: crate::config::EngineConfig::default().stall_timeout,
             workers: Workers::default(),
+            rails: Rails::default(),
             fall_back: Arc::new(|_| true),
             options,
         }

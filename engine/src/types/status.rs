@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use crate::error::Error;
 use crate::layout::Layout;
+use crate::telemetry::RailStatus;
 use crate::types::{Fingerprint, Role};
 
 /// What an engine is doing. Lists hold the oldest thousand entries; counts are complete.
@@ -39,6 +40,9 @@ pub struct Status {
     /// Whether it refuses new offers.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub draining: bool,
+    /// Its network cards, where a transport has several, and what each does for its pulls.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rails: Vec<RailStatus>,
 }
 
 /// A live hold.
@@ -108,6 +112,9 @@ pub struct RankReport {
     pub transport: Result<String, Error>,
     /// The way that its bytes would take, where that transport has several.
     pub path: Option<String>,
+    /// The inspecting engine's cards, and which of the rank's each would be joined to.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rails: Vec<RailStatus>,
 }
 
 /// Whether a transport works in this engine.

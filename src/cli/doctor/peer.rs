@@ -6,11 +6,12 @@ use std::net::SocketAddr;
 use serde::Serialize;
 
 use crate::cli::output::{Report, escaped, printable, table};
-use crate::cli::status::summary;
+use crate::cli::status::{describe_rails, summary};
 use crate::layout::Layout;
 use crate::memory::Cache;
 use crate::model::{Arrangement, Deployment, Model};
 use crate::plan::Plan;
+use crate::telemetry::RailStatus;
 use crate::{Config, Error, ErrorKind, Fingerprint, Inspection, RankReport, Role};
 
 #[derive(Serialize)]
@@ -31,6 +32,8 @@ struct Rank {
     /// Why there is no transport.
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    rails: Vec<RailStatus>,
 }
 
 /// The cache that would pull from the peer.
@@ -113,6 +116,7 @@ impl From<RankReport> for Rank {
             model: rank.layout.map(|layout| layout.model),
             reason: rank.transport.as_ref().err().map(Error::to_string),
             transport: rank.transport.ok(),
+            rails: rank.rails,
         }
     }
 }
@@ -130,6 +134,7 @@ impl Report for Peer {
             [format!("rank {index}"), rank.address.to_string(), model, transport]
         });
         table(out, rows)?;
+        self.ranks.iter().try_for_each(|rank| describe_rails(&rank.rails, out))?;
         writeln!(out, "  A pull would {}.", if self.error.is_some() { "fail" } else { "work" })
     }
 }
