@@ -96,6 +96,30 @@ impl Site {
         self.namespace.run(script);
     }
 
+    /// Joins it to `other` by a cable that leads nowhere else, and is `railNUMBER` at both ends.
+    /// Returns the two addresses. Each end sends at `megabits` a second.
+    pub fn cable(&self, other: &Self, number: u8, megabits: u32) -> [IpAddr; 2] {
+        let (name, pid) = (format!("rail{number}"), other.namespace.0.id());
+        self.run(&format!("ip link add name {name} type veth peer name {name} netns {pid}"));
+        [(self, 1), (other, 2)].map(|(site, end)| {
+            let address = Ipv4Addr::new(198, 18, number, end);
+            site.run(&format!(
+                "ip address add {address}/24 dev {name}
+                 tc qdisc add dev {name} root tbf rate {megabits}mbit burst 256kb latency 20ms
+                 ip link set {name} up"
+            ));
+            address.into()
+        })
+    }
+
+    /// The bytes that have arrived on one of its devices.
+    pub fn received_bytes(&self, device: &str) -> u64 {
+        let output =
+            self.command("ip").args(["-j", "-s", "link", "show", device]).output().unwrap();
+        let links: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        links[0]["stats64"]["rx"]["bytes"].as_u64().unwrap()
+    }
+
     /// Gives it a boot id of its own, so that its processes take every other site for another
     /// machine. Otherwise they can tell that they share a kernel.
     pub fn pose_as_another_machine(&self) {

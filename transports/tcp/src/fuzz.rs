@@ -19,7 +19,7 @@ pub fn fuzz(bytes: &[u8]) {
     static REGIONS: LazyLock<[Region; 2]> =
         LazyLock::new(|| [(); 2].map(|()| Region::allocate(REGION_BYTES as u64).expect("memory")));
     let _ = greeting::decode::<Hello, Wishes>(bytes);
-    if let Some((Welcome { tokens, .. }, Terms { encryption })) = greeting::decode(bytes) {
+    if let Some((Welcome { tokens, .. }, Terms { encryption, .. })) = greeting::decode(bytes) {
         Admission::of_each(tokens, encryption);
     }
     forge_records(bytes);

@@ -3,6 +3,8 @@
 //! Each message has a fixed part, which the first release knows. Its optional fields follow as a
 //! JSON object, unless there are none. Every release ignores the fields that it does not know.
 
+use std::net::IpAddr;
+
 use kvferry_engine::transport::TransportError;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -22,6 +24,10 @@ pub(crate) struct Wishes {
     /// Asks for encryption, and names the cipher that is fastest at the consumer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cipher: Option<Cipher>,
+    /// Asks for streams on a rail, by the indices of the consumer's card and the producer's. They
+    /// replace that pair's earlier ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pair: Option<[usize; 2]>,
 }
 
 /// The optional fields of a [`Welcome`](crate::wire::Welcome).
@@ -30,6 +36,9 @@ pub(crate) struct Wishes {
 pub(crate) struct Terms {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub encryption: Option<Encryption>,
+    /// The producer's cards.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rails: Vec<IpAddr>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -4,10 +4,13 @@
 //! control link. The consumer cuts a read into chunks and pipelines their requests; the producer
 //! answers each with its payload, straight from the blocks, and a status. A fixed set of threads
 //! drives all streams of all peers, without blocking. If either end demands it, a stream carries
-//! the same bytes in encrypted records.
+//! the same bytes in encrypted records. Where both ends list rails, each pair of cards that
+//! connects has streams of its own.
 
+mod cards;
 mod cipher;
 mod connection;
+mod dialler;
 mod fuzz;
 mod greeting;
 mod job;
@@ -15,6 +18,7 @@ mod listener;
 mod options;
 mod payload;
 mod pool;
+mod rails;
 mod receiver;
 #[cfg(test)]
 mod recorded;
@@ -34,8 +38,9 @@ use kvferry_engine::transport::{
     TransportError, TransportFactory, async_trait, option_table,
 };
 
+use crate::cards::Card;
 use crate::cipher::Cipher;
-use crate::connection::TcpConnection;
+use crate::dialler::Dialler;
 pub use crate::fuzz::fuzz;
 use crate::listener::Listener;
 use crate::options::Options;
@@ -59,16 +64,13 @@ impl TransportFactory for Tcp {
     fn start(&self, context: Context) -> Result<Arc<dyn Transport>, TransportError> {
         let options = context.parse_options::<Options>()?.checked()?;
         let ports = options.ports_within(&context.ports)?;
-        let listener = Listener::new(context.listen, ports, options.clone());
-        let Context { stall_timeout, encrypt, .. } = context;
-        let pool = Pool::new(context.workers, options.threads);
-        Ok(Arc::new(TcpTransport(Arc::new(Shared {
-            options,
-            listener,
-            pool,
-            stall_timeout,
-            encrypt,
-        }))))
+        let cards = Card::find_all(&options.rails).map_err(TransportError::Config)?;
+        context.rails.declare(&Vec::from_iter(cards.iter().map(|it| it.address().to_string())));
+        let listener = Arc::new(Listener::new(context.listen, ports, options.clone()));
+        let rail_listeners = cards.iter().map(|card| listener.on(card).into()).collect();
+        let pool = Pool::new(context.workers.clone(), options.threads);
+        let shared = Shared { options, cards, listener, rail_listeners, pool, context };
+        Ok(Arc::new(TcpTransport(Arc::new(shared))))
     }
 
     fn pins_memory(&self) -> bool {
@@ -83,11 +85,12 @@ impl TransportFactory for Tcp {
 /// What all connections of one engine share.
 struct Shared {
     options: Options,
-    listener: Listener,
+    cards: Vec<Card>,
+    listener: Arc<Listener>,
+    /// One for each card.
+    rail_listeners: Vec<Arc<Listener>>,
     pool: Pool,
-    stall_timeout: std::time::Duration,
-    /// Whether this end demands encryption. Without, it still encrypts for a peer that does.
-    encrypt: bool,
+    context: Context,
 }
 
 struct TcpTransport(Arc<Shared>);
@@ -102,11 +105,18 @@ impl Transport for TcpTransport {
     }
 
     fn describe(&self) -> String {
-        let Shared { options, encrypt, .. } = &*self.0;
+        let Shared { options, cards, context, .. } = &*self.0;
         let (streams, threads) = (options.streams(), options.threads);
-        let cipher = encrypt.then(|| format!(", encrypted ({})", Cipher::fastest_here().name()));
+        let cipher =
+            context.encrypt.then(|| format!(", encrypted ({})", Cipher::fastest_here().name()));
         let cipher = cipher.unwrap_or_default();
-        format!("kernel TCP, {streams} streams a peer on {threads} threads{cipher}")
+        let mut text = format!("kernel TCP, {streams} streams a peer on {threads} threads{cipher}");
+        for (index, Card { net, device }) in cards.iter().enumerate() {
+            let device = device.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+            text +=
+                &format!("{}{}{device}", if index == 0 { "; rails " } else { ", " }, net.addr());
+        }
+        text
     }
 
     fn register(&self, regions: &[Region]) -> Result<Arc<dyn Endpoint>, TransportError> {
@@ -114,7 +124,9 @@ impl Transport for TcpTransport {
     }
 
     async fn drain(&self) {
-        self.0.listener.close().await;
+        for listener in self.0.rail_listeners.iter().chain([&self.0.listener]) {
+            listener.close().await;
+        }
         self.0.pool.stop().await;
     }
 }
@@ -127,10 +139,16 @@ struct TcpEndpoint {
 #[async_trait]
 impl Endpoint for TcpEndpoint {
     fn serve(&self, grants: Arc<dyn Grants>) -> Result<Arc<dyn Service>, TransportError> {
-        Ok(TcpService::new(self.shared.clone(), self.memory.clone(), grants))
+        Ok(Arc::new(TcpService::new(self.shared.clone(), self.memory.clone(), grants)))
     }
 
     async fn connect(&self, producer: Producer) -> Result<Arc<dyn Connection>, TransportError> {
-        Ok(Arc::new(TcpConnection::open(&self.shared, self.memory.clone(), producer).await?))
+        let dialler =
+            Dialler { shared: self.shared.clone(), memory: self.memory.clone(), producer };
+        let invited = dialler.greet_first().await?;
+        if invited.rails.is_empty() || self.shared.cards.is_empty() {
+            return dialler.open_direct(invited).await;
+        }
+        rails::connect(dialler, invited).await
     }
 }

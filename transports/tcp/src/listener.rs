@@ -10,14 +10,15 @@ use kvferry_engine::process::{Lobby, NotInherited};
 use kvferry_engine::transport::Ports;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 
+use crate::cards::Card;
 use crate::cipher::Keys;
 use crate::options::Options;
 use crate::pool::Seat;
-use crate::service::TcpService;
-use crate::socket::{into_driven, set_congestion_control};
+use crate::service::Streams;
+use crate::socket::{bound, into_driven, set_congestion_control};
 use crate::wire::{Key, Token, invalid};
 
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,7 +29,7 @@ pub(crate) struct Invitation {
     pub token: Token,
     /// With these the stream is encrypted, so whoever copied its token can ask for nothing.
     pub keys: Option<Keys>,
-    pub service: Weak<TcpService>,
+    pub streams: Weak<Streams>,
     pub seat: Seat,
 }
 
@@ -36,6 +37,8 @@ type Invitations = Arc<Mutex<HashMap<Key, Invitation>>>;
 
 pub(crate) struct Listener {
     host: IpAddr,
+    /// `None` at the control link's address.
+    card: Option<Card>,
     ports: Ports,
     options: Options,
     invitations: Invitations,
@@ -44,7 +47,15 @@ pub(crate) struct Listener {
 
 impl Listener {
     pub fn new(host: IpAddr, ports: Ports, options: Options) -> Self {
-        Self { host, ports, options, invitations: Arc::default(), open: Mutex::default() }
+        let (card, invitations, open) = Default::default();
+        Self { host, card, ports, options, invitations, open }
+    }
+
+    /// Another, on a rail.
+    pub fn on(&self, card: &Card) -> Self {
+        let mut listener = Self::new(card.address(), self.ports.clone(), self.options.clone());
+        listener.card = Some(card.clone());
+        listener
     }
 
     /// The port for peers to dial. It opens on first use, so an engine which only pulls has none.
@@ -54,16 +65,17 @@ impl Listener {
             return Ok(port);
         }
         let listener = NotInherited::new(self.ports.take(|port| self.bind(port))?);
-        let port = self.ports.advertised(listener.local_addr()?.port());
+        let port = listener.local_addr()?.port();
+        // A rail is dialled directly, and not through the instance's forwarder.
+        let port = if self.card.is_some() { port } else { self.ports.advertised(port) };
         *open = Some((port, tokio::spawn(accept(listener, self.invitations.clone()))));
         Ok(port)
     }
 
     fn bind(&self, port: u16) -> io::Result<TcpListener> {
-        let socket = if self.host.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
+        let device = self.card.as_ref().and_then(|card| card.device.as_deref());
+        let socket = bound(SocketAddr::new(self.host, port), device)?;
         set_congestion_control(&socket, self.options.congestion_control.as_deref())?;
-        socket.bind(SocketAddr::new(self.host, port))?;
         socket.listen(BACKLOG)
     }
 
@@ -109,8 +121,8 @@ async fn admit(mut socket: TcpStream, invitations: Invitations) -> io::Result<()
     let mut key = Key::default();
     socket.read_exact(&mut key).await?;
     let unknown = || invalid("its token is unknown or was used before");
-    let Invitation { token, keys, service, seat } =
+    let Invitation { token, keys, streams, seat } =
         invitations.lock().remove(&key).ok_or_else(unknown)?;
     socket.write_all(&token.producer).await?;
-    service.upgrade().ok_or_else(unknown)?.adopt(into_driven(socket)?, keys, seat)
+    streams.upgrade().ok_or_else(unknown)?.adopt(into_driven(socket)?, keys, seat)
 }

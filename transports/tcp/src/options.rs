@@ -27,6 +27,8 @@ pub(crate) struct Options {
     ports: [u16; 2],
     /// The algorithm with which a producer sends; by default the system's, unless that is BBR.
     pub congestion_control: Option<String>,
+    /// This node's cards, each by an address, a subnet or an interface.
+    pub rails: Vec<String>,
 }
 
 impl Default for Options {
@@ -39,6 +41,7 @@ impl Default for Options {
             window: ByteSize(16 << 20),
             ports: [0, 0],
             congestion_control: None,
+            rails: Vec::new(),
         }
     }
 }

@@ -1,39 +1,77 @@
 //! The producer's end of a connection: hands out its tokens, and owns the streams that they open.
 
+use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 
 use kvferry_engine::transport::{Grants, Service, TransportError, async_trait};
 use parking_lot::Mutex;
 
 use crate::Shared;
+use crate::cards::Card;
 use crate::cipher::{Cipher, Keys, StreamSecret};
 use crate::greeting::{self, Admission, Encryption, ONLY_ENCRYPTED, Terms, Wishes};
-use crate::listener::Invitation;
+use crate::listener::{Invitation, Listener};
 use crate::payload::Memory;
 use crate::pool::{Handle, Seat};
 use crate::sender::Sender;
 use crate::socket::Driven;
-use crate::wire::{Hello, MAX_STREAMS, Token, VERSION, Welcome};
+use crate::wire::{
+    EXPRESS_STREAMS, Hello, MAX_RAIL_STREAMS, MAX_RAILS, MAX_STREAMS, Token, VERSION, Welcome,
+};
 
 pub(crate) struct TcpService {
-    this: Weak<Self>,
     shared: Arc<Shared>,
     memory: Arc<Memory>,
     grants: Arc<dyn Grants>,
-    tokens: OnceLock<Vec<Token>>,
-    streams: Mutex<Vec<Handle>>,
+    /// By their pair of cards. Those at the control link's address have none.
+    streams: Mutex<HashMap<Option<[usize; 2]>, Arc<Streams>>>,
+}
+
+/// The streams of one greeting. Dropping this closes them, and revokes the tokens that are left.
+pub(crate) struct Streams {
+    shared: Arc<Shared>,
+    memory: Arc<Memory>,
+    grants: Arc<dyn Grants>,
+    listener: Arc<Listener>,
+    tokens: Vec<Token>,
+    open: Mutex<Vec<Handle>>,
 }
 
 impl TcpService {
-    pub fn new(shared: Arc<Shared>, memory: Arc<Memory>, grants: Arc<dyn Grants>) -> Arc<Self> {
-        let (tokens, streams) = Default::default();
-        Arc::new_cyclic(|this| Self { this: this.clone(), shared, memory, grants, tokens, streams })
+    pub fn new(shared: Arc<Shared>, memory: Arc<Memory>, grants: Arc<dyn Grants>) -> Self {
+        Self { shared, memory, grants, streams: Mutex::default() }
     }
 
+    /// Where these streams may arrive.
+    fn listener(
+        &self,
+        pair: Option<[usize; 2]>,
+        streams: usize,
+    ) -> Result<&Arc<Listener>, TransportError> {
+        let (listener, most) = match pair {
+            None if self.streams.lock().contains_key(&None) => {
+                return Err(TransportError::failed("the connection has had its tokens"));
+            }
+            None => (Some(&self.shared.listener), MAX_STREAMS),
+            Some([theirs, ours]) => (
+                self.shared.rail_listeners.get(ours).filter(|_| theirs < MAX_RAILS),
+                MAX_RAIL_STREAMS + EXPRESS_STREAMS,
+            ),
+        };
+        if !(1..=most).contains(&streams) {
+            return Err(TransportError::failed(format!(
+                "a connection has 1 to {most} streams, not {streams}"
+            )));
+        }
+        listener.ok_or_else(|| TransportError::failed("there is no such rail"))
+    }
+}
+
+impl Streams {
     pub fn adopt(&self, socket: Driven, keys: Option<Keys>, seat: Seat) -> io::Result<()> {
         let sender = Sender::new(socket, keys, self.memory.clone(), self.grants.clone());
-        self.streams.lock().push(self.shared.pool.drive(seat, sender)?);
+        self.open.lock().push(self.shared.pool.drive(seat, sender)?);
         Ok(())
     }
 }
@@ -41,20 +79,15 @@ impl TcpService {
 #[async_trait]
 impl Service for TcpService {
     async fn answer(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
-        let (Hello { version, streams }, Wishes { cipher }) = greeting::decode(&request)
+        let (Hello { version, streams }, Wishes { cipher, pair }) = greeting::decode(&request)
             .ok_or_else(|| TransportError::failed("the greeting is malformed"))?;
         if version != VERSION {
             return Err(TransportError::Unusable(format!(
                 "the consumer speaks version {version} of the tcp transport, the producer {VERSION}"
             )));
         }
-        if !(1..=MAX_STREAMS).contains(&streams) {
-            return Err(TransportError::failed(format!(
-                "a connection has 1 to {MAX_STREAMS} streams, not {streams}"
-            )));
-        }
-        let Shared { listener, pool, encrypt, .. } = &*self.shared;
-        if *encrypt && cipher.is_none() {
+        let (Self { shared, memory, grants, .. }, listener) = (self, self.listener(pair, streams)?);
+        if shared.context.encrypt && cipher.is_none() {
             return Err(TransportError::unusable(ONLY_ENCRYPTED));
         }
         let port = listener.port().map_err(|cause| {
@@ -64,15 +97,21 @@ impl Service for TcpService {
 
         let tokens = (0..streams).map(|_| Token::random()).collect::<Result<Vec<_>, _>>();
         let tokens = tokens.map_err(TransportError::failed)?;
-        let terms = Terms { encryption: cipher.map(|it| encryption(it, streams)).transpose()? };
+        let terms = Terms {
+            encryption: cipher.map(|it| encryption(it, streams)).transpose()?,
+            rails: shared.cards.iter().filter(|_| pair.is_none()).map(Card::address).collect(),
+        };
         let answer = greeting::encode(&Welcome { port, tokens: tokens.clone() }, &terms)?;
-        self.tokens
-            .set(tokens.clone())
-            .map_err(|_| TransportError::failed("the connection has had its tokens"))?;
-        let admissions = Admission::of_each(tokens, terms.encryption);
-        for (Admission { token, keys }, seat) in admissions.into_iter().zip(pool.reserve(streams)) {
-            listener.invite(Invitation { token, keys, service: self.this.clone(), seat });
+        let admissions = Admission::of_each(tokens.clone(), terms.encryption);
+        let seats = shared.pool.reserve(streams);
+        let (shared, memory, grants) = (shared.clone(), memory.clone(), grants.clone());
+        let (listener, open) = (listener.clone(), Mutex::default());
+        let streams = Arc::new(Streams { shared, memory, grants, listener, tokens, open });
+        for (Admission { token, keys }, seat) in admissions.into_iter().zip(seats) {
+            let invitation = Invitation { token, keys, streams: Arc::downgrade(&streams), seat };
+            streams.listener.invite(invitation);
         }
+        self.streams.lock().insert(pair, streams);
         Ok(answer)
     }
 }
@@ -83,12 +122,8 @@ fn encryption(wished: Cipher, streams: usize) -> Result<Encryption, TransportErr
     Ok(Encryption { cipher: Cipher::fastest_here().agreed_with(wished), secrets })
 }
 
-impl Drop for TcpService {
+impl Drop for Streams {
     fn drop(&mut self) {
-        self.tokens
-            .get()
-            .into_iter()
-            .flatten()
-            .for_each(|token| self.shared.listener.revoke(token));
+        self.tokens.iter().for_each(|token| self.listener.revoke(token));
     }
 }

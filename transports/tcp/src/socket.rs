@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
@@ -24,6 +24,17 @@ const SHORTEST_PROBE: Duration = Duration::from_secs(1);
 const LONGEST_PROBE: Duration = Duration::from_secs(60);
 /// It counts the timeout in milliseconds, in 31 bits.
 const LONGEST_PATIENCE: Duration = Duration::from_millis(i32::MAX as u64);
+
+/// A socket that is bound to `address`, and where that is a rail's, to its `device`.
+pub(crate) fn bound(address: SocketAddr, device: Option<&str>) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(address.port() != 0)?;
+    if let Some(device) = device {
+        // Before Linux 5.7 this needs a privilege. Without it the routes choose the card.
+        let _ = socket.bind_device(Some(device.as_bytes()));
+    }
+    socket.bind(address).map(|()| socket)
+}
 
 /// Sets the congestion control of the streams that `listener` will accept, which send the payload.
 pub(crate) fn set_congestion_control(listener: &TcpSocket, chosen: Option<&str>) -> io::Result<()> {

@@ -16,6 +16,10 @@ pub(crate) const MAX_STREAMS: usize = 128;
 /// A connection's last streams, and at most half of them, are kept for reads of at most one chunk's
 /// bytes, which so never queue behind a long read's bytes in the kernel's buffers.
 pub(crate) const EXPRESS_STREAMS: usize = 2;
+/// Cards at each end. Every pair of them may be dialled at once.
+pub(crate) const MAX_RAILS: usize = 16;
+/// Streams for long reads on one of those pairs.
+pub(crate) const MAX_RAIL_STREAMS: usize = 16;
 /// Payload of one request. It bounds the work, and the padding, that a peer can ask for at once.
 pub(crate) const CHUNK_BYTES: u64 = 4 << 20;
 /// What a consumer asks for at once. Tiny pieces keep a thread from its other streams for well under

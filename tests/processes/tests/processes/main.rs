@@ -9,6 +9,7 @@ mod firewall;
 mod hosts;
 mod links;
 mod peers;
+mod rails;
 mod replays;
 mod rotation;
 mod scene;

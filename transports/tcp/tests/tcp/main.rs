@@ -3,6 +3,7 @@
 mod encryption;
 mod panics;
 mod peers;
+mod rails;
 mod streams;
 
 use kvferry_engine::testing::conformance::Subject;
@@ -29,5 +30,13 @@ mod more_streams_than_threads_and_no_pipelining {
         Subject::new(Tcp)
             .options(serde_json::json!({ "threads": 1, "streams": 3, "window": 1 }))
             .large_bytes(12 << 20)
+    );
+}
+
+mod over_encrypted_rails {
+    use super::*;
+
+    kvferry_engine::conformance!(
+        rails::subject().encrypted().large_bytes(16 << 20).overtaken_bytes(1 << 30)
     );
 }
