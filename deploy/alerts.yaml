@@ -154,8 +154,8 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has passed over {{ $labels.transport }}"
           description: >-
-            It uses a slower path, and goes on doing so after this alert has ended. Its log has
-            "falling back" with the cause.
+            It uses a slower path or has lost a rail, and may stay so after this alert has ended.
+            Its log has "falling back" with the cause.
 
       - alert: KvferryPullsSlow
         expr: |
