@@ -34,7 +34,7 @@ pub use grant::{Grant, GrantId, Grants};
 #[doc(hidden)]
 pub use jobs::JobPool;
 pub use ports::Ports;
-pub use rails::{Fabric, Rail, Rails};
+pub use rails::{Fabric, Rail, Rails, Spread};
 pub use read::{Fence, Read};
 pub use registry::{Context, OptionTable, TransportFactory, TransportRegistry, option_table};
 pub use workers::Workers;

@@ -50,6 +50,7 @@ struct Shared {
 struct Flags {
     cancelled: AtomicBool,
     confirmed: AtomicBool,
+    condemned: AtomicBool,
 }
 
 /// Cancels a read when dropped, and tells when nothing can write its target any more.
@@ -121,6 +122,11 @@ impl Read {
         self.0.transfer.clone()
     }
 
+    /// The payload of the read that this is a part of, or else its own.
+    pub fn whole_bytes(&self) -> u64 {
+        self.0.whole.as_ref().map_or_else(|| self.transfer().bytes(), Self::whole_bytes)
+    }
+
     /// Whether the engine has stopped waiting, after an error too.
     pub fn is_cancelled(&self) -> bool {
         self.0.flags.cancelled.load(Ordering::Acquire)
@@ -131,6 +137,12 @@ impl Read {
     /// that the engine need not ask. Call it before the read succeeds.
     pub fn confirm(&self) {
         self.0.flags.confirmed.store(true, Ordering::Release);
+    }
+
+    /// Reports that the failure to come must not be hidden by repeating the read on another rail:
+    /// the producer has refused it, or somebody has tampered with it.
+    pub fn condemn(&self) {
+        self.0.flags.condemned.store(true, Ordering::Release);
     }
 
     /// Reports that more bytes have landed. A connection that reports none for the stall timeout,
@@ -144,6 +156,11 @@ impl Fence {
     /// Whether the transport has [confirmed](Read::confirm) the read.
     pub fn is_confirmed(&self) -> bool {
         self.flags.confirmed.load(Ordering::Acquire)
+    }
+
+    /// Whether the transport has [condemned](Read::condemn) the read.
+    pub fn is_condemned(&self) -> bool {
+        self.flags.condemned.load(Ordering::Acquire)
     }
 
     /// Cancels the read and waits until its last clone is gone. Safe to drop and call again.

@@ -55,7 +55,7 @@ impl Connection for TcpConnection {
         let (transfer, Ends { source, target }) = (read.transfer(), &self.region_lens);
         transfer.check_bounds(source, target).await.map_err(TransportError::failed)?;
         let is_short =
-            transfer.bytes() <= CHUNK.bytes && CHUNK.fewest_chunks(transfer) <= EXPRESS_CHUNKS;
+            read.whole_bytes() <= CHUNK.bytes && CHUNK.fewest_chunks(transfer) <= EXPRESS_CHUNKS;
         let streams = if is_short { &self.express } else { &self.bulk };
         let mut guard = AbandonOnDrop { streams, abandoned: Arc::default() };
         let (job, verdict) = Job::new(read, guard.abandoned.clone());

@@ -146,7 +146,11 @@ impl Endpoint for TcpEndpoint {
         let dialler =
             Dialler { shared: self.shared.clone(), memory: self.memory.clone(), producer };
         let invited = dialler.greet_first().await?;
-        if invited.rails.is_empty() || self.shared.cards.is_empty() {
+        if self.shared.cards.is_empty() {
+            if !invited.rails.is_empty() {
+                let producer = dialler.producer.host;
+                tracing::warn!(%producer, "it has `rails`, but this node lists none, so one card is used");
+            }
             return dialler.open_direct(invited).await;
         }
         rails::connect(dialler, invited).await

@@ -187,6 +187,7 @@ impl Receiver {
                 Some(Status::Served) => job.confirm(asked.bytes),
                 Some(Status::GrantEnded) => job.fail(TransportError::GrantEnded),
                 Some(Status::NotHeld) => {
+                    job.read.condemn();
                     job.fail(TransportError::failed(
                         "the producer refused a read of bytes that the hold lacks",
                     ));
@@ -217,10 +218,11 @@ impl Stream for Receiver {
     }
 
     fn broke(&mut self, cause: &io::Error) {
+        self.take_orders();
         if cause.kind() == io::ErrorKind::InvalidData {
             tracing::warn!(peer = ?self.socket.peer_addr().ok(), %cause, "closed a tcp stream");
+            self.jobs().for_each(|job| job.read.condemn());
         }
-        self.take_orders();
         self.jobs()
             .for_each(|job| job.fail(TransportError::failed(format!("a stream broke: {cause}"))));
     }

@@ -4,6 +4,7 @@
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
+use std::sync::Once;
 use std::time::Duration;
 
 use kvferry_engine::process::NotInherited;
@@ -30,8 +31,11 @@ pub(crate) fn bound(address: SocketAddr, device: Option<&str>) -> io::Result<Tcp
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(address.port() != 0)?;
     if let Some(device) = device {
-        // Before Linux 5.7 this needs a privilege. Without it the routes choose the card.
-        let _ = socket.bind_device(Some(device.as_bytes()));
+        // Before Linux 5.7 this needs a privilege.
+        static WARNED: Once = Once::new();
+        if let Err(cause) = socket.bind_device(Some(device.as_bytes())) {
+            WARNED.call_once(|| tracing::warn!(device, %cause, "a rail cannot be tied to its card, so the routes choose one"));
+        }
     }
     socket.bind(address).map(|()| socket)
 }

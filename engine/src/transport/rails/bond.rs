@@ -12,11 +12,11 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{sleep_until, timeout};
 
-use super::dealing::{Dealer, Need};
+use super::dealing::Dealer;
 use super::pairing::{Pairing, State};
 use super::{Book, Fabric, Rail};
-use crate::telemetry::{RAIL_BYTES, RAIL_FAILURES, RAIL_JOINS, RailState, RailStatus};
-use crate::transport::{Connection, Read, TransportError};
+use crate::telemetry::{RAIL_FAILURES, RAIL_JOINS, RailState, RailStatus};
+use crate::transport::{Connection, TransportError};
 
 /// Longer than TCP takes to repeat a packet three times.
 const LONGEST_SILENCE: Duration = Duration::from_secs(2);
@@ -25,43 +25,33 @@ pub(super) struct Bond {
     book: Arc<Book>,
     pub host: IpAddr,
     rails: Vec<Rail>,
-    inner: Mutex<Inner>,
+    pub inner: Mutex<Inner>,
     /// Tells of every rail that comes or goes, and of every dial that fails.
     changed: watch::Sender<()>,
 }
 
-struct Inner {
+pub(super) struct Inner {
     pairing: Pairing,
-    dealer: Dealer,
-    records: Vec<Record>,
+    pub dealer: Dealer,
+    pub records: Vec<Record>,
 }
 
 #[derive(Default)]
-struct Record {
+pub(super) struct Record {
     /// Dropping the sender stops the parts that are under way.
-    live: Option<(Arc<dyn Connection>, watch::Sender<()>)>,
-    bytes: u64,
+    pub live: Option<(Arc<dyn Connection>, watch::Sender<()>)>,
+    pub bytes: u64,
     failures: u64,
     trouble: Option<TransportError>,
 }
 
-/// One part's turn on a rail.
-pub(super) struct Turn<'a> {
-    bond: &'a Bond,
-    rail: usize,
-    connection: Arc<dyn Connection>,
-    lost: watch::Receiver<()>,
-    sent_at: Instant,
-    flying_bytes: u64,
-}
-
 impl Bond {
-    pub fn new(book: Arc<Book>, host: IpAddr, rails: Vec<Rail>) -> Self {
+    pub fn new(book: Arc<Book>, host: IpAddr, rails: Vec<Rail>, shares_ends: bool) -> Self {
         let number = |rail: &Rail, name: fn(&Rail) -> &String| {
             rails.iter().take_while(|other| name(other) != name(rail)).count()
         };
         let ends = rails.iter().map(|it| [number(it, |it| &it.local), number(it, |it| &it.remote)]);
-        let pairing = Pairing::new(Instant::now(), ends);
+        let pairing = Pairing::new(Instant::now(), ends, shares_ends);
         let records = rails.iter().map(|_| Record::default()).collect();
         let inner = Inner { pairing, dealer: Dealer::default(), records }.into();
         Self { book, host, rails, inner, changed: watch::Sender::new(()) }
@@ -90,7 +80,7 @@ impl Bond {
     }
 
     async fn dial(&self, fabric: &dyn Fabric, rail: usize) {
-        let patience = self.book.stall_timeout;
+        let (start, patience) = (Instant::now(), self.book.stall_timeout);
         let outcome =
             match timeout(patience, AssertUnwindSafe(fabric.connect(rail)).catch_unwind()).await {
                 Ok(Ok(outcome)) => outcome,
@@ -100,7 +90,7 @@ impl Bond {
         let (now, Inner { pairing, dealer, records }) = (Instant::now(), &mut *self.inner.lock());
         match outcome {
             Ok(connection) if pairing.connected(now, rail) => {
-                dealer.join(now, rail);
+                dealer.join(now, rail, now - start);
                 records[rail].live = Some((connection, watch::Sender::new(())));
                 self.count(RAIL_JOINS, rail, 1);
                 if records[rail].failures > 0 {
@@ -122,49 +112,41 @@ impl Bond {
         self.changed.send_replace(());
     }
 
-    /// Gives a rail to the part that `cut` makes of at most so many bytes, and whose size it returns.
-    pub fn deal(&self, need: Need, cut: impl FnOnce(u64) -> u64) -> Option<Turn<'_>> {
-        let (sent_at, mut inner) = (Instant::now(), self.inner.lock());
-        let (rail, most_bytes) = inner.dealer.choose(sent_at, need)?;
-        let (connection, lost) = inner.records[rail].live.as_ref()?;
-        let (connection, lost) = (connection.clone(), lost.subscribe());
-        let flying_bytes = cut(most_bytes);
-        inner.dealer.sent(sent_at, rail, flying_bytes);
-        Some(Turn { bond: self, rail, connection, lost, sent_at, flying_bytes })
-    }
-
     /// How long a rail may deliver nothing. The others must have time left to take over.
     pub fn patience(&self) -> Duration {
         LONGEST_SILENCE.min(self.book.stall_timeout / 4)
     }
 
-    /// Drops the rails that are silent, unless all are: that is more likely the producer.
-    pub fn drop_silent_rails(&self) {
-        let (now, patience, inner) = (Instant::now(), self.patience(), &mut *self.inner.lock());
-        for rail in Vec::from_iter(inner.dealer.silent(now, patience)) {
-            let another_serves =
-                inner.dealer.silent(now, patience / 2).count() < inner.dealer.rails();
-            if another_serves || inner.pairing.has_spare_for(rail) {
-                let error = TransportError::Failed(format!("it moved nothing for {patience:?}"));
-                self.lose(inner, rail, error);
-            }
+    /// Drops a rail that is silent, unless no other delivers either: that is more likely the producer.
+    pub fn check_silence(&self, inner: &mut Inner, rail: usize) {
+        let (now, patience) = (Instant::now(), self.patience());
+        if !inner.dealer.is_silent(now, rail, patience) {
+            return;
+        }
+        if inner.dealer.is_delivering(now, patience / 2) || inner.pairing.has_spare_for(rail) {
+            self.lose(
+                inner,
+                rail,
+                TransportError::Failed(format!("it moved nothing for {patience:?}")),
+            );
+        } else {
+            inner.dealer.excuse(now - patience / 2);
         }
     }
 
-    fn lose(&self, inner: &mut Inner, rail: usize, error: TransportError) {
+    pub fn lose(&self, inner: &mut Inner, rail: usize, error: TransportError) {
         let Rail { local, remote } = &self.rails[rail];
         let cause = format!("the rail from {local} to {remote:?} is down: {error}");
         self.book.telemetry.fallback(&self.book.transport, &cause);
         self.count(RAIL_FAILURES, rail, 1);
-        inner.pairing.missed(Instant::now(), rail);
-        inner.dealer.leave(rail);
+        inner.pairing.lost(Instant::now(), rail, inner.dealer.leave(rail));
         let record = &mut inner.records[rail];
         (record.live, record.trouble) = (None, Some(error));
         record.failures += 1;
         self.changed.send_replace(());
     }
 
-    fn count(&self, name: &'static str, rail: usize, amount: u64) {
+    pub fn count(&self, name: &'static str, rail: usize, amount: u64) {
         let labels = [("transport", &*self.book.transport), ("rail", &self.rails[rail].local)];
         self.book.telemetry.add(name, &labels, amount);
     }
@@ -211,68 +193,35 @@ impl Bond {
         }
     }
 
-    /// For each of this node's cards, the rail that it is in, or last was, or could best be in.
+    /// The rails that are up. For a card that has none, the one that it last was or could best be in.
     pub fn statuses(&self) -> Vec<RailStatus> {
         let Inner { pairing, dealer, records } = &*self.inner.lock();
-        let of_card = |local: &String| {
-            let pairs = (0..self.rails.len()).filter(|&pair| self.rails[pair].local == *local);
-            let is_up = |pair| pairing.state(pair) == State::Up;
-            let pair = pairs.clone().min_by_key(|&it| (!is_up(it), !pairing.has_been_up(it)))?;
-            let state = match (pairing.state(pair), &records[pair].trouble) {
+        let status = |pair: usize| {
+            let (Rail { local, remote }, record) = (&self.rails[pair], &records[pair]);
+            let state = match (pairing.state(pair), &record.trouble) {
                 (State::Up, _) => RailState::Up,
                 (_, Some(_)) => RailState::Down,
                 (State::Dialling { .. }, None) => RailState::Connecting,
                 (State::Resting { .. }, None) => RailState::Unused,
             };
-            let cause = records[pair].trouble.as_ref().filter(|_| state == RailState::Down);
-            Some(RailStatus {
+            let cause = record.trouble.as_ref().filter(|_| state == RailState::Down);
+            RailStatus {
                 peer: Some(self.host),
-                remote: pairing.has_been_up(pair).then(|| self.rails[pair].remote.clone()),
-                bytes: pairs.clone().map(|pair| records[pair].bytes).sum(),
-                failures: pairs.map(|pair| records[pair].failures).sum(),
+                remote: pairing.has_been_up(pair).then(|| remote.clone()),
+                bytes: record.bytes,
+                failures: record.failures,
                 bytes_per_second: dealer.rate(pair).map(|rate| rate as u64),
                 cause: cause.map(ToString::to_string),
                 ..RailStatus::new(&self.book.transport, local, state)
-            })
+            }
+        };
+        let shown = |local: &String| {
+            let pairs = (0..self.rails.len()).filter(|&pair| self.rails[pair].local == *local);
+            let up = Vec::from_iter(pairs.clone().filter(|&it| pairing.state(it) == State::Up));
+            let best = pairs.min_by_key(|&it| !pairing.has_been_up(it)).filter(|_| up.is_empty());
+            up.into_iter().chain(best)
         };
         let cards = BTreeSet::from_iter(self.rails.iter().map(|rail| &rail.local));
-        cards.into_iter().filter_map(of_card).collect()
-    }
-}
-
-impl Turn<'_> {
-    /// Reads `part` on the rail, and gives the rail up if that fails.
-    pub async fn read(mut self, part: Read) -> Result<(), TransportError> {
-        let outcome = tokio::select! {
-            biased;
-            outcome = self.connection.read(part) => outcome,
-            _ = self.lost.changed() => Err(TransportError::failed("its rail went down")),
-        };
-        let (Self { bond, rail, sent_at, .. }, inner) = (&self, &mut *self.bond.inner.lock());
-        match &outcome {
-            _ if self.is_lost() => {}
-            Ok(()) => {
-                let bytes = self.flying_bytes;
-                inner.dealer.delivered(Instant::now(), *rail, bytes, *sent_at);
-                inner.records[*rail].bytes += bytes;
-                bond.count(RAIL_BYTES, *rail, bytes);
-                self.flying_bytes = 0;
-            }
-            Err(TransportError::GrantEnded) => {}
-            Err(error) => bond.lose(inner, *rail, error.clone()),
-        }
-        outcome
-    }
-
-    fn is_lost(&self) -> bool {
-        self.lost.has_changed().is_err()
-    }
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        if self.flying_bytes > 0 && !self.is_lost() {
-            self.bond.inner.lock().dealer.abandoned(self.rail, self.flying_bytes);
-        }
+        cards.into_iter().flat_map(shown).map(status).collect()
     }
 }

@@ -1,7 +1,8 @@
 //! Which rail gets the next part of a read, and how much. It has no I/O and no clock.
 //!
 //! A rail is given only what it delivers in a few milliseconds, and nothing that it would finish
-//! after the rails together could have finished the read.
+//! after the rails together could have finished the read. Where that estimate was wrong, the end of
+//! the read does not wait: an overdue part is recalled, and given to a rail that is idle.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -23,17 +24,22 @@ pub(super) struct Need {
     pub unit_bytes: u64,
     /// Whether none of it is under way. It then waits for no window, so no read starves.
     pub is_waiting: bool,
+    /// The rail that these bytes were recalled from.
+    pub shuns: Option<usize>,
 }
 
 struct Gauge {
     flying_bytes: u64,
     /// Since when it has had work and delivered nothing, or since when it has had none.
     quiet_since: Instant,
+    /// Since when it has failed to deliver, however many parts were recalled meanwhile.
+    owes_since: Option<Instant>,
+    delivered_at: Option<Instant>,
     /// What it has lately delivered, and the seconds that this took.
     bytes: f64,
     seconds: f64,
-    /// The shortest time that a part has taken.
-    round_trip: Option<Duration>,
+    /// The shortest time that a part, or its dial, has taken.
+    round_trip: Duration,
 }
 
 impl Gauge {
@@ -43,9 +49,21 @@ impl Gauge {
 
     /// It grows no faster than the rail proves itself, since a burst says little of a rate.
     fn window_bytes(&self, unit_bytes: f64) -> f64 {
-        let horizon = HORIZON.max(2 * self.round_trip.unwrap_or_default());
-        let sustained = self.rate().unwrap_or(0.0) * horizon.as_secs_f64();
+        let sustained = self.rate().unwrap_or(0.0) * self.horizon().as_secs_f64();
         sustained.min(self.bytes + unit_bytes).max(2.0 * unit_bytes)
+    }
+
+    fn horizon(&self) -> Duration {
+        HORIZON.max(2 * self.round_trip)
+    }
+
+    /// Takes `bytes` off the rail, and counts them as what it did in the time since the last ones.
+    fn measure(&mut self, now: Instant, bytes: u64) {
+        let seconds = (now - std::mem::replace(&mut self.quiet_since, now)).as_secs_f64();
+        let (all_bytes, all_seconds) = (self.bytes + bytes as f64, self.seconds + seconds);
+        let kept = (MEMORY_SECONDS / all_seconds).min(1.0);
+        (self.bytes, self.seconds) = (all_bytes * kept, all_seconds * kept);
+        self.flying_bytes -= bytes;
     }
 }
 
@@ -54,14 +72,24 @@ impl Gauge {
 pub(super) struct Dealer(BTreeMap<usize, Gauge>);
 
 impl Dealer {
-    pub fn join(&mut self, now: Instant, rail: usize) {
-        let (bytes, seconds) = (0.0, 0.0);
-        let gauge = Gauge { flying_bytes: 0, quiet_since: now, bytes, seconds, round_trip: None };
+    pub fn join(&mut self, now: Instant, rail: usize, round_trip: Duration) {
+        let (flying_bytes, owes_since, delivered_at, bytes, seconds) = Default::default();
+        let quiet_since = now;
+        let gauge = Gauge {
+            flying_bytes,
+            quiet_since,
+            owes_since,
+            delivered_at,
+            bytes,
+            seconds,
+            round_trip,
+        };
         self.0.insert(rail, gauge);
     }
 
-    pub fn leave(&mut self, rail: usize) {
-        self.0.remove(&rail);
+    /// Says whether it has ever delivered.
+    pub fn leave(&mut self, rail: usize) -> bool {
+        self.0.remove(&rail).is_some_and(|gauge| gauge.delivered_at.is_some())
     }
 
     /// Bytes a second, once the rail has delivered some.
@@ -80,17 +108,22 @@ impl Dealer {
 
         let flying: u64 = self.0.values().map(|gauge| gauge.flying_bytes).sum();
         let together = (left + flying as f64) / self.0.values().map(rate).sum::<f64>();
-        let soonest = self.0.values().map(finish).reduce(f64::min)?;
+        let open =
+            self.0.iter().filter(|(rail, _)| need.shuns != Some(**rail) || self.rails() == 1);
+        let soonest = open.clone().map(|(_, gauge)| finish(gauge)).reduce(f64::min)?;
         let deadline = together.max(soonest);
         let is_long = left > 2.0 * unit * self.0.len() as f64;
+        let is_overlooked = |(_, gauge): &(&usize, &Gauge)| {
+            is_long && gauge.flying_bytes == 0 && now - gauge.quiet_since >= RETRY
+        };
         let can_take = |(_, gauge): &(&usize, &Gauge)| {
             let has_room = gauge.flying_bytes as f64 + unit <= gauge.window_bytes(unit);
-            let is_overlooked = gauge.flying_bytes == 0 && now - gauge.quiet_since >= RETRY;
-            finish(gauge) <= deadline && (has_room || need.is_waiting) || is_overlooked && is_long
+            finish(gauge) <= deadline && (has_room || need.is_waiting)
         };
-        let (rail, gauge) = self.0.iter().filter(can_take).min_by(|(_, a), (_, b)| {
+        let best = open.clone().filter(can_take).min_by(|(_, a), (_, b)| {
             finish(a).total_cmp(&finish(b)).then(a.quiet_since.cmp(&b.quiet_since))
-        })?;
+        });
+        let (rail, gauge) = open.clone().find(is_overlooked).or(best)?;
         let in_time = deadline * rate(gauge) - gauge.flying_bytes as f64;
         let bytes = in_time.min(gauge.window_bytes(unit) / PARTS_PER_WINDOW).clamp(unit, left);
         Some((*rail, bytes as u64))
@@ -101,30 +134,66 @@ impl Dealer {
         if gauge.flying_bytes == 0 {
             gauge.quiet_since = now;
         }
+        gauge.owes_since.get_or_insert(now);
         gauge.flying_bytes += bytes;
     }
 
     pub fn delivered(&mut self, now: Instant, rail: usize, bytes: u64, sent_at: Instant) {
         let Some(gauge) = self.0.get_mut(&rail) else { return };
-        let seconds = (now - std::mem::replace(&mut gauge.quiet_since, now)).as_secs_f64();
-        let (all_bytes, all_seconds) = (gauge.bytes + bytes as f64, gauge.seconds + seconds);
-        let kept = (MEMORY_SECONDS / all_seconds).min(1.0);
-        (gauge.bytes, gauge.seconds) = (all_bytes * kept, all_seconds * kept);
-        gauge.round_trip = gauge.round_trip.into_iter().chain([now - sent_at]).min();
-        gauge.flying_bytes -= bytes;
+        gauge.measure(now, bytes);
+        gauge.round_trip = gauge.round_trip.min(now - sent_at);
+        (gauge.delivered_at, gauge.owes_since) =
+            (Some(now), (gauge.flying_bytes > 0).then_some(now));
     }
 
     /// Nobody waits for these bytes any more.
     pub fn abandoned(&mut self, rail: usize, bytes: u64) {
-        self.0.entry(rail).and_modify(|gauge| gauge.flying_bytes -= bytes);
+        let Some(gauge) = self.0.get_mut(&rail) else { return };
+        gauge.flying_bytes -= bytes;
+        gauge.owes_since = gauge.owes_since.filter(|_| gauge.flying_bytes > 0);
     }
 
-    /// The rails that have work, and have delivered nothing for `patience`.
-    pub fn silent(&self, now: Instant, patience: Duration) -> impl Iterator<Item = usize> {
-        let is_silent = move |(_, gauge): &(&usize, &Gauge)| {
-            gauge.flying_bytes > 0 && now - gauge.quiet_since >= patience
+    /// Takes a part back if it is overdue, and an idle rail would have delivered it twice by now. The
+    /// wait doubles with each recall, since it may be the producer that is slow.
+    pub fn recall(
+        &mut self,
+        now: Instant,
+        rail: usize,
+        bytes: u64,
+        sent_at: Instant,
+        recalls: u32,
+    ) -> bool {
+        let waited = (now - sent_at).as_secs_f64() / 2_f64.powi(recalls as i32);
+        let is_faster = |(other, gauge): (&usize, &Gauge)| {
+            let sending = gauge.rate().map_or(0.0, |rate| bytes as f64 / rate);
+            *other != rail
+                && gauge.flying_bytes == 0
+                && waited > 2.0 * (gauge.horizon().as_secs_f64() + sending)
         };
-        self.0.iter().filter(is_silent).map(|(rail, _)| *rail)
+        let has_stand_in = self.0.iter().any(is_faster);
+        let is_overdue = |gauge: &&mut Gauge| has_stand_in && now - sent_at > 2 * gauge.horizon();
+        self.0.get_mut(&rail).filter(is_overdue).map(|gauge| gauge.measure(now, bytes)).is_some()
+    }
+
+    /// Whether the rail has work, and has delivered nothing for `patience`.
+    pub fn is_silent(&self, now: Instant, rail: usize, patience: Duration) -> bool {
+        self.0.get(&rail).is_some_and(|gauge| {
+            gauge.owes_since.is_some_and(|since| now - since >= patience)
+                && now - gauge.quiet_since >= HORIZON
+        })
+    }
+
+    /// Whether any rail has delivered within this time.
+    pub fn is_delivering(&self, now: Instant, within: Duration) -> bool {
+        self.0.values().filter_map(|gauge| gauge.delivered_at).any(|at| now - at < within)
+    }
+
+    /// Forgives every rail the silence before `since`.
+    pub fn excuse(&mut self, since: Instant) {
+        self.0
+            .values_mut()
+            .filter_map(|it| it.owes_since.as_mut())
+            .for_each(|it| *it = since.max(*it));
     }
 
     pub fn rails(&self) -> usize {
@@ -134,55 +203,68 @@ impl Dealer {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::VecDeque;
-
     use super::*;
 
     const UNIT: u64 = 128 << 10;
     const CHAT: u64 = 448 * UNIT;
     /// Two gigabits a second.
     const RATE: f64 = 250e6;
+    const TICK: Duration = Duration::from_millis(1);
 
     /// Links that carry their parts one after another, in simulated time.
     struct Links {
         now: Instant,
         dealer: Dealer,
         rates: Vec<f64>,
+        free_at: Vec<Instant>,
         delay: Duration,
     }
 
     impl Links {
         fn new(rates: &[f64], delay: Duration) -> Self {
             let (now, mut dealer) = (Instant::now(), Dealer::default());
-            (0..rates.len()).for_each(|rail| dealer.join(now, rail));
-            Self { now, dealer, rates: rates.into(), delay }
+            (0..rates.len()).for_each(|rail| dealer.join(now, rail, 3 * delay));
+            Self { now, dealer, rates: rates.into(), free_at: vec![now; rates.len()], delay }
+        }
+
+        /// What is queued on the link, recalled parts too, leaves at the new rate.
+        fn set_rate(&mut self, rail: usize, rate: f64) {
+            let queued = self.free_at[rail].saturating_duration_since(self.now);
+            self.free_at[rail] = self.now + queued.mul_f64(self.rates[rail] / rate);
+            self.rates[rail] = rate;
         }
 
         /// The share of the links' summed rate that one read reaches, apart from one round trip.
         fn read(&mut self, bytes: u64) -> f64 {
-            let (start, mut left) = (self.now, bytes);
-            let mut free_at = vec![start; self.rates.len()];
-            let mut flying = VecDeque::<(Instant, usize, u64, Instant)>::new();
-            loop {
-                let need = Need { bytes: left, unit_bytes: UNIT, is_waiting: flying.is_empty() };
-                if let Some((rail, most)) = self.dealer.choose(self.now, need).filter(|_| left > 0)
-                {
+            let (start, mut left, mut shuns) = (self.now, bytes, None);
+            let mut flying = Vec::<(Instant, usize, u64, Instant)>::new();
+            while left > 0 || !flying.is_empty() {
+                let (now, dealer) = (self.now, &mut self.dealer);
+                let need =
+                    Need { bytes: left, unit_bytes: UNIT, is_waiting: flying.is_empty(), shuns };
+                if let Some((rail, most)) = dealer.choose(now, need).filter(|_| left > 0) {
                     let part = (most / UNIT * UNIT).clamp(UNIT, left);
-                    self.dealer.sent(self.now, rail, part);
+                    dealer.sent(now, rail, part);
                     let sending = Duration::from_secs_f64(part as f64 / self.rates[rail]);
-                    free_at[rail] = free_at[rail].max(self.now) + sending;
-                    flying.push_back((free_at[rail] + self.delay, rail, part, self.now));
-                    flying.make_contiguous().sort();
+                    self.free_at[rail] = self.free_at[rail].max(now) + sending;
+                    flying.push((self.free_at[rail] + self.delay, rail, part, now));
+                    flying.sort();
                     left -= part;
-                } else if let Some((at, rail, part, sent_at)) = flying.pop_front() {
+                } else if let Some(index) = flying.iter().position(|&(_, rail, part, sent_at)| {
+                    left == 0 && dealer.recall(now, rail, part, sent_at, 0)
+                }) {
+                    let (_, rail, part, _) = flying.remove(index);
+                    (left, shuns) = (part, Some(rail));
+                } else if flying[0].0 <= now + TICK {
+                    let (at, rail, part, sent_at) = flying.remove(0);
                     self.now = at;
-                    self.dealer.delivered(at, rail, part, sent_at);
+                    dealer.delivered(at, rail, part, sent_at);
                 } else {
-                    assert_eq!(left, 0, "the read waits for nothing");
-                    let seconds = (self.now - start - self.delay).as_secs_f64();
-                    return bytes as f64 / seconds / self.rates.iter().sum::<f64>();
+                    self.now += TICK;
                 }
             }
+            let seconds = (self.now - start - self.delay).as_secs_f64();
+            bytes as f64 / seconds / self.rates.iter().sum::<f64>()
         }
     }
 
@@ -194,7 +276,7 @@ mod tests {
             let rates = Vec::from_iter((0..3).map(rate).chain([RATE]));
             let mut links = Links::new(&rates, Duration::from_micros(rng.u64(20..300)));
             links.read(CHAT);
-            let share = links.read(CHAT).max(links.read(CHAT));
+            let share = links.read(CHAT);
             assert!(share > 0.93, "{rates:?}: {share}");
         }
     }
@@ -203,6 +285,14 @@ mod tests {
     fn even_the_first_read_is_not_held_up_by_a_tenfold_slower_rail() {
         let mut links = Links::new(&[RATE / 10.0, RATE, RATE, RATE], Duration::from_micros(50));
         assert!(links.read(CHAT) > 0.95);
+    }
+
+    #[test]
+    fn a_read_does_not_wait_for_a_rail_that_has_all_but_stopped_without_warning() {
+        let mut links = Links::new(&[RATE; 4], Duration::from_micros(50));
+        links.read(CHAT);
+        links.set_rate(0, RATE / 1e4);
+        assert!(links.read(CHAT) > 0.85);
     }
 
     #[test]
@@ -217,10 +307,12 @@ mod tests {
         for slow in [RATE / 10.0, RATE / 1000.0] {
             let mut links = Links::new(&[RATE; 4], Duration::from_micros(50));
             for rate in [RATE, slow, RATE] {
-                links.rates[2] = rate;
+                links.set_rate(2, rate);
                 (0..80).for_each(|_| _ = links.read(CHAT));
-                let share = links.read(CHAT).max(links.read(CHAT));
-                assert!(share > 0.93, "{slow}, then {rate}: {share}");
+                // Once a second, a read waits a little for the slowest rail's next try.
+                let shares = Vec::from_iter((0..30).map(|_| links.read(CHAT)));
+                let mean = shares.iter().sum::<f64>() / 30.0;
+                assert!(mean > 0.93 && shares.iter().all(|it| *it > 0.7), "{rate}: {shares:?}");
             }
         }
     }
@@ -230,7 +322,7 @@ mod tests {
         let mut links = Links::new(&[RATE / 10.0, RATE], Duration::from_micros(50));
         links.read(CHAT);
         links.dealer.sent(links.now, 1, 5 * UNIT);
-        let short = Need { bytes: 100, unit_bytes: UNIT, is_waiting: true };
+        let short = Need { bytes: 100, unit_bytes: UNIT, is_waiting: true, shuns: None };
         assert_eq!(links.dealer.choose(links.now, short), Some((0, 100)));
         let longer = Need { bytes: UNIT, ..short };
         assert_eq!(links.dealer.choose(links.now, longer), Some((1, UNIT)));

@@ -10,6 +10,7 @@ mod pairing;
 mod spread;
 #[cfg(test)]
 mod tests;
+mod turn;
 
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
@@ -18,7 +19,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use self::bond::Bond;
-use self::spread::Spread;
+pub use self::spread::Spread;
 use super::{Connection, Producer, TransportError, async_trait};
 use crate::config::EngineConfig;
 use crate::telemetry::{RailState, RailStatus, Telemetry};
@@ -47,6 +48,12 @@ pub trait Fabric: Send + Sync {
 
     /// The lengths of the regions that reads write.
     fn target_lens(&self) -> Vec<u64>;
+
+    /// Whether a card may be in several rails, so that all the cards of the side that has more are
+    /// used. Otherwise each is in at most one.
+    fn shares_cards(&self) -> bool {
+        false
+    }
 }
 
 /// One transport's rails, to all its producers.
@@ -82,28 +89,37 @@ impl Rails {
         *self.0.local_ends.lock() = local_ends.into();
     }
 
-    /// Dials `candidates`, the best first, so that each end is in at most one rail. It returns once
-    /// one is up, and the others join as they connect. Only the first 256 count.
-    ///
-    /// A rail that fails, or is silent while another could serve, is dropped. Its parts are fenced
-    /// and repeated on the others, and it is dialled again until it is back.
+    /// [Dials](Self::dial), and returns once one rail is up. The others join as they connect.
     ///
     /// # Errors
     /// No pair connects. Says why for each of this node's cards.
     pub async fn connect(
         &self,
         producer: &Producer,
-        mut candidates: Vec<Rail>,
+        candidates: Vec<Rail>,
         fabric: Arc<dyn Fabric>,
     ) -> Result<Arc<dyn Connection>, TransportError> {
+        let spread = self.dial(producer, candidates, fabric);
+        spread.wait_until_up(producer.deadline).await?;
+        Ok(Arc::new(spread))
+    }
+
+    /// Starts to dial `candidates`, the best first. Only the first 256 count.
+    ///
+    /// A rail that fails, or is silent while another could serve, is dropped. Its parts are fenced
+    /// and repeated on the others, and it is dialled again until it is back.
+    pub fn dial(
+        &self,
+        producer: &Producer,
+        mut candidates: Vec<Rail>,
+        fabric: Arc<dyn Fabric>,
+    ) -> Spread {
         candidates.truncate(MAX_CANDIDATES);
-        let bond = Arc::new(Bond::new(self.0.clone(), producer.host, candidates));
-        {
-            let mut bonds = self.0.bonds.lock();
-            bonds.retain(|bond| bond.strong_count() > 0);
-            bonds.push(Arc::downgrade(&bond));
-        }
-        Ok(Arc::new(Spread::open(bond, producer, fabric).await?))
+        let bond = Bond::new(self.0.clone(), producer.host, candidates, fabric.shares_cards());
+        let (bond, mut bonds) = (Arc::new(bond), self.0.bonds.lock());
+        bonds.retain(|bond| bond.strong_count() > 0);
+        bonds.push(Arc::downgrade(&bond));
+        Spread::new(bond, producer, fabric)
     }
 
     /// Each producer's rails, and then the cards that have none.

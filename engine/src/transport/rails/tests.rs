@@ -23,6 +23,7 @@ enum Mode {
     Fails(TransportError),
     /// It says nothing, and keeps the right to write, as a card does that has lost its link.
     Hangs,
+    Condemns,
 }
 
 /// Card `n` of this node is joined to card `n` of the producer, and to no other.
@@ -65,6 +66,9 @@ impl Connection for Cable {
         let mode = cables.modes.lock()[*card].clone();
         if let Mode::Fails(error) = mode {
             return Err(error);
+        } else if mode == Mode::Condemns {
+            read.condemn();
+            return Err(TransportError::failed("it is forged"));
         } else if mode == Mode::Hangs {
             cables.hanging.lock().push(read);
             return std::future::pending().await;
@@ -216,36 +220,47 @@ fn a_rail_that_fails_is_counted_once_and_rejoins_without_a_read() {
 }
 
 #[test]
-fn a_silent_rails_parts_are_repeated_only_once_it_can_write_them_no_more() {
+fn a_silent_rails_parts_are_repeated_only_once_fenced_and_in_the_end_it_is_given_up() {
     block_on(async {
         let rig = Rig::new(2);
         let connection = rig.connect_all().await;
         rig.set(0, Mode::Hangs);
-        let mut reading = pin!(rig.read(&connection));
-        let is_given_up = |rig: &Rig| {
-            let (hanging, connections) = (rig.cables.hanging.lock(), &rig.cables.connections);
-            connections.load(Ordering::Relaxed) == 1 && hanging.iter().all(Read::is_cancelled)
+        let are_recalled = |rig: &Rig| {
+            let hanging = rig.cables.hanging.lock();
+            !hanging.is_empty() && hanging.iter().all(Read::is_cancelled)
         };
+        let mut reading = pin!(rig.read(&connection));
         tokio::select! {
             outcome = &mut reading => panic!("it ended with {outcome:?}, and a part is unfenced"),
-            () = rig.until(is_given_up) => {}
+            () = rig.until(are_recalled) => {}
         }
         assert!(timeout(Duration::from_millis(50), &mut reading).await.is_err());
-        rig.cables.hanging.lock().clear();
-        reading.await.unwrap();
-        assert!(rig.rails.statuses()[0].cause.is_some());
+
+        let letting_go = rig.until(|rig| {
+            rig.cables.hanging.lock().retain(|read| !read.is_cancelled());
+            false
+        });
+        let reads = async {
+            reading.await.unwrap();
+            while rig.count(RAIL_FAILURES, "l0") == 0 {
+                rig.read(&connection).await.unwrap();
+            }
+        };
+        tokio::select! { () = letting_go => {}, () = reads => {} }
+        assert_eq!(rig.cables.connections.load(Ordering::Relaxed), 1);
     });
 }
 
 #[test]
 fn rails_that_are_all_silent_are_left_to_the_engines_timeout() {
     block_on(async {
-        let rig = Rig::new(1);
+        let mut rig = Rig::new(2);
+        Arc::get_mut(&mut rig.cables).unwrap().candidates.retain(|[ours, theirs]| ours == theirs);
         let connection = rig.connect_all().await;
-        rig.set(0, Mode::Hangs);
+        (0..2).for_each(|card| rig.set(card, Mode::Hangs));
         assert!(timeout(Duration::from_millis(300), rig.read(&connection)).await.is_err());
         assert!(rig.cables.hanging.lock().drain(..).all(|read| read.is_cancelled()));
-        rig.set(0, Mode::Works);
+        (0..2).for_each(|card| rig.set(card, Mode::Works));
         rig.read(&connection).await.unwrap();
         assert_eq!(rig.count(RAIL_FAILURES, "cable"), 0);
     });
@@ -258,6 +273,9 @@ fn an_ended_grant_or_a_bad_read_costs_no_rail_and_the_last_rails_death_fails_the
         let connection = rig.connect_all().await;
         (0..2).for_each(|card| rig.set(card, Mode::Fails(TransportError::GrantEnded)));
         assert_eq!(rig.read(&connection).await, Err(TransportError::GrantEnded));
+        rig.set(0, Mode::Works);
+        rig.set(1, Mode::Condemns);
+        assert_eq!(rig.read(&connection).await, Err(TransportError::failed("it is forged")));
         let (beyond, _fence) = Read::new(GrantId(1), pages(PAGES + 1));
         assert!(connection.read(beyond).await.unwrap_err().to_string().contains("reaches byte"));
         assert_eq!(rig.states(), [RailState::Up; 2]);

@@ -96,10 +96,11 @@ fn a_side_with_fewer_rails_or_none_uses_what_both_have() {
 #[ignore = "needs root"]
 fn rails_that_do_not_meet_leave_the_read_to_the_control_links_address_as_a_fallback() {
     let nodes = Nodes::new();
-    let consumer = nodes.start(1, &[1], 8);
-    hand_over(&nodes.start(0, &[0], 8), &consumer, 8);
+    let (producer, consumer) = (nodes.start(0, &[0], 8), nodes.start(1, &[1], 8));
+    hand_over(&producer, &consumer, 8);
     assert_eq!(nodes.received_blocks(), [0, 0, 8]);
     assert_eq!(consumer.process(Member::Rank).count("kvferry_fallbacks_total"), 1);
+    eventually("the status says why", || rails(&consumer)[0].cause.is_some());
 }
 
 /// The hosts check every byte when the pull ends, and then watch the blocks for late writes.

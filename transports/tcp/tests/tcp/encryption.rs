@@ -112,6 +112,8 @@ impl Proxy {
         let (read, mut fence) = Read::new(self.producer.grant_all(), transfer);
         let (result, ()) = join(self.connection.read(read), relay).await;
         fence.wait().await;
+        let is_forged = result.as_ref().is_err_and(|error| error.to_string().contains(FORGED));
+        assert!(fence.is_condemned() || !is_forged, "another rail would hide the forgery");
         result
     }
 }
