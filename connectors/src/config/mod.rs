@@ -203,7 +203,19 @@ fn take_children(keys: &mut Params, depth: usize) -> Result<Vec<ConnectorConfig>
     let children: Vec<Value> = take(keys, "connectors")?.unwrap_or_default();
     let read = |(index, child)| {
         ConnectorConfig::read(child, depth + 1)
+            .and_then(without_protection_keys)
             .map_err(|error| Error::config(format!("`connectors[{index}]`: {error}")))
     };
     children.iter().enumerate().map(read).collect()
+}
+
+/// On one connector, these keys would leave the instance's other payload in the clear.
+fn without_protection_keys(connector: ConnectorConfig) -> Result<ConnectorConfig, Error> {
+    match ["encrypt", "trusted_fabric"].into_iter().find(|key| connector.options.contains_key(*key))
+    {
+        Some(key) => Err(Error::config(format!(
+            "`{key}` holds for a whole instance, so set it at the top level, beside `connectors`"
+        ))),
+        None => Ok(connector),
+    }
 }

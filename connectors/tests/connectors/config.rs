@@ -140,6 +140,8 @@ fn a_wrong_config_is_refused_with_what_would_be_right() {
                    "kv_connector_extra_config": {"conectors": []}}),
             "did you mean `connectors`",
         ),
+        (only(json!({"kind": "transfer", "encrypt": true})), "set it at the top level"),
+        (only(json!({"kind": "multi", "trusted_fabric": true})), "`trusted_fabric` holds for"),
         (json!({"lisen": "x"}), "did you mean `listen`"),
         (json!({"transports": ["mok"]}), "did you mean `mock`"),
         (json!({"connectors": {"kind": "offload"}}), "`connectors`: invalid type"),
