@@ -1,7 +1,7 @@
 //! What must hold over every one-sided transport.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -156,25 +156,42 @@ pub fn a_gpu_that_the_transport_cannot_reach_is_staged(fabric: &Fabric) {
     assert_eq!((&report["transport"], &report["verified"]), (&json!(fabric.name), &json!(true)));
 }
 
-pub fn the_last_release_hands_over_to_this_build_and_back(fabric: &Fabric) {
-    let release =
-        PathBuf::from(std::env::var_os("KVFERRY_TEST_RELEASE").expect("the suite sets it"));
-    let old = (release.join("kvferry"), release);
-    let new = (kvferry(&[]).get_program().into(), kvferry_cuda_standin::library_dir());
-    for memory in ["host", "cuda"] {
+/// A build of the command, and the folder with its stand-in for the CUDA driver.
+pub struct Release {
+    program: PathBuf,
+    driver: PathBuf,
+}
+
+impl Release {
+    pub fn last() -> Self {
+        let folder = std::env::var_os("KVFERRY_TEST_RELEASE").expect("the suite sets it");
+        Self { program: Path::new(&folder).join("kvferry"), driver: folder.into() }
+    }
+
+    pub fn this() -> Self {
+        let driver = kvferry_cuda_standin::library_dir();
+        Self { program: kvferry(&[]).get_program().into(), driver }
+    }
+
+    pub fn bench(&self, fabric: &Fabric, memory: &str) -> (std::process::Command, TempDir) {
         let mut settings = fabric.settings();
         settings["allow_fallback"] = (memory == "cuda").into();
         let (template, folder) = bench(&settings, 32);
-        let bench = |(program, driver): &(PathBuf, PathBuf)| {
-            let mut bench = kvferry_at(program, &[]);
-            bench.args(template.get_args()).args(["--memory", memory]).current_dir(&folder);
-            bench.env("LD_LIBRARY_PATH", library_path_with(driver.clone()));
-            bench
-        };
+        let mut bench = kvferry_at(&self.program, &[]);
+        bench.args(template.get_args()).args(["--memory", memory]).current_dir(&folder);
+        bench.env("LD_LIBRARY_PATH", library_path_with(self.driver.clone()));
+        (bench, folder)
+    }
+}
+
+pub fn the_last_release_hands_over_to_this_build_and_back(fabric: &Fabric) {
+    let (old, new) = (Release::last(), Release::this());
+    for memory in ["host", "cuda"] {
         for (producer, consumer) in [(&old, &new), (&new, &old)] {
-            let listener = Listener::of(&mut bench(producer));
-            let report =
-                bench(consumer).args(["--rounds=1", "--connect", &listener.address]).json();
+            let (mut producer, _folder) = producer.bench(fabric, memory);
+            let (mut consumer, _folder) = consumer.bench(fabric, memory);
+            let listener = Listener::of(&mut producer);
+            let report = consumer.args(["--rounds=1", "--connect", &listener.address]).json();
             assert!(report["transport"] == fabric.name && report["verified"] == true, "{report}");
             assert_eq!(report["path"].to_string().contains("staged"), memory == "cuda", "{report}");
         }

@@ -89,3 +89,55 @@ fn the_doctor_lists_the_ports() {
     assert_eq!(verbs["usable"], true);
     assert!(verbs["reason"].as_str().unwrap().contains("rxe1:1 RoCEv2"), "{verbs}");
 }
+
+#[test]
+fn both_cards_carry_a_pull_and_are_in_the_status() {
+    let settings = fabric(json!({})).settings();
+    let [producer, consumer] =
+        [(); 2].map(|()| Instance::start(&settings, Arrangement::tp(1), 100));
+    let rails = || {
+        let rails = consumer.ranks[0].0.status().unwrap().rails.into_iter();
+        Vec::from_iter(rails.map(|rail| (rail.local, rail.remote, rail.bytes > 0)))
+    };
+    assert_eq!(rails(), ["rxe0:1", "rxe1:1"].map(|port| (port.into(), None, false)));
+    eventually("each card has carried some", || {
+        consumer.pull(&producer.offer(1), 1, "verbs");
+        producer.await_release();
+        let is_used = |port: &str| rails().contains(&(port.into(), Some(port.into()), true));
+        is_used("rxe0:1") && is_used("rxe1:1")
+    });
+}
+
+mod long {
+    use super::*;
+    use crate::command::Listener;
+    use crate::handoffs::{self, Release};
+
+    fn exposing_only_granted_bytes() -> Fabric {
+        fabric(json!({ "window": "512KiB", "expose": "granted" }))
+    }
+
+    #[test]
+    fn granted_bytes_reach_unequal_ranks_from_the_host_and_from_a_gpu() {
+        handoffs::unequal_ranks_and_layouts_get_the_right_bytes(&exposing_only_granted_bytes());
+        handoffs::a_gpu_that_the_transport_cannot_reach_is_staged(&exposing_only_granted_bytes());
+    }
+
+    #[test]
+    fn the_last_release_reads_granted_bytes_of_a_gpu_and_is_refused_a_host_cache_by_name() {
+        for memory in ["host", "cuda"] {
+            let bench = |release: Release, fabric: Fabric| release.bench(&fabric, memory);
+            let (mut producer, _folder) = bench(Release::this(), exposing_only_granted_bytes());
+            let (mut consumer, _folder) = bench(Release::last(), fabric(json!({})));
+            let listener = Listener::of(&mut producer);
+            consumer.args(["--rounds=1", "--connect", &listener.address]);
+            if memory == "host" {
+                let refusal = consumer.fails();
+                assert!(refusal.contains("exposes only granted bytes"), "{refusal}");
+            } else {
+                let report = consumer.json();
+                assert!(report["transport"] == "verbs" && report["verified"] == true, "{report}");
+            }
+        }
+    }
+}

@@ -11,7 +11,7 @@ use kvferry_engine::transport::{TransportError, Workers};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use crate::endpoint::Registered;
+use crate::registered::Registered;
 
 type Task = Box<dyn FnOnce(Arc<Registered>) -> Pin<Box<dyn Future<Output = ()> + Send>> + Send>;
 

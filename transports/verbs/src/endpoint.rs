@@ -1,152 +1,40 @@
-//! A cache that is pinned for one port.
+//! A registered cache, as the engine holds it.
 
-use std::io;
 use std::sync::Arc;
 
-use kvferry_engine::memory::{DeviceMemory, Region};
 use kvferry_engine::transport::{
-    Connection, Endpoint, Grants, Producer, Service, TransportError, async_trait,
+    Connection, Context, Endpoint, Grants, Producer, Service, TransportError, async_trait,
 };
 
-use crate::connection::VerbsConnection;
+use crate::connection::Dialler;
 use crate::driver::Driver;
-use crate::options::Options;
-use crate::pack::Keyed;
-use crate::port::Port;
+use crate::pairs::Listing;
+use crate::route::Route;
 use crate::service::VerbsService;
-use crate::sys::{Access, Depth, Domain, Library, PeerPath, Pinned, Queues, memlock_hint};
-use crate::wire::Address;
+use crate::sys::Access;
 
-pub(crate) struct VerbsEndpoint(pub Driver);
+pub(crate) struct VerbsEndpoint {
+    pub driver: Driver,
+    pub ports: Listing,
+    pub region_lens: Vec<u64>,
+    pub access: Access,
+    pub context: Context,
+}
 
 #[async_trait]
 impl Endpoint for VerbsEndpoint {
     /// The card serves reads without asking, so grants are for the engine to confirm afterwards.
     fn serve(&self, _: Arc<dyn Grants>) -> Result<Arc<dyn Service>, TransportError> {
-        Ok(Arc::new(VerbsService::new(self.0.clone())))
+        if self.access == Access::Private {
+            return Err(TransportError::unusable(
+                "with `expose = \"granted\"`, verbs serves only the engine's slots",
+            ));
+        }
+        Ok(Arc::new(VerbsService::new(self.driver.clone(), self.ports.in_turn())))
     }
 
     async fn connect(&self, producer: Producer) -> Result<Arc<dyn Connection>, TransportError> {
-        Ok(Arc::new(VerbsConnection::open(self.0.clone(), producer).await?))
+        let dialler = Dialler::new(self.driver.clone(), producer, self.region_lens.clone());
+        Route { dialler, context: &self.context }.connect(self.ports.in_turn()).await
     }
-}
-
-pub(crate) struct Registered {
-    pub port: Port,
-    pub options: Options,
-    pub region_lens: Vec<u64>,
-    /// Where the cache is, unless that is the host.
-    pub gpu: Option<Arc<dyn DeviceMemory>>,
-    /// An empty region cannot be pinned, and is never read.
-    regions: Vec<Option<Pinned>>,
-    sink: Pinned,
-    domain: Arc<Domain>,
-}
-
-impl Registered {
-    pub fn new(
-        library: &Library,
-        port: Port,
-        options: &Options,
-        regions: &[Region],
-    ) -> Result<Self, TransportError> {
-        let domain = open(library, &port.device)
-            .map_err(|cause| TransportError::Unusable(format!("cannot open {port}: {cause}")))?;
-        let region_lens = Region::lens(regions);
-        let gpu = regions.iter().find_map(Region::device).cloned();
-        let pin = |region: &Region, access| {
-            domain.pin(region, access).map_err(|cause| {
-                let (place, hint) = match region.device() {
-                    None => ("host", memlock_hint(&cause)),
-                    Some(_) => ("GPU", "; it needs dmabuf or the nvidia-peermem module".into()),
-                };
-                let bytes: u64 = region_lens.iter().sum();
-                TransportError::Unusable(format!(
-                    "{port} cannot pin {bytes} bytes of {place} memory: {cause}{hint}"
-                ))
-            })
-        };
-        let sink = Region::allocate(options.max_gap.0.max(1))
-            .map_err(|cause| TransportError::Failed(cause.to_string()))?;
-        let sink = pin(&sink, Access::Private)?;
-        let regions = regions
-            .iter()
-            .map(|each| (each.info().len > 0).then(|| pin(each, Access::RemoteRead)).transpose())
-            .collect::<Result<_, _>>()?;
-        Ok(Self { port, options: options.clone(), region_lens, gpu, regions, sink, domain })
-    }
-
-    /// Each region's address, with one of its keys.
-    pub fn keyed(&self, key: fn(&Pinned) -> u32) -> Vec<Keyed> {
-        let keyed = |pinned: &Pinned| Keyed { address: pinned.address(), key: key(pinned) };
-        self.regions.iter().map(|region| region.as_ref().map(keyed).unwrap_or_default()).collect()
-    }
-
-    pub fn sink(&self) -> Keyed {
-        Keyed { address: self.sink.address(), key: self.sink.local_key() }
-    }
-
-    pub fn create_queues(&self, count: usize, depth: Depth) -> Result<Queues, TransportError> {
-        Queues::new(&self.domain, count, depth).map_err(|cause| {
-            let (port, hint) = (&self.port, memlock_hint(&cause));
-            TransportError::Failed(format!("cannot create queue pairs on {port}: {cause}{hint}"))
-        })
-    }
-
-    pub fn address(&self, queues: &Queues) -> Address {
-        let Port { info, gid, .. } = &self.port;
-        Address {
-            ethernet: info.ethernet,
-            lid: info.lid,
-            gid: gid.address,
-            needs_grh: info.needs_grh,
-            mtu_bytes: info.mtu_bytes,
-            responder_reads: self.domain.device.responder_reads(),
-            queue_pairs: queues.numbers(),
-        }
-    }
-
-    /// Joins `queues` to a peer's, whose address has been checked. May wait for the network.
-    pub fn join(
-        &self,
-        queues: &Queues,
-        peer: &Address,
-        first_packet: u32,
-        access: Access,
-    ) -> Result<(), TransportError> {
-        let (Port { info, gid, number, pkey_index, .. }, options) = (&self.port, &self.options);
-        if info.ethernet != peer.ethernet {
-            return Err(TransportError::Unusable(format!(
-                "one side is on InfiniBand and the other on RoCE ({}); set `device` on both",
-                self.port.describe()
-            )));
-        }
-        let same_subnet = gid.address.octets()[..8] == peer.gid.octets()[..8];
-        let global = info.ethernet || info.needs_grh || peer.needs_grh || !same_subnet;
-        let path = PeerPath {
-            port: *number,
-            pkey_index: *pkey_index,
-            lid: peer.lid,
-            global: global.then_some((gid.index, peer.gid)),
-            mtu_bytes: info.mtu_bytes.min(peer.mtu_bytes),
-            service_level: options.service_level,
-            traffic_class: options.traffic_class,
-            ack_timeout_exponent: options.ack_timeout_exponent(),
-            retries: options.retries,
-            responder_reads: peer.responder_reads,
-            first_packet,
-        };
-        queues.connect(&path, &peer.queue_pairs, access).map_err(|cause| {
-            TransportError::Failed(format!(
-                "{} has no route to {}: {cause}; check `device` and `gid_index` on both sides",
-                self.port.describe(),
-                peer.gid.to_canonical()
-            ))
-        })
-    }
-}
-
-fn open(library: &Library, device: &str) -> io::Result<Arc<Domain>> {
-    let opened = library.devices(|name| name == device)?.into_iter().find_map(|(_, each)| each);
-    Domain::new(opened.ok_or(io::ErrorKind::NotFound)??)
 }

@@ -14,8 +14,9 @@ pub(crate) const MAX_QUEUE_PAIRS: usize = 16;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
-    /// The devices to choose from, separated by commas.
-    pub device: Option<String>,
+    /// The devices to choose from.
+    pub device: Option<Devices>,
+    pub expose: Expose,
     pub port: Option<u8>,
     pub gid_index: Option<u8>,
     pub pkey_index: Option<u16>,
@@ -32,10 +33,27 @@ pub(crate) struct Options {
     pub library: PathBuf,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged, expecting = "a list of devices' names, or one string with commas between them")]
+pub(crate) enum Devices {
+    Joined(String),
+    Listed(Vec<String>),
+}
+
+/// What a connected consumer can read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Expose {
+    Cache,
+    /// Copies of what it was granted, in slots of its own.
+    Granted,
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self {
             device: None,
+            expose: Expose::Cache,
             port: None,
             gid_index: None,
             pkey_index: None,
@@ -53,6 +71,9 @@ impl Default for Options {
 
 impl Options {
     pub fn check(&self) -> Result<(), String> {
+        if matches!(&self.device, Some(Devices::Listed(names)) if names.is_empty()) {
+            return Err("`device` is an empty list; leave it out to choose from all".into());
+        }
         within("port", self.port.unwrap_or(1), 1..=u8::MAX)?;
         within("queue_pairs", self.queue_pairs, 1..=MAX_QUEUE_PAIRS)?;
         within("window", self.window.0, 4 << 10..=1 << 30)?;
@@ -68,7 +89,11 @@ impl Options {
     }
 
     pub fn allows_device(&self, name: &str) -> bool {
-        self.device.as_ref().is_none_or(|names| names.split(',').any(|each| each.trim() == name))
+        match &self.device {
+            None => true,
+            Some(Devices::Joined(names)) => names.split(',').any(|each| each.trim() == name),
+            Some(Devices::Listed(names)) => names.iter().any(|each| each == name),
+        }
     }
 
     /// The card takes its timeout as 4.096 µs times a power of two. This rounds up.
@@ -94,6 +119,8 @@ fn within<T: Debug + PartialOrd>(
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
@@ -107,8 +134,10 @@ mod tests {
 
     #[test]
     fn a_device_list_matches_whole_names() {
-        let options = Options { device: Some("mlx5_1, mlx5_2".into()), ..Options::default() };
-        assert!(options.allows_device("mlx5_2"));
-        assert!(!options.allows_device("mlx5_10"));
+        for device in [json!("mlx5_1, mlx5_2"), json!(["mlx5_1", "mlx5_2"])] {
+            let options: Options = serde_json::from_value(json!({ "device": device })).unwrap();
+            assert!(options.allows_device("mlx5_2"));
+            assert!(!options.allows_device("mlx5_10"));
+        }
     }
 }

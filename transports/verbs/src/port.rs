@@ -59,7 +59,7 @@ impl Port {
         }))
     }
 
-    fn probe(
+    pub fn probe(
         name: &str,
         device: &Device,
         number: u8,

@@ -25,6 +25,9 @@ fn an_option_out_of_range_is_refused_before_anything_is_loaded() {
     for (key, value) in [
         ("queue_pairs", json!(0)),
         ("queue_pairs", json!(17)),
+        ("device", json!([])),
+        ("device", json!(7)),
+        ("expose", json!("all")),
         ("port", json!(0)),
         ("gid_index", json!(-1)),
         ("window", json!("1KiB")),

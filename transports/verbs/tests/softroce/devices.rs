@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use kvferry_engine::memory::Region;
-use kvferry_engine::testing::conformance::{Pair, contiguous, eventually, random_transfer};
-use kvferry_engine::transport::TransportError;
+use kvferry_engine::testing::conformance::{
+    Link, Pair, Side, contiguous, eventually, random_transfer,
+};
+use kvferry_engine::transport::{Features, TransportError};
 use serde_json::json;
 
 use crate::faults::run;
@@ -19,7 +21,7 @@ fn every_port_is_found_with_its_routable_gid() {
 }
 
 #[test]
-fn the_port_follows_the_engines_address_unless_it_is_set() {
+fn with_a_peer_of_version_1_the_port_follows_the_engines_address_unless_it_is_set() {
     let second = "192.0.2.2".parse().unwrap();
     for (subject, port) in [
         (subject(json!({})), "rxe0:1"),
@@ -27,9 +29,13 @@ fn the_port_follows_the_engines_address_unless_it_is_set() {
         (subject(json!({ "device": "rxe0", "port": 1, "gid_index": 1 })).listen(second), "rxe0:1"),
     ] {
         subject.run(async {
-            let pair = Pair::start(&subject, &[4096]).await;
-            assert_eq!(pair.link.connection.path().as_deref(), Some(port));
-            pair.close().await;
+            let [producer, consumer] = [1, 2].map(|seed| Side::start(&subject, &[4096], seed));
+            let (service, mut described) = producer.serve();
+            described.features = Features::default();
+            let connection = consumer.endpoint.connect(described).await.unwrap();
+            assert_eq!(connection.path().as_deref(), Some(port));
+            let link = Link { connection, service, grant: producer.grant_all() };
+            Pair { link, producer, consumer }.close().await;
         });
     }
 }

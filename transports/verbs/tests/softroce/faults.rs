@@ -10,10 +10,10 @@ use kvferry_engine::transport::{Caller, Read, TransportError, async_trait};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::{MIB, across_the_cable, join, subject};
+use crate::{MIB, across_the_cable, join, one_card, subject};
 
 pub fn run(line: &str) {
-    let words: Vec<_> = line.split(' ').collect();
+    let words: Vec<_> = line.split_whitespace().collect();
     assert!(Command::new(words[0]).args(&words[1..]).status().unwrap().success(), "{line}");
 }
 
@@ -46,10 +46,12 @@ fn impatient() -> Value {
 /// Counts handshakes, and mends the cable when new queue pairs are asked for.
 struct Mending(Arc<dyn Caller>, AtomicUsize);
 
+const ASK_FOR_PORTS: [u8; 2] = [2, 0];
+
 #[async_trait]
 impl Caller for Mending {
     async fn call(&self, request: Vec<u8>) -> Result<Vec<u8>, TransportError> {
-        if self.1.fetch_add(1, Ordering::Relaxed) > 0 {
+        if request != ASK_FOR_PORTS && self.1.fetch_add(1, Ordering::Relaxed) > 0 {
             ReturnPath::mend();
         }
         self.0.call(request).await
@@ -102,8 +104,8 @@ fn an_unreachable_port_fails_the_connect_and_not_the_first_pull() {
     });
 }
 
-pub fn packets_sent_by_the_producer() -> u64 {
-    let counter = "/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts";
+pub fn packets_sent_by(card: &str) -> u64 {
+    let counter = format!("/sys/class/infiniband/{card}/ports/1/hw_counters/sent_pkts");
     std::fs::read_to_string(counter).unwrap().trim().parse().unwrap()
 }
 
@@ -121,8 +123,8 @@ fn answers_that_come_after_a_cancel_write_nothing_and_the_neighbour_lands() {
         expected[0].read(0, &mut canary).unwrap();
 
         let _slow = ReturnPath::impair(&format!("delay {}s", DELAY.as_secs()));
-        let sent_before = packets_sent_by_the_producer();
-        let answered = || packets_sent_by_the_producer() >= sent_before + BYTES / 4096;
+        let sent_before = packets_sent_by("rxe0");
+        let answered = || packets_sent_by("rxe0") >= sent_before + BYTES / 4096;
         let cancelled = async {
             let (read, mut fence) = Read::new(pair.link.grant, contiguous(0, 0, BYTES));
             tokio::select! {
@@ -169,8 +171,8 @@ fn keys_are_useless_once_their_service_is_gone() {
 #[test]
 fn the_card_refuses_a_read_past_what_the_producer_registered() {
     subject(json!({})).run(async {
-        let producer = Side::start(&subject(json!({})), &[4096], 1);
-        let consumer = Side::start(&subject(json!({})), &[4096], 2);
+        let producer = Side::start(&one_card(), &[4096], 1);
+        let consumer = Side::start(&one_card(), &[4096], 2);
         let (service, mut described) = producer.serve();
         described.regions[0].len += 1;
         let connection = consumer.endpoint.connect(described).await.unwrap();

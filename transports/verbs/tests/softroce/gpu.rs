@@ -7,16 +7,14 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use kvferry_engine::config::{ByteSize, StagingConfig};
 use kvferry_engine::memory::{DeviceCopy, DeviceEvent, DeviceMemory, MemoryError, Region};
 use kvferry_engine::testing::conformance::{Pair, Side, Subject, contiguous};
 use kvferry_engine::transfer::{Axis, Ends, Shape};
-use kvferry_verbs::Verbs;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::faults::packets_sent_by_the_producer;
-use crate::{MIB, join, subject, subject_of};
+use crate::faults::packets_sent_by;
+use crate::{MIB, join, one_card, staged, subject_of};
 
 /// A GPU whose memory the kernel can pin by address, as it can with a peer-memory module.
 #[derive(Debug, Default)]
@@ -114,7 +112,7 @@ impl DeviceMemory for PeerMemory {
 
 #[test]
 fn device_memory_is_offered_as_a_dmabuf_of_whole_pages_and_then_by_its_address() {
-    let subject = subject(json!({}));
+    let subject = one_card();
     subject.run(async {
         let (gpu, backing) = (PeerMemory::new(), Region::allocate(3 * 4096).unwrap());
         // SAFETY: the range lies in `backing`, which owns it.
@@ -134,7 +132,7 @@ fn device_memory_is_offered_as_a_dmabuf_of_whole_pages_and_then_by_its_address()
 #[test]
 fn a_read_into_a_gpu_succeeds_only_after_one_flush() {
     let gpu = PeerMemory::new();
-    let subject = gpu.under(subject(json!({})));
+    let subject = gpu.under(one_card());
     subject.run(async {
         let pair = Pair::start(&subject, &[MIB]).await;
         gpu.flushes.lock().clear();
@@ -148,12 +146,8 @@ fn a_read_into_a_gpu_succeeds_only_after_one_flush() {
     });
 }
 
-/// The transport as an engine has it for a GPU's cache.
 fn packing(device: &str) -> Subject {
-    let mut staging = StagingConfig::default();
-    (staging.slots, staging.slot_size) = (4, ByteSize(64 << 10));
-    staging.reclaim_after = std::time::Duration::from_secs(240);
-    PeerMemory::new().under(subject_of(staging.wrap(Verbs), json!({ "device": device })))
+    PeerMemory::new().under(subject_of(staged(), json!({ "device": device })))
 }
 
 mod conformance {
@@ -172,9 +166,9 @@ fn small_pieces_cross_the_cable_packed_while_a_large_one_goes_directly() {
         let inner = Axis { count: PIECES, stride: Ends { source: 4096, target: 1024 } };
         small.batches[0].shape = Shape { outer: Axis::ONCE, inner, run_bytes: 256 };
 
-        let sent_before = packets_sent_by_the_producer();
+        let sent_before = packets_sent_by("rxe0");
         pair.read_and_check(&small, "packed").await;
-        let packets = packets_sent_by_the_producer() - sent_before;
+        let packets = packets_sent_by("rxe0") - sent_before;
         assert!((1..PIECES).contains(&packets), "{packets} packets");
 
         small.batches[0].pages[0].source = 512;

@@ -4,6 +4,8 @@
 #include <errno.h>
 
 int shim_lacks_rc, shim_fork_status, shim_fork_inits;
+// The last character of the name of a card that reports its lowest speed.
+int shim_slow_card;
 
 int ibv_is_fork_initialized(void) { return shim_fork_status; }
 
@@ -19,4 +21,13 @@ void *ibv_create_qp(void *domain, void *attributes) {
   }
   void *(*create)(void *, void *) = dlsym(RTLD_NEXT, "ibv_create_qp");
   return create(domain, attributes);
+}
+
+// The device is a context's first field. The speed is byte 44 of a port's attributes.
+int ibv_query_port(void **context, unsigned char port, unsigned char *attributes) {
+  int (*query)(void *, unsigned char, void *) = dlsym(RTLD_NEXT, "ibv_query_port");
+  const char *(*name_of)(void *) = dlsym(RTLD_NEXT, "ibv_get_device_name");
+  int status = query(context, port, attributes);
+  if (name_of(*context)[3] == shim_slow_card) attributes[44] = 1;
+  return status;
 }

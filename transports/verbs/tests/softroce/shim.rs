@@ -28,6 +28,14 @@ fn start() -> Result<Arc<dyn Transport>, TransportError> {
     subject(json!({ "library": BUILT })).start()
 }
 
+/// Has `start` load a library that reports this rxe card as the slower, and so the farther.
+pub fn with_slow_card<T>(number: char, start: impl FnOnce(&str) -> T) -> T {
+    variable("shim_slow_card").store(number as i32, Ordering::Relaxed);
+    let started = start(BUILT);
+    variable("shim_slow_card").store(0, Ordering::Relaxed);
+    started
+}
+
 #[test]
 fn a_card_without_reliable_queue_pairs_is_refused_at_the_start() {
     variable("shim_lacks_rc").store(1, Ordering::Relaxed);

@@ -1,0 +1,87 @@
+//! A cache and the ports that may carry it. It is pinned for a far one only when that is needed.
+
+use std::sync::Arc;
+
+use kvferry_engine::memory::Region;
+use kvferry_engine::transport::{Context, TransportError};
+use parking_lot::Mutex;
+
+use crate::card::{Card, Setup};
+use crate::locality::Ranked;
+use crate::sys::Access;
+use crate::wire::Memory;
+
+pub(crate) struct Registered {
+    /// The nearest first.
+    pub ports: Vec<Ranked>,
+    setup: Arc<Setup>,
+    cache: Pins,
+    beacon: Pins,
+}
+
+/// Some memory, and its registration with each port.
+struct Pins {
+    regions: Vec<Region>,
+    access: Access,
+    cards: Vec<Mutex<Option<Arc<Card>>>>,
+}
+
+impl Registered {
+    /// Pins `regions` for the nearest of `ports`, of which there is at least one.
+    pub fn new(
+        setup: &Arc<Setup>,
+        ports: Vec<Ranked>,
+        regions: &[Region],
+        access: Access,
+        context: &Context,
+    ) -> Result<Self, TransportError> {
+        let (mut usable, mut cards) = (Vec::new(), Vec::new());
+        for ranked in ports {
+            let pin = || Card::new(setup, ranked.port.clone(), regions, access).map(Arc::new);
+            match (ranked.distance == 0).then(pin).transpose() {
+                Ok(card) => {
+                    usable.push(ranked);
+                    cards.push(Mutex::new(card));
+                }
+                Err(error) if usable.is_empty() => return Err(error),
+                Err(error) if context.may_fall_back(&format!("a card is left out: {error}")) => {}
+                Err(error) => {
+                    return Err(TransportError::Unusable(format!(
+                        "{error}; `device` or `allow_fallback` would leave that card out"
+                    )));
+                }
+            }
+        }
+        let beacon = Pins {
+            regions: vec![Region::allocate(Memory::BEACON_BYTES).map_err(TransportError::failed)?],
+            access: Access::RemoteRead,
+            cards: usable.iter().map(|_| Mutex::default()).collect(),
+        };
+        let cache = Pins { regions: regions.to_vec(), access, cards };
+        Ok(Self { ports: usable, setup: setup.clone(), cache, beacon })
+    }
+
+    pub fn region_lens(&self) -> Vec<u64> {
+        Region::lens(&self.cache.regions)
+    }
+
+    pub fn access(&self) -> Access {
+        self.cache.access
+    }
+
+    /// Blocks if `memory` has yet to be pinned for that port.
+    pub fn card(&self, port: u8, memory: Memory) -> Result<Arc<Card>, TransportError> {
+        let pins = match memory {
+            Memory::Cache => &self.cache,
+            Memory::Beacon => &self.beacon,
+        };
+        let unknown = || crate::wire::malformed("it names a port that was not listed");
+        let mut card = pins.cards.get(usize::from(port)).ok_or_else(unknown)?.lock();
+        if let Some(card) = &*card {
+            return Ok(card.clone());
+        }
+        let port = self.ports[usize::from(port)].port.clone();
+        let new = Card::new(&self.setup, port, &pins.regions, pins.access)?;
+        Ok(card.insert(Arc::new(new)).clone())
+    }
+}
