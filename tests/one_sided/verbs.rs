@@ -12,7 +12,7 @@ fn fabric(options: Value) -> Fabric {
     Fabric { name: "verbs", options, tokens: 100, restarts: 4 }
 }
 
-cases!(fabric(json!({ "window": "512KiB" })));
+cases!(fabric(json!({ "window": "512KiB", "device": "rxe0" })));
 
 /// Loses what rxe0 sends, until it is dropped.
 struct Cut;
@@ -112,6 +112,12 @@ mod long {
     use super::*;
     use crate::command::Listener;
     use crate::handoffs::{self, Release};
+
+    mod on_two_rails {
+        use super::*;
+
+        cases!(fabric(json!({ "window": "512KiB" })));
+    }
 
     fn exposing_only_granted_bytes() -> Fabric {
         fabric(json!({ "window": "512KiB", "expose": "granted" }))
