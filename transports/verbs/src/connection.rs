@@ -94,7 +94,7 @@ pub(crate) struct VerbsConnection {
 }
 
 impl VerbsConnection {
-    /// A rail that is lost is not tried again here, since another can take its reads at once.
+    /// A rail's link is never rebuilt here, so that its loss is counted and others take its reads.
     pub fn into_rail(self) -> Self {
         Self { is_rail: true, ..self }
     }
@@ -102,6 +102,9 @@ impl VerbsConnection {
     async fn working_link(&self) -> Result<LinkHandle, TransportError> {
         let mut link = self.link.lock().await;
         if let Some(fault) = link.fault() {
+            if self.is_rail {
+                return Err(TransportError::Failed(format!("{}: {fault}", self.port)));
+            }
             let producer = self.line.dialler.producer.host;
             tracing::warn!(%producer, %fault, "rebuilding the queue pairs");
             (*link, _) = self.line.build().await.map_err(|error| {
@@ -118,7 +121,7 @@ impl Connection for VerbsConnection {
         let Dialler { source_lens, target_lens, .. } = &*self.line.dialler;
         let in_bounds = read.transfer().check_bounds(source_lens, target_lens).await;
         in_bounds.map_err(TransportError::failed)?;
-        let mut second_chance = !self.is_rail;
+        let mut second_chance = true;
         loop {
             let Err(fault) = self.working_link().await?.read(read.clone()).await else {
                 return Ok(());

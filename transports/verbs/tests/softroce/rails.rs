@@ -83,6 +83,13 @@ async fn shares_of_a_read(pair: &Pair, bytes: u64) -> [u64; 2] {
     [0, 1].map(|card| packets_sent_by(cards[card]) - before[card])
 }
 
+/// A rail whose part was recalled is found dead only by the next that it is given.
+async fn read_until_one_rail_is_left(pair: &Pair, bytes: u64) {
+    while pair.link.connection.path().as_deref() != Some("1 rail") {
+        shares_of_a_read(pair, bytes).await;
+    }
+}
+
 /// Cuts the second cable under a read, which must land all the same, and mends it.
 async fn survive(pair: &Pair, bytes: u64, cut: impl FnOnce(), mend: impl FnOnce()) {
     let (all, before) = (contiguous(0, 0, bytes), packets_sent_by("rxe3"));
@@ -99,7 +106,7 @@ async fn survive(pair: &Pair, bytes: u64, cut: impl FnOnce(), mend: impl FnOnce(
     fence.wait().await;
     assert_eq!(landed, Ok(()));
     pair.consumer.assert_holds(&expected, "after the cut");
-    assert_eq!(pair.link.connection.path().as_deref(), Some("1 rail"));
+    read_until_one_rail_is_left(pair, bytes).await;
     drop(slow);
     mend();
     await_path(pair, "2 rails").await;
@@ -162,7 +169,7 @@ mod long {
             let pair = over_both_cables(MIB).await;
             let _late = Impaired::new("veth3", &format!("delay {}s", DELAY.as_secs()));
             assert!(shares_of_a_read(&pair, MIB).await[1] > 0);
-            assert_eq!(pair.link.connection.path().as_deref(), Some("1 rail"));
+            read_until_one_rail_is_left(&pair, MIB).await;
             pair.consumer.regions[0].write(0, &vec![7; MIB as usize]).unwrap();
             let canaries = pair.consumer.snapshot();
             tokio::time::sleep(DELAY + Duration::from_secs(1)).await;
