@@ -24,7 +24,7 @@ const CHAIN_BYTES: u64 = 256 << 10;
 /// What a link joins.
 #[derive(Clone, Copy)]
 pub(crate) enum Way {
-    /// The two caches, by the port that each side prefers. A producer of version 1 knows no other.
+    /// The two caches, by each side's customary port. A producer of version 1 knows no other.
     FirstPorts,
     Chosen {
         ours: u8,
@@ -40,7 +40,7 @@ impl Way {
 
     fn our_end(self) -> (u8, Memory) {
         match self {
-            Self::FirstPorts => (0, Memory::Cache),
+            Self::FirstPorts => (wire::CUSTOMARY_PORT, Memory::Cache),
             Self::Chosen { ours, memory, .. } => (ours, memory),
         }
     }

@@ -17,6 +17,9 @@ const PCI_DEVICES: &str = "bus/pci/devices";
 pub(crate) struct Ranked {
     pub port: Port,
     pub distance: u8,
+    /// Whether the first release takes this one. Its peers try no other, and on some fabrics only
+    /// the cards that it chose at both ends are joined.
+    pub is_customary: bool,
 }
 
 /// How well a port suits a cache. Earlier fields weigh more.
@@ -86,6 +89,14 @@ impl Locality {
         let mut merits = self.merits(&cards);
         let nearest_to_each: Vec<_> = gpus.iter().map(|gpu| best(&gpu.merits(&cards))).collect();
         let nearest = best(&merits);
+        let listens = |port: &Port| self.pci.is_none() && port.gid.address.to_canonical() == listen;
+        let mut tied = Vec::from_iter(nearest.iter().map(|&index| &ports[index]));
+        if tied.iter().any(|port| listens(port)) {
+            tied.retain(|port| listens(port));
+        }
+        let customary = self.ordinal.unwrap_or(0).checked_rem(tied.len());
+        let customary = customary.map(|index| (tied[index].device.clone(), tied[index].number));
+
         let rivals = gpus.iter().zip(&nearest_to_each).filter(|(_, theirs)| **theirs == nearest);
         if rivals.clone().count() > nearest.len() {
             adopt_spares(&mut merits, &nearest_to_each);
@@ -96,11 +107,14 @@ impl Locality {
         ports.sort_by_key(|(merit, _)| Reverse(*merit));
         let mut ranked = Vec::new();
         for (alike, distance) in ports.chunk_by_mut(|a, b| a.0 == b.0).zip(0..=u8::MAX) {
-            let listens = |(_, port): &(_, Port)| port.gid.address.to_canonical() == listen;
-            let listening = alike.iter().position(listens).filter(|_| self.pci.is_none());
+            let listening = alike.iter().position(|(_, port)| listens(port));
             let first = listening.or(place).or(self.ordinal).unwrap_or(0);
             alike.rotate_left(first % alike.len());
-            ranked.extend(alike.iter().map(|(_, port)| Ranked { port: port.clone(), distance }));
+            ranked.extend(alike.iter().map(|(_, port)| Ranked {
+                port: port.clone(),
+                distance,
+                is_customary: customary == Some((port.device.clone(), port.number)),
+            }));
         }
         ranked.truncate(MAX_PORTS);
         ranked

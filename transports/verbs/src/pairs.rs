@@ -14,7 +14,7 @@ pub(crate) struct Listing {
 
 impl Listing {
     pub fn new(ranked: &[Ranked], has_own_order: bool) -> Self {
-        let listed = |(Ranked { port, distance }, id): (&Ranked, _)| Listed {
+        let listed = |(Ranked { port, distance, .. }, id): (&Ranked, _)| Listed {
             id,
             name: port.to_string(),
             distance: *distance,

@@ -9,12 +9,13 @@ use parking_lot::Mutex;
 use crate::card::{Card, Setup};
 use crate::locality::Ranked;
 use crate::sys::Access;
-use crate::wire::Memory;
+use crate::wire::{CUSTOMARY_PORT, Memory};
 
 pub(crate) struct Registered {
     /// The nearest first.
     pub ports: Vec<Ranked>,
     setup: Arc<Setup>,
+    context: Context,
     cache: Pins,
     beacon: Pins,
 }
@@ -58,7 +59,7 @@ impl Registered {
             cards: usable.iter().map(|_| Mutex::default()).collect(),
         };
         let cache = Pins { regions: regions.to_vec(), access, cards };
-        Ok(Self { ports: usable, setup: setup.clone(), cache, beacon })
+        Ok(Self { ports: usable, setup: setup.clone(), context: context.clone(), cache, beacon })
     }
 
     pub fn region_lens(&self) -> Vec<u64> {
@@ -69,18 +70,37 @@ impl Registered {
         self.cache.access
     }
 
+    /// As [`card`](Self::card), at a consumer's wish. To pin the cache once more is a fallback here too.
+    pub fn card_for_peer(&self, port: u8, memory: Memory) -> Result<Arc<Card>, TransportError> {
+        let pin = self.cache.cards.get(usize::from(port));
+        if matches!(memory, Memory::Cache) && pin.is_some_and(|card| card.lock().is_none()) {
+            let cause =
+                format!("serving by a farther card, {}", self.ports[usize::from(port)].port);
+            if !self.context.may_fall_back(&cause) {
+                return Err(TransportError::Unusable(format!(
+                    "the producer's `allow_fallback` forbids {cause}"
+                )));
+            }
+        }
+        self.card(port, memory)
+    }
+
     /// Blocks if `memory` has yet to be pinned for that port.
     pub fn card(&self, port: u8, memory: Memory) -> Result<Arc<Card>, TransportError> {
         let pins = match memory {
             Memory::Cache => &self.cache,
             Memory::Beacon => &self.beacon,
         };
+        let port = match port {
+            CUSTOMARY_PORT => self.ports.iter().position(|it| it.is_customary).unwrap_or(0),
+            id => id.into(),
+        };
         let unknown = || crate::wire::malformed("it names a port that was not listed");
-        let mut card = pins.cards.get(usize::from(port)).ok_or_else(unknown)?.lock();
+        let mut card = pins.cards.get(port).ok_or_else(unknown)?.lock();
         if let Some(card) = &*card {
             return Ok(card.clone());
         }
-        let port = self.ports[usize::from(port)].port.clone();
+        let port = self.ports[port].port.clone();
         let new = Card::new(&self.setup, port, &pins.regions, pins.access)?;
         Ok(card.insert(Arc::new(new)).clone())
     }

@@ -54,7 +54,7 @@ impl Service for VerbsService {
         let ended = self.links.lock().open(link, &kept)?;
         let (reply, answer) = oneshot::channel();
         self.driver.spawn(move |registered| async move {
-            match unblocked(move || accept(registered.card(port, memory)?, &hello)).await {
+            match unblocked(move || accept(registered.card_for_peer(port, memory)?, &hello)).await {
                 Ok((_queues, welcome)) => {
                     let _ = reply.send(wire::encode(&welcome));
                     let _ = ended.await;

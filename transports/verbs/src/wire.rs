@@ -117,12 +117,21 @@ impl Message for Ports {
     const VERSION: u8 = 2;
 }
 
+/// Stands for the port that the first release would choose. No listed port has this id.
+pub(crate) const CUSTOMARY_PORT: u8 = u8::MAX;
+
 impl Request {
     /// Takes either version, and checks it.
     pub fn decode(bytes: &[u8]) -> Result<Self, TransportError> {
         let request = if bytes.first() == Some(&Hello::VERSION) {
             let (memory, hello) = (Memory::Cache, decode(bytes)?);
-            Self::Join(Join { port: 0, memory, link: u64::MAX, kept: Vec::new(), hello })
+            Self::Join(Join {
+                port: CUSTOMARY_PORT,
+                memory,
+                link: u64::MAX,
+                kept: Vec::new(),
+                hello,
+            })
         } else {
             decode(bytes)?
         };

@@ -125,6 +125,14 @@ fn gpus_share_out_the_cards_of_their_own_switch_whatever_lies_between_their_addr
     }
     let cards = [11, 12, 13, 14].map(|bus| machine.card_of(&format!("0000:{bus}:00.0")));
     assert_eq!(cards, ["a0", "b0", "a1", "b1"]);
+
+    // The first release goes by a GPU's index in its process, and its peers count on that.
+    let customary = [(11, 0), (13, 0), (13, 1), (14, 2)].map(|(bus, ordinal)| {
+        let address = format!("0000:{bus}:00.0");
+        let ranked = machine.rank(&Locality::of_gpu(machine.sysfs.path(), Some(&address), ordinal));
+        Vec::from_iter(ranked.into_iter().filter(|it| it.is_customary).map(|it| it.port.device))
+    });
+    assert_eq!(customary, [["a0"], ["a0"], ["a1"], ["b0"]]);
 }
 
 #[test]
