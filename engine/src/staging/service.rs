@@ -68,12 +68,17 @@ impl Gatherer {
         let gather = move || {
             grant.check(&chunk)?;
             let transfer = packed(&chunk, End::Target, offset);
-            let mut copied = Ok(());
+            let mut copied = None;
             // The wait for the device is inside too: once the hold ends, elastic pages may go.
-            grant.while_live(&mut || {
-                copied = memory::copy(&transfer, &stage.cache, from_ref(&stage.memory));
-            })?;
-            copied.map(|()| slot).map_err(|error| {
+            let lasted = grant.while_live(&mut || {
+                copied = Some(memory::copy(&transfer, &stage.cache, from_ref(&stage.memory)));
+            });
+            if lasted.is_err() && copied.is_some() {
+                // They may be another request's by now, and some transports need no loan to read.
+                let _ = stage.memory.write(offset, &vec![0; bytes as usize]);
+            }
+            lasted?;
+            copied.transpose().map(|_| slot).map_err(|error| {
                 TransportError::Failed(format!("the producer cannot stage its cache: {error}"))
             })
         };

@@ -20,16 +20,19 @@ use crate::transport::{Board, Connection, Features, Grant, GrantId, Grants, Read
 const SLOT_BYTES: u64 = 4096;
 const OPEN: GrantId = GrantId(1);
 const ENDING: GrantId = GrantId(2);
+const LAPSING: GrantId = GrantId(3);
 
 /// A hold on the first half of a cache of four slots.
 #[derive(Clone, Copy)]
 struct Hold {
     live: bool,
+    lasts: bool,
 }
 
 impl Grants for Hold {
     fn get(&self, id: GrantId) -> Option<Arc<dyn Grant>> {
-        [OPEN, ENDING].contains(&id).then(|| Arc::new(Hold { live: id == OPEN }) as _)
+        let hold = Hold { live: id != ENDING, lasts: id == OPEN };
+        [OPEN, ENDING, LAPSING].contains(&id).then(|| Arc::new(hold) as _)
     }
 
     fn board(&self) -> Option<&Board> {
@@ -48,7 +51,7 @@ impl Grant for Hold {
     }
 
     fn while_live(&self, copy: &mut dyn FnMut()) -> Result<(), TransportError> {
-        self.live.then(copy).ok_or(TransportError::GrantEnded)
+        self.live.then(copy).filter(|()| self.lasts).ok_or(TransportError::GrantEnded)
     }
 }
 
@@ -73,8 +76,10 @@ struct Consumer(StagedService);
 
 impl Consumer {
     fn of(stage: &Arc<Stage>) -> Self {
-        let (grants, borrower) =
-            (Arc::new(Hold { live: true }), stage.outgoing.new_borrower(Features::ALL).into());
+        let (grants, borrower) = (
+            Arc::new(Hold { live: true, lasts: true }),
+            stage.outgoing.new_borrower(Features::ALL).into(),
+        );
         let gatherer = Some(Gatherer { stage: stage.clone(), grants, borrower });
         Self(StagedService { inner: Arc::new(Echo), gatherer, packer: None })
     }
@@ -126,6 +131,18 @@ fn a_bad_request_is_refused_and_costs_no_slot() {
             assert!(consumer.0.answer(bytes).await.is_err());
         }
         assert_eq!(consumer.gather(0).await, Ok(0));
+    });
+}
+
+#[test]
+fn what_was_copied_while_its_grant_lapsed_does_not_stay_in_the_slot() {
+    block_on(async {
+        let stage = stage(1, NEVER);
+        stage.cache[0].write(0, &[7; 100]).unwrap();
+        let refused = Consumer::of(&stage).ask(0, LAPSING, run(0, 100)).await;
+        let mut left = [1; 100];
+        stage.memory.read(0, &mut left).unwrap();
+        assert_eq!((refused, left), (Err(TransportError::GrantEnded), [0; 100]));
     });
 }
 
