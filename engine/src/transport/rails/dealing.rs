@@ -34,6 +34,8 @@ struct Gauge {
     quiet_since: Instant,
     /// Since when it has failed to deliver, however many parts were recalled meanwhile.
     owes_since: Option<Instant>,
+    /// How often since then all its work has been recalled.
+    defaults: u32,
     delivered_at: Option<Instant>,
     /// What it has lately delivered, and the seconds that this took.
     bytes: f64,
@@ -73,12 +75,13 @@ pub(super) struct Dealer(BTreeMap<usize, Gauge>);
 
 impl Dealer {
     pub fn join(&mut self, now: Instant, rail: usize, round_trip: Duration) {
-        let (flying_bytes, owes_since, delivered_at, bytes, seconds) = Default::default();
+        let (flying_bytes, owes_since, defaults, delivered_at, bytes, seconds) = Default::default();
         let quiet_since = now;
         let gauge = Gauge {
             flying_bytes,
             quiet_since,
             owes_since,
+            defaults,
             delivered_at,
             bytes,
             seconds,
@@ -141,7 +144,7 @@ impl Dealer {
     pub fn delivered(&mut self, now: Instant, rail: usize, bytes: u64, sent_at: Instant) {
         let Some(gauge) = self.0.get_mut(&rail) else { return };
         gauge.measure(now, bytes);
-        gauge.round_trip = gauge.round_trip.min(now - sent_at);
+        (gauge.round_trip, gauge.defaults) = (gauge.round_trip.min(now - sent_at), 0);
         (gauge.delivered_at, gauge.owes_since) =
             (Some(now), (gauge.flying_bytes > 0).then_some(now));
     }
@@ -172,14 +175,19 @@ impl Dealer {
         };
         let has_stand_in = self.0.iter().any(is_faster);
         let is_overdue = |gauge: &&mut Gauge| has_stand_in && now - sent_at > 2 * gauge.horizon();
-        self.0.get_mut(&rail).filter(is_overdue).map(|gauge| gauge.measure(now, bytes)).is_some()
+        let Some(gauge) = self.0.get_mut(&rail).filter(is_overdue) else { return false };
+        gauge.measure(now, bytes);
+        gauge.defaults += u32::from(gauge.flying_bytes == 0);
+        true
     }
 
-    /// Whether the rail has work, and has delivered nothing for `patience`.
+    /// Whether the rail has delivered nothing for `patience`, of work that it has had all that time,
+    /// or that it has been given and relieved of again and again.
     pub fn is_silent(&self, now: Instant, rail: usize, patience: Duration) -> bool {
         self.0.get(&rail).is_some_and(|gauge| {
+            let enough = if gauge.defaults >= 2 { gauge.horizon() } else { patience };
             gauge.owes_since.is_some_and(|since| now - since >= patience)
-                && now - gauge.quiet_since >= HORIZON
+                && now - gauge.quiet_since >= enough
         })
     }
 
@@ -293,6 +301,20 @@ mod tests {
         links.read(CHAT);
         links.set_rate(0, RATE / 1e4);
         assert!(links.read(CHAT) > 0.85);
+    }
+
+    #[test]
+    fn one_recall_and_a_quiet_hour_do_not_make_a_rail_silent_but_repeated_ones_do() {
+        let Links { mut now, mut dealer, .. } = Links::new(&[RATE; 2], Duration::ZERO);
+        let verdicts = [(); 3].map(|()| {
+            let sent_at = now + Duration::from_secs(3600);
+            dealer.sent(sent_at, 0, UNIT);
+            now = sent_at + 3 * HORIZON;
+            let is_silent = dealer.is_silent(now, 0, Duration::from_secs(2));
+            assert!(dealer.recall(now, 0, UNIT, sent_at, 0));
+            is_silent
+        });
+        assert_eq!(verdicts, [false, false, true]);
     }
 
     #[test]
