@@ -155,7 +155,7 @@ impl Line {
         let (welcome_sender, welcome) = oneshot::channel();
         let (ready_sender, ready) = oneshot::channel();
         self.dialler.driver.spawn(move |registered| async move {
-            let name = registered.ports[usize::from(port)].port.to_string();
+            let name = registered.ports[registered.index(port)].port.to_string();
             match join(registered, port, memory, hello_sender, welcome).await {
                 Ok((link, handle)) => {
                     let _ = ready_sender.send(Ok((handle, name)));

@@ -70,6 +70,14 @@ impl Registered {
         self.cache.access
     }
 
+    /// Where the port of this id is in `ports`, if the id is a listed one.
+    pub fn index(&self, id: u8) -> usize {
+        match id {
+            CUSTOMARY_PORT => self.ports.iter().position(|it| it.is_customary).unwrap_or(0),
+            id => id.into(),
+        }
+    }
+
     /// As [`card`](Self::card), at a consumer's wish. To pin the cache once more is a fallback here too.
     pub fn card_for_peer(&self, port: u8, memory: Memory) -> Result<Arc<Card>, TransportError> {
         let pin = self.cache.cards.get(usize::from(port));
@@ -91,10 +99,7 @@ impl Registered {
             Memory::Cache => &self.cache,
             Memory::Beacon => &self.beacon,
         };
-        let port = match port {
-            CUSTOMARY_PORT => self.ports.iter().position(|it| it.is_customary).unwrap_or(0),
-            id => id.into(),
-        };
+        let port = self.index(port);
         let unknown = || crate::wire::malformed("it names a port that was not listed");
         let mut card = pins.cards.get(port).ok_or_else(unknown)?.lock();
         if let Some(card) = &*card {
